@@ -1,0 +1,82 @@
+//! Replies as JSON, for scripts. Keys are the API's field names, and later releases only add to them.
+
+use super::text::{time, word};
+use mountwarden_api::v1;
+use serde_json::{Value, json};
+
+pub fn unit(unit: &v1::Unit) -> Value {
+    let program = unit.spec.as_ref().and_then(|spec| spec.source.as_ref());
+    json!({
+        "name": unit.name,
+        "state": word(unit.state().as_str_name()),
+        "since": time(unit.since),
+        "health": (unit.health() != v1::Health::Unspecified).then(|| word(unit.health().as_str_name())),
+        "problem": given(&unit.problem),
+        "run": unit.run,
+        "target": given(&unit.target),
+        "argv": program.map(|v1::spec::Source::Program(program)| &program.argv),
+        "resources": unit.resources.as_ref().map(resources),
+        "cgroup": given(&unit.cgroup),
+        "usage": unit.usage.as_ref().map(|usage| json!({
+            "memory_bytes": usage.memory_bytes,
+            "cpu_micros": usage.cpu_micros,
+            "cpu_throttled_micros": usage.cpu_throttled_micros,
+            "tasks": usage.tasks,
+            "pids": usage.pids,
+        })),
+        "last_ending": unit.last_ending.as_ref().map(|ending| json!({
+            "run": ending.run,
+            "reason": word(ending.reason().as_str_name()),
+            "exit_code": ending.exit_code,
+            "signal": ending.signal,
+            "message": ending.message,
+            "time": time(ending.time),
+        })),
+        "last_repair": unit.last_repair.as_ref().map(|repair| json!({
+            "repaired": repair.repaired,
+            "failed": repair.failed,
+            "message": repair.message,
+        })),
+        "stop_result": unit.stop_result.as_ref().map(stop_result),
+    })
+}
+
+pub fn stop_result(result: &v1::StopResult) -> Value {
+    json!({ "outcome": word(result.outcome().as_str_name()), "message": given(&result.message) })
+}
+
+pub fn event(event: &v1::WatchResponse) -> Value {
+    json!({ "kind": word(event.kind().as_str_name()), "time": time(event.time), "unit": event.unit.as_ref().map(unit) })
+}
+
+pub fn info(info: &v1::InfoResponse) -> Value {
+    json!({
+        "version": info.version,
+        "kernel": info.kernel,
+        "cgroup": info.cgroup,
+        "mount_roots": info.mount_roots,
+        "memory_budget_bytes": info.memory_budget_bytes,
+        "memory_requested_bytes": info.memory_requested_bytes,
+        "units": info.units,
+        "max_units": info.max_units,
+        "defaults": info.defaults.as_ref().map(resources),
+        "draining": info.draining,
+        "warnings": info.warnings,
+    })
+}
+
+fn resources(resources: &v1::Resources) -> Value {
+    json!({
+        "memory_request_bytes": resources.memory_request_bytes,
+        "memory_limit_bytes": resources.memory_limit_bytes,
+        "swap_limit_bytes": resources.swap_limit_bytes,
+        "cpu_request_millis": resources.cpu_request_millis,
+        "cpu_limit_millis": resources.cpu_limit_millis,
+        "pids_limit": resources.pids_limit,
+        "open_files_limit": resources.open_files_limit,
+    })
+}
+
+fn given(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}

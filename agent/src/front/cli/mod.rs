@@ -1,0 +1,69 @@
+//! The command line. Apart from `serve` and `doctor`, every command is a client of the gRPC API.
+
+mod arguments;
+mod client;
+mod doctor;
+mod json;
+mod progress;
+mod text;
+mod top;
+
+use crate::layout::RunDir;
+use crate::linux::cgroup::Cgroup;
+use arguments::{Arguments, Command};
+use clap::{CommandFactory, Parser};
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+pub fn main() -> ExitCode {
+    let Err(error) = run(Arguments::parse()) else { return ExitCode::SUCCESS };
+    if let Some(status) = error.downcast_ref::<tonic::Status>() {
+        complain(&format!("mountwarden: {}: {}", code_name(status.code()), status.message()));
+        return ExitCode::from(status.code() as u8);
+    }
+    // Whoever read the output, such as `head`, has had enough.
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    complain(&format!("mountwarden: {error:#}"));
+    ExitCode::FAILURE
+}
+
+/// Unlike `eprintln!`, this cannot panic.
+pub fn complain(message: &str) {
+    let _ = writeln!(std::io::stderr(), "{message}");
+}
+
+fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
+    match arguments.command {
+        Command::Serve(settings) => runtime()?.block_on(super::serve::serve(settings)),
+        Command::Keeper { run_dir, cgroup } => {
+            crate::keeper::run(&RunDir::new(run_dir), cgroup.map(Cgroup::at).as_ref())
+        }
+        Command::Doctor { mount_roots } => doctor::run(&mount_roots.mount_roots, arguments.output),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "mountwarden", &mut script);
+            Ok(std::io::stdout().write_all(&script)?)
+        }
+        Command::Call(call) => {
+            let socket = arguments.socket.unwrap_or_else(|| {
+                let run_dir =
+                    std::env::var_os("MOUNTWARDEN_RUN_DIR").unwrap_or(crate::layout::DEFAULT_RUN_DIR.into());
+                RunDir::new(run_dir.into()).api_socket()
+            });
+            runtime()?.block_on(client::run(call, &socket, arguments.output))
+        }
+    }
+}
+
+/// `InvalidArgument` as gRPC spells it: `INVALID_ARGUMENT`.
+fn code_name(code: tonic::Code) -> String {
+    let words = format!("{code:?}")
+        .chars()
+        .flat_map(|c| [c.is_uppercase().then_some('_'), Some(c)])
+        .flatten()
+        .collect::<String>();
+    words.trim_start_matches('_').to_uppercase()
+}

@@ -1,0 +1,202 @@
+//! Replies as tables and lines, for people. Scripts use `json`, so this may change freely.
+
+use crate::unit::quantity::{show_bytes, show_millis};
+use mountwarden_api::v1;
+use std::io::Write;
+use std::time::{Duration, SystemTime};
+
+const NONE: &str = "-";
+
+/// An enum's value without its prefix: `STATE_READY` is `ready`.
+pub fn word(name: &str) -> String {
+    let prefixes = ["EVENT_KIND_", "HEALTH_", "REASON_", "RESTART_MODE_", "STATE_", "STOP_OUTCOME_"];
+    prefixes
+        .iter()
+        .find_map(|prefix| name.strip_prefix(prefix))
+        .unwrap_or(name)
+        .to_lowercase()
+        .replace('_', "-")
+}
+
+pub fn time(time: Option<prost_types::Timestamp>) -> Option<String> {
+    Some(humantime::format_rfc3339_millis(time?.try_into().ok()?).to_string())
+}
+
+/// Aligns rows in columns.
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = tabwriter::TabWriter::new(Vec::new()).padding(2);
+    for row in rows {
+        let _ = writeln!(table, "{}", row.map(|cell| printable(&cell)).join("\t").trim_end());
+    }
+    String::from_utf8_lossy(&table.into_inner().unwrap_or_default()).into_owned()
+}
+
+pub fn with_header<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    table([header.map(str::to_owned)].into_iter().chain(rows))
+}
+
+pub fn list(units: &[v1::Unit]) -> String {
+    let row = |unit: &v1::Unit| {
+        let cpu_limit = unit.resources.and_then(|limits| limits.cpu_limit_millis).map(show_millis);
+        let reason = unit.last_ending.as_ref().map(|ending| match (ending.exit_code, ending.signal) {
+            (Some(code), _) => format!("exit {code}"),
+            (_, Some(signal)) => format!("signal {signal}"),
+            _ if ending.reason() == v1::Reason::Oom => "OOM".to_owned(),
+            _ => word(ending.reason().as_str_name()),
+        });
+        let target = Some(unit.target.clone()).filter(|target| !target.is_empty());
+        let cells = [
+            Some(unit.name.clone()),
+            Some(state(unit)),
+            Some(unit.run.to_string()),
+            memory(unit),
+            cpu_limit,
+            reason,
+            target,
+        ];
+        cells.map(|cell| cell.unwrap_or_else(|| NONE.to_owned()))
+    };
+    with_header(["NAME", "STATE", "RUN", "MEMORY", "CPU", "LAST END", "TARGET"], units.iter().map(row))
+}
+
+pub fn status(unit: &v1::Unit) -> String {
+    let given = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+    let (limits, usage) = (unit.resources.unwrap_or_default(), unit.usage.as_ref());
+    let program =
+        unit.spec.as_ref().and_then(|spec| spec.source.as_ref()).map(|v1::spec::Source::Program(program)| {
+            shlex::try_join(program.argv.iter().map(String::as_str)).unwrap_or_default()
+        });
+    fields([
+        ("Name", Some(unit.name.clone())),
+        ("State", Some(format!("{}, for {}", state(unit), age(unit.since)))),
+        ("Problem", given(&unit.problem)),
+        ("Target", given(&unit.target)),
+        ("Program", program),
+        ("Run", Some(unit.run.to_string())),
+        ("Cgroup", given(&unit.cgroup)),
+        ("Pids", usage.map(|usage| usage.pids.iter().map(u32::to_string).collect::<Vec<_>>().join(" "))),
+        (
+            "Using",
+            usage.map(|usage| format!("{} of memory, {} tasks", show_bytes(usage.memory_bytes), usage.tasks)),
+        ),
+        ("Limits", Some(resources(&limits))),
+        (
+            "Last end",
+            unit.last_ending
+                .as_ref()
+                .map(|end| format!("run {} {}, {} ago", end.run, end.message, age(end.time))),
+        ),
+        ("Last repair", unit.last_repair.as_ref().map(|repair| repair.message.clone())),
+        ("Stop", unit.stop_result.as_ref().map(stop_result)),
+    ])
+}
+
+pub fn info(info: &v1::InfoResponse) -> String {
+    let [requested, budget] = [info.memory_requested_bytes, info.memory_budget_bytes].map(show_bytes);
+    let facts = [
+        ("Version", Some(info.version.clone())),
+        ("Kernel", Some(info.kernel.clone())),
+        ("Cgroup", Some(info.cgroup.clone())),
+        ("Mount roots", Some(info.mount_roots.join(" "))),
+        ("Memory budget", Some(format!("{requested} requested of {budget}"))),
+        ("Units", Some(format!("{} of at most {}", info.units, info.max_units))),
+        ("Defaults", info.defaults.as_ref().map(resources)),
+        ("Drained", info.draining.then(|| "yes; `mountwarden drain --undo` accepts units again".to_owned())),
+    ];
+    fields(facts.into_iter().chain(info.warnings.iter().map(|warning| ("Warning", Some(warning.clone())))))
+}
+
+pub fn started(unit: &v1::Unit) -> String {
+    match unit.target.as_str() {
+        "" => format!("{} is started", unit.name),
+        target => format!("{} is mounted on {}", unit.name, printable(target)),
+    }
+}
+
+pub fn stop_result(result: &v1::StopResult) -> String {
+    match result.outcome() {
+        v1::StopOutcome::Forced => {
+            format!("forced, so an upload may have been cut short: {}", printable(&result.message))
+        }
+        outcome => word(outcome.as_str_name()),
+    }
+}
+
+/// What a drain, or its undoing, did to each unit.
+pub fn outcomes(units: &[v1::Unit]) -> String {
+    with_header(
+        ["NAME", "STATE", "DETAIL"],
+        units.iter().map(|unit| [unit.name.clone(), state(unit), detail(unit)]),
+    )
+}
+
+pub fn event(event: &v1::WatchResponse) -> String {
+    let (time, kind) = (time(event.time).unwrap_or_default(), word(event.kind().as_str_name()));
+    let Some(unit) = &event.unit else { return format!("{time}  {kind}") };
+    printable(&format!(
+        "{time}  {kind:<14}  {}  run {}  {}  {}",
+        unit.name,
+        unit.run,
+        state(unit),
+        detail(unit)
+    ))
+}
+
+pub fn memory(unit: &v1::Unit) -> Option<String> {
+    let used = unit.usage.as_ref().map_or(NONE.to_owned(), |usage| show_bytes(usage.memory_bytes));
+    Some(format!("{used}/{}", show_bytes(unit.resources?.memory_limit_bytes?)))
+}
+
+/// Poor health is the more useful word for a ready unit.
+fn state(unit: &v1::Unit) -> String {
+    match unit.health() {
+        v1::Health::Degraded | v1::Health::Unresponsive => word(unit.health().as_str_name()),
+        _ => word(unit.state().as_str_name()),
+    }
+}
+
+/// The one thing to say about a unit in its present state.
+fn detail(unit: &v1::Unit) -> String {
+    let ending = unit
+        .last_ending
+        .as_ref()
+        .filter(|ending| ending.run == unit.run)
+        .map(|ending| ending.message.clone());
+    let repair = unit
+        .last_repair
+        .as_ref()
+        .filter(|_| unit.state() == v1::State::Ready)
+        .map(|repair| repair.message.clone());
+    let problem = Some(unit.problem.clone()).filter(|problem| !problem.is_empty());
+    problem.or_else(|| unit.stop_result.as_ref().map(stop_result)).or(ending).or(repair).unwrap_or_default()
+}
+
+fn resources(limits: &v1::Resources) -> String {
+    format!(
+        "memory {} (requests {}), swap {}, CPU {} (requests {}), {} pids, {} open files",
+        show_bytes(limits.memory_limit_bytes()),
+        show_bytes(limits.memory_request_bytes()),
+        show_bytes(limits.swap_limit_bytes()),
+        limits.cpu_limit_millis.map_or("unlimited".to_owned(), show_millis),
+        show_millis(limits.cpu_request_millis()),
+        limits.pids_limit(),
+        limits.open_files_limit(),
+    )
+}
+
+fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, Option<String>)>) -> String {
+    table(fields.into_iter().filter_map(|(name, value)| Some([format!("{name}:"), value?])))
+}
+
+fn age(since: Option<prost_types::Timestamp>) -> String {
+    let elapsed =
+        since.and_then(|since| SystemTime::try_from(since).ok()?.elapsed().ok()).unwrap_or_default();
+    humantime::format_duration(Duration::from_secs(elapsed.as_secs())).to_string()
+}
+
+/// A caller's text must not move the cursor, or begin a row of its own.
+fn printable(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}

@@ -1,0 +1,207 @@
+//! `fusermount` and `fusermount3`, for daemons whose FUSE library runs one.
+//!
+//! It mounts with the caller's own privileges and passes the connection back over the socket that
+//! `_FUSE_COMMFD` names. It needs no agent and no other variable, because go-fuse passes none.
+
+use crate::linux::{descriptors, fuse, sys};
+use anyhow::{Context, Result, bail};
+use clap::Parser;
+use rustix::io::Errno;
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use std::ffi::CString;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+/// Mounts or unmounts a FUSE file system
+#[derive(Debug, Parser)]
+#[command(name = "fusermount3", version = concat!("version: 3 (mountwarden ", env!("CARGO_PKG_VERSION"), ")"), args_override_self = true)]
+struct Arguments {
+    /// Mount options, separated by commas
+    #[arg(short, long, allow_hyphen_values = true)]
+    options: Vec<String>,
+    /// Unmount
+    #[arg(short, long)]
+    unmount: bool,
+    /// Unmount even if it is busy
+    #[arg(short = 'z', long)]
+    lazy: bool,
+    /// Print no error
+    #[arg(short, long)]
+    quiet: bool,
+    /// The caller has mounted by itself, and wants the mount removed when it dies
+    #[arg(long)]
+    auto_unmount: bool,
+    /// The socket on which the connection is passed back
+    #[arg(long, env = "_FUSE_COMMFD")]
+    comm_fd: Option<i32>,
+    mountpoint: PathBuf,
+}
+
+#[derive(Debug, PartialEq)]
+struct Options {
+    source: String,
+    kind: String,
+    flags: MountFlags,
+    /// For the kernel's FUSE, which refuses those that it does not know.
+    data: Vec<String>,
+}
+
+pub fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let Err(error) = run(&arguments) else { return ExitCode::SUCCESS };
+    if !arguments.quiet {
+        super::cli::complain(&format!("fusermount3: {error:#}"));
+    }
+    ExitCode::FAILURE
+}
+
+/// `auto_unmount` is accepted and does nothing. The agent removes a dead mount itself, and must find
+/// it in place to keep writes off the bare directory and to repair its consumers.
+fn run(arguments: &Arguments) -> Result<()> {
+    // A trailing slash would have a dead mount asked whether it is a directory.
+    let mountpoint: PathBuf = arguments.mountpoint.components().collect();
+    if arguments.unmount {
+        return unmount_fuse(&mountpoint, arguments.lazy);
+    }
+    if arguments.auto_unmount {
+        return Ok(());
+    }
+    let socket =
+        arguments.comm_fd.context("_FUSE_COMMFD is not set; a FUSE library runs this program, not a user")?;
+    let socket = sys::inherited_descriptor(socket).context("_FUSE_COMMFD names no open descriptor")?;
+    mount_fuse(&mountpoint, parse_options(&arguments.options.join(","))?, &socket)
+}
+
+fn mount_fuse(mountpoint: &Path, mut options: Options, socket: &OwnedFd) -> Result<()> {
+    let kind_of_root =
+        std::fs::metadata(mountpoint).with_context(|| format!("cannot mount on {mountpoint:?}"))?.mode()
+            & libc::S_IFMT;
+    let device = fuse::open_device()?;
+    let (user, group) = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
+    options
+        .data
+        .push(format!("fd={},rootmode={kind_of_root:o},user_id={user},group_id={group}", device.as_raw_fd()));
+    let data = options.data.join(",");
+    match mount(&options.source, mountpoint, &options.kind, options.flags, &*CString::new(data.clone())?) {
+        Err(Errno::PERM) => {
+            bail!("cannot mount on {mountpoint:?} without CAP_SYS_ADMIN; let the daemon keep it")
+        }
+        mounted => {
+            mounted.with_context(|| format!("cannot mount on {mountpoint:?} with the options {data:?}"))?
+        }
+    }
+    descriptors::send(socket, &[0], &[device.as_fd()]).context("cannot pass the connection back").inspect_err(
+        |_| {
+            let _ = unmount(mountpoint, UnmountFlags::DETACH);
+        },
+    )
+}
+
+fn unmount_fuse(mountpoint: &Path, lazy: bool) -> Result<()> {
+    let failure = || format!("failed to unmount {mountpoint:?}");
+    let facts = crate::linux::mount::Place::follow(mountpoint).with_context(failure)?.facts()?;
+    // A daemon that cleans up after the agent has unmounted must not remove whatever is there now.
+    if !facts.is_mount_root
+        || !crate::linux::mount_table::find(facts.mount_id)?.is_some_and(|entry| entry.is_fuse())
+    {
+        bail!("{}: it is not a FUSE mount (Invalid argument)", failure());
+    }
+    unmount(mountpoint, if lazy { UnmountFlags::DETACH } else { UnmountFlags::empty() }).with_context(failure)
+}
+
+fn parse_options(text: &str) -> Result<Options> {
+    let (mut source, mut subtype) = (None, None);
+    let mut flags = MountFlags::NOSUID | MountFlags::NODEV;
+    let mut data = Vec::new();
+    for option in split_options(text) {
+        let (name, value) = option.split_once('=').unwrap_or((&option, ""));
+        match name {
+            "fsname" => source = Some(value.to_owned()),
+            "subtype" => subtype = Some(value.to_owned()),
+            "blkdev" => bail!("the option blkdev is not supported; have the daemon call mount(2) itself"),
+            "" | "auto_unmount" | "nonempty" | "large_read" | "fd" | "rootmode" | "user_id" | "group_id" => {}
+            _ if name.starts_with("x-") => {}
+            _ => match flag(name) {
+                Some((flag, on)) => flags.set(flag, on),
+                None => data.push(option),
+            },
+        }
+    }
+    let subtype = subtype.filter(|subtype| !subtype.is_empty());
+    let kind = subtype.as_ref().map_or("fuse".to_owned(), |subtype| format!("fuse.{subtype}"));
+    Ok(Options { source: source.or(subtype).unwrap_or_else(|| fuse::DEVICE.to_owned()), kind, flags, data })
+}
+
+fn flag(name: &str) -> Option<(MountFlags, bool)> {
+    let flags = [
+        (MountFlags::RDONLY, "ro", "rw"),
+        (MountFlags::NOSUID, "nosuid", "suid"),
+        (MountFlags::NODEV, "nodev", "dev"),
+        (MountFlags::NOEXEC, "noexec", "exec"),
+        (MountFlags::SYNCHRONOUS, "sync", "async"),
+        (MountFlags::DIRSYNC, "dirsync", "nodirsync"),
+        (MountFlags::NOATIME, "noatime", "atime"),
+        (MountFlags::NODIRATIME, "nodiratime", "diratime"),
+        (MountFlags::RELATIME, "relatime", "norelatime"),
+        (MountFlags::STRICTATIME, "strictatime", "nostrictatime"),
+        (MountFlags::LAZYTIME, "lazytime", "nolazytime"),
+        (MountFlags::NOSYMFOLLOW, "nosymfollow", "symfollow"),
+    ];
+    flags.into_iter().find(|(_, on, off)| name == *on || name == *off).map(|(flag, on, _)| (flag, name == on))
+}
+
+/// A backslash escapes a comma in a name, and double quotes hold those of an SELinux context.
+fn split_options(text: &str) -> Vec<String> {
+    let (mut options, mut current, mut quoted) = (Vec::new(), String::new(), false);
+    let mut characters = text.chars();
+    while let Some(character) = characters.next() {
+        match character {
+            '\\' => current.extend(characters.next()),
+            ',' if !quoted => options.push(std::mem::take(&mut current)),
+            _ => {
+                quoted ^= character == '"' && (quoted || current.ends_with("context="));
+                current.push(character);
+            }
+        }
+    }
+    options.push(current);
+    options
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_librarys_command_line_is_understood() {
+        let parse = |line: &str| Arguments::try_parse_from(line.split(' ')).unwrap();
+        for line in
+            ["fusermount3 -o rw,nosuid -- /t", "fusermount3 /t -o rw,nosuid", "fusermount -orw,nosuid /t"]
+        {
+            let arguments = parse(line);
+            assert_eq!(
+                (arguments.options, arguments.mountpoint),
+                (vec!["rw,nosuid".to_owned()], "/t".into())
+            );
+        }
+        for line in ["f -u -q -z -- /t", "f -uz /t", "f --unmount --quiet --lazy -- /t"] {
+            assert!(parse(line).unmount && parse(line).lazy);
+        }
+    }
+
+    #[test]
+    fn options_are_sorted_into_source_type_flags_and_data() {
+        let options = parse_options(
+            r#"ro,dev,fsname=a\,b"c,subtype=rclone,auto_unmount,user_id=9,context="x:c1,c2",allow_other"#,
+        );
+        let expected = Options {
+            source: "a,b\"c".into(),
+            kind: "fuse.rclone".into(),
+            flags: MountFlags::RDONLY | MountFlags::NOSUID,
+            data: vec![r#"context="x:c1,c2""#.into(), "allow_other".into()],
+        };
+        assert_eq!(options.unwrap(), expected);
+    }
+}

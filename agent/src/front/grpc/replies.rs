@@ -1,0 +1,207 @@
+//! From the agent's own types to the API's messages.
+
+use crate::linux::cgroup::Usage;
+use crate::supervisor::Record;
+use crate::unit::{
+    Cause, Code, Ending, Health, News, Refusal, Resources, RestartMode, Source, Spec, State, Target,
+};
+use mountwarden_api::v1;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+/// A message travels in a header, where a byte may take three, and clients refuse more than 8 KiB.
+const MAX_MESSAGE_BYTES: usize = 2400;
+
+/// How much of a unit a reply shows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detail {
+    Event,
+    Summary,
+    Whole,
+}
+
+impl From<Refusal> for tonic::Status {
+    fn from(Refusal { code, mut message }: Refusal) -> Self {
+        if message.len() > MAX_MESSAGE_BYTES {
+            // The field is named at the start, and the remedy or the daemon's last words at the end.
+            let boundary = |from| (from..).find(|index| message.is_char_boundary(*index)).unwrap_or(from);
+            let cut = boundary(MAX_MESSAGE_BYTES / 4)..boundary(message.len() - MAX_MESSAGE_BYTES * 3 / 4);
+            message.replace_range(cut, "…");
+        }
+        let code = match code {
+            Code::InvalidArgument => tonic::Code::InvalidArgument,
+            Code::PermissionDenied => tonic::Code::PermissionDenied,
+            Code::NotFound => tonic::Code::NotFound,
+            Code::AlreadyExists => tonic::Code::AlreadyExists,
+            Code::Aborted => tonic::Code::Aborted,
+            Code::ResourceExhausted => tonic::Code::ResourceExhausted,
+            Code::FailedPrecondition => tonic::Code::FailedPrecondition,
+            Code::DeadlineExceeded => tonic::Code::DeadlineExceeded,
+            Code::Unavailable => tonic::Code::Unavailable,
+            Code::Internal => tonic::Code::Internal,
+        };
+        Self::new(code, message)
+    }
+}
+
+pub fn unit(record: &Record, detail: Detail) -> v1::Unit {
+    let (life, state) = (&record.life, record.state());
+    let (health, trouble) = match &life.health {
+        _ if state != State::Ready => (v1::Health::Unspecified, None),
+        Health::Ok => (v1::Health::Ok, None),
+        Health::Degraded(why) => (v1::Health::Degraded, Some(why.as_str())),
+        Health::Unresponsive => (v1::Health::Unresponsive, Some("the mount did not answer its latest probe")),
+    };
+    v1::Unit {
+        name: record.key.name.to_string(),
+        spec: Some(spec(&record.spec, detail)),
+        state: self::state(state).into(),
+        since: Some(record.since.into()),
+        health: health.into(),
+        problem: life.stuck.as_deref().or(trouble).unwrap_or_default().to_owned(),
+        run: life.run,
+        target: record.target.as_deref().map(text).unwrap_or_default(),
+        resources: Some(resources(record.limits.into())),
+        cgroup: record.cgroup.as_ref().map(|cgroup| text(cgroup.path())).unwrap_or_default(),
+        usage: record
+            .cgroup
+            .as_ref()
+            .filter(|_| detail != Detail::Event)
+            .and_then(|cgroup| cgroup.usage())
+            .map(usage),
+        last_ending: life.ending.as_ref().map(|last| ending(last, record.ended_at)),
+        last_repair: life.repair.as_ref().map(|report| v1::Repair {
+            repaired: report.repaired,
+            failed: count(report.failures.len()),
+            message: report.to_string(),
+        }),
+        stop_result: matches!(state, State::Stopped | State::Drained)
+            .then(|| stop_result(life.forced.clone())),
+    }
+}
+
+pub fn event(kind: v1::EventKind, record: Option<&Record>) -> v1::WatchResponse {
+    let unit = record.map(|record| unit(record, Detail::Event));
+    v1::WatchResponse { kind: kind.into(), time: Some(SystemTime::now().into()), unit }
+}
+
+pub fn event_kind(news: News) -> v1::EventKind {
+    match news {
+        News::Starting => v1::EventKind::Starting,
+        News::Ready => v1::EventKind::Ready,
+        News::Ended => v1::EventKind::Ended,
+        News::HealthChanged => v1::EventKind::HealthChanged,
+        News::Stopping => v1::EventKind::Stopping,
+        News::Stuck => v1::EventKind::Stuck,
+        News::Settled => v1::EventKind::Settled,
+        News::Removed => v1::EventKind::Removed,
+    }
+}
+
+pub fn stop_result(forced: Option<String>) -> v1::StopResult {
+    let outcome = if forced.is_some() { v1::StopOutcome::Forced } else { v1::StopOutcome::Clean };
+    v1::StopResult { outcome: outcome.into(), message: forced.unwrap_or_default() }
+}
+
+pub fn resources(resources: Resources) -> v1::Resources {
+    v1::Resources {
+        memory_request_bytes: resources.memory_request,
+        memory_limit_bytes: resources.memory_limit,
+        swap_limit_bytes: resources.swap_limit,
+        cpu_request_millis: resources.cpu_request,
+        cpu_limit_millis: resources.cpu_limit,
+        pids_limit: resources.pids_limit,
+        open_files_limit: resources.open_files_limit,
+    }
+}
+
+pub fn text(path: &Path) -> String {
+    path.to_string_lossy().into_owned()
+}
+
+pub fn count(count: usize) -> u32 {
+    count.try_into().unwrap_or(u32::MAX)
+}
+
+fn spec(spec: &Spec, detail: Detail) -> v1::Spec {
+    let duration = |duration: Option<Duration>| duration?.try_into().ok();
+    let whole = detail == Detail::Whole;
+    let argv = |argv: &[String]| argv.iter().take(if whole { usize::MAX } else { 1 }).cloned().collect();
+    let mode = match spec.restart.mode {
+        None => v1::RestartMode::Unspecified,
+        Some(RestartMode::No) => v1::RestartMode::No,
+        Some(RestartMode::OnFailure) => v1::RestartMode::OnFailure,
+    };
+    v1::Spec {
+        source: Some(match &spec.source {
+            Source::Program(program) => v1::spec::Source::Program(v1::Program {
+                argv: argv(&program.argv),
+                // Callers put keys here.
+                env: program.env.keys().filter(|_| whole).map(|name| (name.clone(), String::new())).collect(),
+                capabilities: program
+                    .capabilities
+                    .as_ref()
+                    .map(|keep| v1::Capabilities { keep: keep.iter().cloned().collect() }),
+            }),
+        }),
+        target: match &spec.target {
+            Target::None => None,
+            Target::Path(path) => Some(v1::Target { location: Some(v1::target::Location::Path(text(path))) }),
+        },
+        resources: Some(resources(spec.resources)),
+        restart: Some(v1::RestartPolicy {
+            mode: mode.into(),
+            max_restarts: spec.restart.max_restarts,
+            unresponsive_after: duration(spec.restart.unresponsive_after),
+        }),
+        stop: Some(v1::StopPolicy { grace: duration(spec.stop.grace), flush_argv: argv(&spec.stop.flush) }),
+        start_timeout: duration(spec.start_timeout),
+    }
+}
+
+fn state(state: State) -> v1::State {
+    match state {
+        State::Starting => v1::State::Starting,
+        State::Ready => v1::State::Ready,
+        State::Restarting => v1::State::Restarting,
+        State::Stopping => v1::State::Stopping,
+        State::Stuck => v1::State::Stuck,
+        State::Failed => v1::State::Failed,
+        State::Exited => v1::State::Exited,
+        State::Drained => v1::State::Drained,
+        State::Stopped => v1::State::Stopped,
+    }
+}
+
+fn usage(usage: Usage) -> v1::Usage {
+    v1::Usage {
+        memory_bytes: usage.memory_bytes,
+        cpu_micros: usage.cpu_micros,
+        cpu_throttled_micros: usage.cpu_throttled_micros,
+        tasks: usage.tasks,
+        pids: usage.pids.iter().map(|pid| pid.as_raw_pid().unsigned_abs()).collect(),
+    }
+}
+
+fn ending(ending: &Ending, time: Option<SystemTime>) -> v1::Ending {
+    let (reason, exit_code, signal) = match ending.cause {
+        Cause::Exited(code) => (v1::Reason::Exited, Some(code), None),
+        Cause::Signalled(signal) => (v1::Reason::Signalled, None, Some(signal)),
+        Cause::Oom => (v1::Reason::Oom, None, None),
+        Cause::DeadMount => (v1::Reason::DeadMount, None, None),
+        Cause::Unmounted => (v1::Reason::Unmounted, None, None),
+        Cause::Unresponsive => (v1::Reason::Unresponsive, None, None),
+        Cause::StartTimeout => (v1::Reason::StartTimeout, None, None),
+        Cause::NotStarted(_) => (v1::Reason::NotStarted, None, None),
+        Cause::Unknown => (v1::Reason::Unknown, None, None),
+    };
+    let message = ending.cause.to_string();
+    v1::Ending {
+        run: ending.run,
+        reason: reason.into(),
+        exit_code,
+        signal,
+        message,
+        time: time.map(Into::into),
+    }
+}

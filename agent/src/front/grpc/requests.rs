@@ -1,0 +1,71 @@
+//! From the API's messages to the agent's own types.
+
+use crate::unit::{Program, Refusal, Resources, Restart, RestartMode, Source, Spec, Stop, Target};
+use mountwarden_api::v1;
+use std::time::Duration;
+
+pub fn spec(spec: Option<v1::Spec>) -> Result<Spec, Refusal> {
+    let spec = spec.ok_or_else(|| Refusal::invalid("spec", "is missing"))?;
+    let stop = spec.stop.unwrap_or_default();
+    Ok(Spec {
+        source: match spec.source {
+            Some(v1::spec::Source::Program(program)) => Source::Program(Program {
+                argv: program.argv,
+                env: program.env,
+                capabilities: program
+                    .capabilities
+                    .map(|capabilities| capabilities.keep.into_iter().collect()),
+            }),
+            None => return Err(Refusal::invalid("spec.source", "is missing; give a program")),
+        },
+        target: match spec.target.map(|target| target.location) {
+            None => Target::None,
+            Some(Some(v1::target::Location::Path(path))) => Target::Path(path.into()),
+            Some(None) => return Err(Refusal::invalid("spec.target", "names no location; give a path")),
+        },
+        resources: resources(spec.resources.unwrap_or_default()),
+        restart: restart(spec.restart.unwrap_or_default())?,
+        stop: Stop { grace: duration("spec.stop.grace", stop.grace)?, flush: stop.flush_argv },
+        start_timeout: duration("spec.start_timeout", spec.start_timeout)?,
+    })
+}
+
+pub fn duration(field: &str, duration: Option<prost_types::Duration>) -> Result<Option<Duration>, Refusal> {
+    let convert = |duration: prost_types::Duration| {
+        let nanos = u32::try_from(duration.nanos).ok().filter(|nanos| *nanos < 1_000_000_000)?;
+        Some(Duration::new(duration.seconds.try_into().ok()?, nanos))
+    };
+    duration
+        .map(|duration| convert(duration).ok_or_else(|| Refusal::invalid(field, "is negative or malformed")))
+        .transpose()
+}
+
+fn resources(resources: v1::Resources) -> Resources {
+    Resources {
+        memory_request: resources.memory_request_bytes,
+        memory_limit: resources.memory_limit_bytes,
+        swap_limit: resources.swap_limit_bytes,
+        cpu_request: resources.cpu_request_millis,
+        cpu_limit: resources.cpu_limit_millis,
+        pids_limit: resources.pids_limit,
+        open_files_limit: resources.open_files_limit,
+    }
+}
+
+fn restart(policy: v1::RestartPolicy) -> Result<Restart, Refusal> {
+    Ok(Restart {
+        mode: match v1::RestartMode::try_from(policy.mode) {
+            Ok(v1::RestartMode::Unspecified) => None,
+            Ok(v1::RestartMode::No) => Some(RestartMode::No),
+            Ok(v1::RestartMode::OnFailure) => Some(RestartMode::OnFailure),
+            Err(_) => {
+                return Err(Refusal::invalid(
+                    "spec.restart.mode",
+                    format!("{} is unknown to this agent", policy.mode),
+                ));
+            }
+        },
+        max_restarts: policy.max_restarts,
+        unresponsive_after: duration("spec.restart.unresponsive_after", policy.unresponsive_after)?,
+    })
+}

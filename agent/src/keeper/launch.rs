@@ -1,0 +1,103 @@
+//! What a child of the keeper does, inside its run's cgroup, to become a daemon. It sets all that a
+//! process inherits, so that nothing of the agent's reaches the daemon.
+
+use super::protocol;
+use crate::linux::{files, sys};
+use anyhow::{Context, Result, bail};
+use caps::CapSet;
+use rustix::fs::{Access, Mode};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::ffi::CString;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Launch {
+    pub argv: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// Goes first in PATH.
+    pub bin: PathBuf,
+    pub log: PathBuf,
+    pub open_files: u64,
+    pub oom_score_adj: i32,
+    pub capabilities: Option<BTreeSet<String>>,
+}
+
+/// Replies `Ok` just before `execve`, which closes the channel, and with an error if any step fails.
+pub fn run(channel: &UnixStream) -> i32 {
+    let Err(error) = protocol::read_work(channel).and_then(|launch| execute(launch, channel));
+    protocol::reply::<()>(channel, Err(error));
+    127
+}
+
+fn execute(mut launch: Launch, channel: &UnixStream) -> Result<Infallible> {
+    files::set("/proc/self/oom_score_adj", &launch.oom_score_adj.to_string())?;
+    rustix::process::setsid()?;
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    rustix::process::setpriority_process(None, 0).context("cannot reset the nice value")?;
+    std::env::set_current_dir("/")?;
+    redirect_output(&launch.log)?;
+    let open_files = Some(launch.open_files);
+    setrlimit(Resource::Nofile, Rlimit { current: open_files, maximum: open_files }).with_context(|| {
+        format!(
+            "cannot allow {} open files; ask for fewer, or raise the sysctl fs.nr_open",
+            launch.open_files
+        )
+    })?;
+    if let Some(keep) = &launch.capabilities {
+        keep_capabilities(keep).context("cannot drop capabilities")?;
+    }
+
+    let path =
+        format!("{}:{}", launch.bin.display(), launch.env.get("PATH").map_or(USUAL_PATH, String::as_str));
+    let program = find_program(launch.argv.first().context("no program")?, &path)?;
+    launch.env.insert("PATH".to_owned(), path);
+    let argv = launch.argv.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?;
+    let env = launch.env.iter().map(|(name, value)| CString::new(format!("{name}={value}")));
+    let env = env.collect::<Result<Vec<_>, _>>()?;
+
+    protocol::reply(channel, Ok(()));
+    sys::reset_signals();
+    // Not `execvp`, which would hand a file without a `#!` line to a shell.
+    let Err(error) = nix::unistd::execve(&CString::new(program.as_os_str().as_bytes())?, &argv, &env);
+    if error == nix::errno::Errno::ENOENT && program.exists() {
+        bail!("cannot execute {program:?}: this host lacks its interpreter or its dynamic loader");
+    }
+    Err(std::io::Error::from(error)).with_context(|| format!("cannot execute {program:?}"))
+}
+
+/// A file and not a pipe, which would block the daemon, and so its mount, while its reader is dead.
+fn redirect_output(log: &Path) -> Result<()> {
+    let log = File::options().append(true).open(log).with_context(|| format!("cannot open {log:?}"))?;
+    rustix::stdio::dup2_stdin(File::open("/dev/null").context("cannot open /dev/null")?)?;
+    rustix::stdio::dup2_stdout(&log)?;
+    Ok(rustix::stdio::dup2_stderr(&log)?)
+}
+
+/// At `execve` root regains all of the bounding and inheritable sets, so those are the ones to cut.
+fn keep_capabilities(keep: &BTreeSet<String>) -> Result<()> {
+    for capability in caps::read(None, CapSet::Bounding)? {
+        if !keep.contains(&capability.to_string()) {
+            caps::drop(None, CapSet::Bounding, capability)?;
+        }
+    }
+    caps::clear(None, CapSet::Inheritable)?;
+    Ok(rustix::thread::set_no_new_privs(true)?)
+}
+
+fn find_program(name: &str, path: &str) -> Result<PathBuf> {
+    if name.contains('/') {
+        return Ok(name.into());
+    }
+    std::env::split_paths(path)
+        .map(|folder| folder.join(name))
+        .find(|file| file.is_file() && rustix::fs::access(file, Access::EXEC_OK).is_ok())
+        .with_context(|| format!("cannot find {name:?} in {path}; install it, or give its absolute path"))
+}

@@ -1,0 +1,107 @@
+//! The keeper: the parent of every daemon and helper, so that the supervisor may die.
+//!
+//! It forks, notes exit statuses and trims logs. It has one thread and keeps nothing that is not in
+//! a file, so an upgrade is an `execve` that hands over only the listening socket, its standard input.
+
+pub mod exits;
+pub mod launch;
+pub mod protocol;
+mod trim;
+
+use crate::layout::RunDir;
+use crate::linux::cgroup::Cgroup;
+use crate::linux::{descriptors, files, sys};
+use anyhow::{Context, Result};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use protocol::Order;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use rustix::net::{SocketFlags, accept_with};
+use rustix::stdio::stdin;
+use std::ffi::CString;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+
+/// Runs until there is neither a supervisor nor anything to keep. A new keeper first moves into
+/// `cgroup`; one that has replaced itself is there already.
+pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
+    if let Some(cgroup) = cgroup {
+        sys::close_inherited_descriptors();
+        rustix::process::setsid()?;
+        files::set(cgroup.file("cgroup.procs"), "0")?;
+        // Where this is not allowed the keeper can be killed, and is then replaced.
+        let _ = files::set("/proc/self/oom_score_adj", "-1000");
+        sys::reset_signals();
+    }
+    rustix::thread::set_name(c"mountwarden")?;
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    SigSet::from_iter([Signal::SIGCHLD, Signal::SIGPIPE]).thread_block()?;
+    let child_exits =
+        SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    let logs = trim::Trimmer::watch(dir.logs())?;
+
+    let mut supervisor = None;
+    let mut has_children = exits::reap(dir);
+    loop {
+        supervisor = supervisor.or_else(|| accept_with(stdin(), SocketFlags::CLOEXEC).ok());
+        if supervisor.is_none() && !has_children && !exits::any_unfinished(dir) {
+            return Ok(());
+        }
+        let socket = supervisor.as_ref().map_or(stdin(), AsFd::as_fd);
+        let mut waits =
+            [child_exits.as_fd(), logs.as_fd(), socket].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        retry_on_intr(|| poll(&mut waits, None))?;
+        let [exited, logged, ordered] = waits.map(|wait| !wait.revents().is_empty());
+
+        // Exits come before orders, so that the answer to a ping means that all are noted.
+        if exited {
+            child_exits.read_signal()?;
+            has_children = exits::reap(dir);
+        }
+        if logged {
+            logs.trim_written();
+        }
+        if ordered && let Some(connection) = &supervisor {
+            let mut message = [0; protocol::MAX_ORDER_BYTES];
+            match descriptors::receive(connection, &mut message) {
+                Ok((length @ 1.., descriptors)) => has_children |= obey(dir, &message[..length], descriptors),
+                _ => supervisor = None,
+            }
+        }
+    }
+}
+
+/// Returns whether it made a child.
+fn obey(dir: &RunDir, message: &[u8], descriptors: Vec<OwnedFd>) -> bool {
+    let mut descriptors = descriptors.into_iter();
+    let Some(channel) = descriptors.next().map(UnixStream::from) else { return false };
+    let result = match (serde_json::from_slice(message), descriptors.next()) {
+        (Ok(Order::Ping), None) => {
+            protocol::reply(&channel, Ok(()));
+            return false;
+        }
+        (Ok(Order::Spawn { run }), Some(cgroup)) => exits::note_spawn(&dir.runs().join(run), || {
+            sys::fork(Some(cgroup.as_fd()), &[channel.as_fd()], || launch::run(&channel))
+                .context("cannot fork")
+        }),
+        (Ok(Order::Helper), Some(lock)) => {
+            let helper = || crate::helper::run(&channel);
+            sys::fork(None, &[channel.as_fd(), lock.as_fd()], helper)
+                .map(drop)
+                .context("cannot fork a helper")
+        }
+        (Ok(Order::Become), Some(program)) => become_program(dir, &program),
+        _ => Err(anyhow::anyhow!("the keeper does not know the order {}", message.escape_ascii())),
+    };
+    result.map_err(|error| protocol::reply::<()>(&channel, Err(error))).is_ok()
+}
+
+fn become_program(dir: &RunDir, program: &OwnedFd) -> Result<()> {
+    let argv = protocol::keeper_argv(dir).map(|word| CString::new(word.as_bytes()));
+    let argv = argv.into_iter().collect::<Result<Vec<_>, _>>()?;
+    let Err(error) =
+        nix::unistd::execveat(program, c"", &argv, &[c""; 0], nix::fcntl::AtFlags::AT_EMPTY_PATH);
+    Err(error).context("the keeper cannot execute the new binary")
+}

@@ -1,0 +1,58 @@
+//! What a supervisor says to the keeper.
+//!
+//! An order is one SEQPACKET message. Its first descriptor is a *channel*: a stream socket on which
+//! the keeper's new child reads one line of work and writes lines of results. So the keeper never
+//! waits for a child, and never holds a caller's data.
+//!
+//! A supervisor's first order to a keeper that it did not start is `Become`, and after that both are
+//! one version. So `Become`, a reply's form and `keeper_argv` must never change; the rest may.
+
+use crate::layout::RunDir;
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+
+pub const MAX_ORDER_BYTES: usize = 256;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Execute the second descriptor. That closes the channel and the connection.
+    Become,
+    /// Fork into the cgroup of the second descriptor; the work is a `Launch`.
+    Spawn {
+        run: String,
+    },
+    /// Fork a helper, which holds the lock of the second descriptor; the work is a `Job`.
+    Helper,
+    Ping,
+}
+
+pub type Reply<T> = Result<T, String>;
+
+pub fn keeper_argv(dir: &RunDir) -> [&OsStr; 3] {
+    ["mountwarden".as_ref(), "keeper".as_ref(), dir.path().as_os_str()]
+}
+
+pub fn read_work<T: DeserializeOwned>(channel: &UnixStream) -> Result<T> {
+    let mut line = String::new();
+    BufReader::new(channel).read_line(&mut line)?;
+    serde_json::from_str(&line).context("the supervisor sent no work")
+}
+
+/// A supervisor that has gone needs no reply, so failure is ignored.
+pub fn reply<T: Serialize>(mut channel: &UnixStream, result: Result<T>) {
+    let reply: Reply<T> = result.map_err(|error| format!("{error:#}"));
+    if let Ok(line) = serde_json::to_string(&reply) {
+        let _ = channel.write_all((line + "\n").as_bytes());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_order_that_crosses_versions_keeps_its_form() {
+        assert_eq!(serde_json::to_string(&super::Order::Become).unwrap(), r#""Become""#);
+    }
+}

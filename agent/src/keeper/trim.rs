@@ -1,0 +1,83 @@
+//! Keeps logs small by punching out their beginnings. A file's length only grows, so a writer is
+//! never disturbed and a reader's offset stays true.
+
+use crate::linux::files;
+use anyhow::{Context, Result};
+use rustix::fs::{FallocateFlags, fallocate, inotify, statvfs};
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// A log is cut to this when it has grown to twice as much.
+const KEEP_BYTES: u64 = 256 << 10;
+
+pub struct Trimmer {
+    folder: PathBuf,
+    writes: OwnedFd,
+}
+
+impl Trimmer {
+    pub fn watch(folder: PathBuf) -> Result<Self> {
+        let writes = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)
+            .context("cannot use inotify; raise the sysctl fs.inotify.max_user_instances")?;
+        inotify::add_watch(&writes, &folder, inotify::WatchFlags::MODIFY)?;
+        let trimmer = Self { folder, writes };
+        trimmer.trim(files::list(&trimmer.folder));
+        Ok(trimmer)
+    }
+
+    /// Takes one batch of events, so that a flood cannot keep the keeper from its other work.
+    pub fn trim_written(&self) {
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut events = inotify::Reader::new(&self.writes, &mut buffer);
+        let mut written = BTreeSet::new();
+        while let Ok(event) = events.next() {
+            match event.file_name() {
+                Some(name) => written.extend([self.folder.join(OsStr::from_bytes(name.to_bytes()))]),
+                None => written.extend(files::list(&self.folder)),
+            }
+            if events.is_buffer_empty() {
+                break;
+            }
+        }
+        self.trim(written);
+    }
+
+    fn trim(&self, logs: impl IntoIterator<Item = PathBuf>) {
+        let is_crowded = || statvfs(&self.folder).ok().filter(|space| space.f_bfree < space.f_blocks / 2);
+        for log in logs {
+            let _ = cut(&log, 2 * KEEP_BYTES, KEEP_BYTES);
+        }
+        // With many busy logs, all get an equal share of a quarter of the space.
+        if let Some(space) = is_crowded() {
+            let logs = files::list(&self.folder);
+            let share = (space.f_blocks * space.f_frsize / 4 / logs.len().max(1) as u64).min(KEEP_BYTES);
+            for log in logs {
+                let _ = cut(&log, share + 2 * space.f_frsize, share);
+            }
+        }
+    }
+}
+
+impl AsFd for Trimmer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.writes.as_fd()
+    }
+}
+
+/// Cuts a log that holds more than `most` to its last `keep` bytes, at a page's edge.
+fn cut(log: &Path, most: u64, keep: u64) -> std::io::Result<()> {
+    let found = std::fs::metadata(log)?;
+    if found.blocks() * 512 > most {
+        let end = found.len().saturating_sub(keep);
+        let file = File::options().write(true).open(log)?;
+        let hole = end - end % rustix::param::page_size() as u64;
+        fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, hole)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,136 @@
+//! Where the agent keeps things. The supervisor, the keeper and helpers all find them here.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+pub const DEFAULT_RUN_DIR: &str = "/run/mountwarden";
+
+/// Generated, so that no caller's text is ever part of a path or of a cgroup's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct UnitId(u64);
+
+impl UnitId {
+    pub fn generate() -> Self {
+        use std::hash::{BuildHasher, RandomState};
+        Self(RandomState::new().hash_one(()))
+    }
+
+    /// Spreads units evenly from 0 to 1.
+    pub fn fraction(self) -> f64 {
+        self.0 as f64 / u64::MAX as f64
+    }
+
+    /// The unit to which a file or cgroup of this name belongs.
+    pub fn of(name: &str) -> Option<Self> {
+        u64::from_str_radix(name.get(..16)?, 16).ok().map(Self)
+    }
+}
+
+impl fmt::Display for UnitId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+/// The folder for what ends with the boot.
+#[derive(Clone, Debug)]
+pub struct RunDir(PathBuf);
+
+impl RunDir {
+    pub fn new(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Holds only sockets, so that drivers can mount it.
+    pub fn api(&self) -> PathBuf {
+        self.0.join("api")
+    }
+
+    pub fn api_socket(&self) -> PathBuf {
+        self.api().join("v1.sock")
+    }
+
+    /// The first folder of every daemon's PATH.
+    pub fn bin(&self) -> PathBuf {
+        self.0.join("bin")
+    }
+
+    pub fn state(&self) -> PathBuf {
+        self.0.join("state")
+    }
+
+    pub fn supervisor_lock(&self) -> PathBuf {
+        self.state().join("supervisor.lock")
+    }
+
+    pub fn helper_locks(&self) -> PathBuf {
+        self.state().join("helpers.lock")
+    }
+
+    pub fn keeper_socket(&self) -> PathBuf {
+        self.state().join("keeper.sock")
+    }
+
+    /// Exists from a drain until it is undone.
+    pub fn draining(&self) -> PathBuf {
+        self.state().join("draining")
+    }
+
+    pub fn records(&self) -> PathBuf {
+        self.state().join("units")
+    }
+
+    pub fn record(&self, unit: UnitId) -> PathBuf {
+        self.records().join(format!("{unit}.json"))
+    }
+
+    /// One file for each run, named like its cgroup, in which the keeper notes how it ended.
+    pub fn runs(&self) -> PathBuf {
+        self.state().join("runs")
+    }
+
+    /// The agent's own tmpfs: limited in size for the logs, and private for the pins.
+    pub fn tmpfs(&self) -> PathBuf {
+        self.state().join("tmpfs")
+    }
+
+    pub fn logs(&self) -> PathBuf {
+        self.tmpfs().join("logs")
+    }
+
+    pub fn log(&self, unit: UnitId) -> PathBuf {
+        self.logs().join(unit.to_string())
+    }
+
+    pub fn all_pins(&self) -> PathBuf {
+        self.tmpfs().join("pins")
+    }
+
+    pub fn pins(&self, unit: UnitId) -> PathBuf {
+        self.all_pins().join(unit.to_string())
+    }
+}
+
+/// The folder for what must outlast a boot. It is made when it is first needed.
+#[derive(Clone, Debug)]
+pub struct DataDir(PathBuf);
+
+impl DataDir {
+    pub fn new(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    pub fn guards(&self) -> PathBuf {
+        self.0.join("guards")
+    }
+
+    /// Names the directory that was made immutable for this unit.
+    pub fn guard(&self, unit: UnitId) -> PathBuf {
+        self.guards().join(unit.to_string())
+    }
+}

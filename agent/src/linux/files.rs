@@ -1,0 +1,65 @@
+//! Small file operations whose errors name the path.
+
+use anyhow::{Context, Result};
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+pub fn read(path: impl AsRef<Path>) -> Result<String> {
+    let path = path.as_ref();
+    fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))
+}
+
+/// Writes to a file that the kernel provides.
+pub fn set(path: impl AsRef<Path>, value: &str) -> Result<()> {
+    let path = path.as_ref();
+    let file = fs::OpenOptions::new().write(true).open(path);
+    file.and_then(|mut file| file.write_all(value.as_bytes()))
+        .with_context(|| format!("cannot write {value:?} to {path:?}"))
+}
+
+/// Replaces a file so that a reader, or a kill, finds either the old one or the new one.
+pub fn replace(path: &Path, contents: &[u8]) -> Result<()> {
+    let draft = path.with_extension("draft");
+    let result = fs::write(&draft, contents).and_then(|()| fs::rename(&draft, path));
+    if result.is_err() {
+        let _ = fs::remove_file(&draft);
+    }
+    result.with_context(|| format!("cannot write {path:?}"))
+}
+
+/// Makes a folder with exactly this mode, whatever the umask. Missing parents get 0755.
+pub fn make_folder(path: &Path, mode: u32) -> Result<()> {
+    if let Some(parent) = path.parent().filter(|parent| !parent.exists()) {
+        make_folder(parent, 0o755)?;
+    }
+    match DirBuilder::new().mode(mode).create(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        made => made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode))),
+    }
+    .with_context(|| format!("cannot make the folder {path:?}"))
+}
+
+/// The entries of a folder, or none if it cannot be read.
+pub fn list(folder: &Path) -> Vec<PathBuf> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+/// The last component as text, for names that the agent made itself.
+pub fn name(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+pub fn remove(path: &Path) -> Result<()> {
+    unless_missing(fs::remove_file(path)).with_context(|| format!("cannot remove {path:?}"))
+}
+
+/// A plain `rmdir`. Nothing in the agent deletes recursively where a mount could be.
+pub fn remove_folder(path: &Path) -> Result<()> {
+    unless_missing(fs::remove_dir(path)).with_context(|| format!("cannot remove {path:?}"))
+}
+
+fn unless_missing(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

@@ -1,0 +1,12 @@
+//! The kernel's interfaces: cgroups, mounts, namespaces and processes. Nothing here knows of units.
+
+pub mod cgroup;
+pub mod descriptors;
+pub mod files;
+pub mod fuse;
+pub mod host;
+pub mod limits;
+pub mod mount;
+pub mod mount_table;
+pub mod namespace;
+pub mod sys;

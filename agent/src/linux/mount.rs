@@ -1,0 +1,184 @@
+//! Mounts, handled by descriptor: a path is resolved once, and what it led to is then worked on.
+//!
+//! Resolving a path can wait for ever on a FUSE daemon, so only helpers use these on targets.
+
+use super::mount_table::Propagation;
+use super::sys;
+use anyhow::{Context, Result};
+use rustix::fs::{
+    AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags, makedev, openat2, statx,
+};
+use rustix::io::Errno;
+use rustix::mount::{
+    MountAttrFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, move_mount,
+    open_tree, unmount,
+};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+const STATX_MNT_ID_UNIQUE: StatxFlags = StatxFlags::from_bits_retain(0x4000);
+
+/// A place in the file tree. While it is open, its mount is busy.
+#[derive(Debug)]
+pub struct Place(OwnedFd);
+
+/// What the kernel says of a place without asking its file system.
+#[derive(Clone, Copy, Debug)]
+pub struct Facts {
+    pub mount_id: u64,
+    pub unique_mount_id: Option<u64>,
+    pub device: u64,
+    pub is_mount_root: bool,
+}
+
+impl Place {
+    /// Opens a directory, following symbolic links.
+    pub fn follow(path: &Path) -> rustix::io::Result<Self> {
+        Self::resolve(CWD, path, OFlags::DIRECTORY, ResolveFlags::NO_MAGICLINKS)
+    }
+
+    /// Opens a path that must hold no symbolic link.
+    pub fn open(path: &Path) -> rustix::io::Result<Self> {
+        Self::resolve(CWD, path, OFlags::empty(), ResolveFlags::NO_SYMLINKS)
+    }
+
+    /// The same, but only as far as the kernel has the path cached, so that no daemon is asked.
+    pub fn open_cached(path: &Path) -> rustix::io::Result<Self> {
+        Self::resolve(CWD, path, OFlags::empty(), ResolveFlags::NO_SYMLINKS | ResolveFlags::CACHED)
+    }
+
+    /// Opens a path below this place, whose components may be a tenant's: none may be a symbolic link.
+    pub fn beneath(&self, path: &Path) -> Result<Self> {
+        let relative = path.strip_prefix("/").unwrap_or(path);
+        if relative.as_os_str().is_empty() {
+            return Ok(Self(self.0.try_clone()?));
+        }
+        match Self::resolve(
+            self,
+            relative,
+            OFlags::empty(),
+            ResolveFlags::NO_SYMLINKS | ResolveFlags::BENEATH,
+        ) {
+            Err(Errno::LOOP) => anyhow::bail!("{relative:?} leads through a symbolic link"),
+            opened => opened.with_context(|| format!("cannot open {relative:?}")),
+        }
+    }
+
+    fn resolve(from: impl AsFd, path: &Path, flags: OFlags, rules: ResolveFlags) -> rustix::io::Result<Self> {
+        // Rebuilding the path drops a trailing `/` or `/.`, for which a dead mount would be asked.
+        let path: PathBuf = path.components().collect();
+        let open = || openat2(&from, &path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), rules);
+        // Any mount or rename on the node can make a lookup ask to be tried again.
+        std::iter::repeat_with(open)
+            .take(128)
+            .find(|result| !matches!(result, Err(Errno::AGAIN)))
+            .unwrap_or(Err(Errno::AGAIN))
+            .map(Self)
+    }
+
+    pub fn facts(&self) -> Result<Facts> {
+        // With an empty mask FUSE answers even those whom the mount does not let in.
+        let ask = |mask| statx(self, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, mask);
+        let basic = ask(StatxFlags::empty()).context("statx failed")?;
+        let unique =
+            ask(STATX_MNT_ID_UNIQUE).ok().filter(|found| found.stx_mask & STATX_MNT_ID_UNIQUE.bits() != 0);
+        Ok(Facts {
+            mount_id: basic.stx_mnt_id,
+            unique_mount_id: unique.map(|found| found.stx_mnt_id),
+            device: makedev(basic.stx_dev_major, basic.stx_dev_minor),
+            is_mount_root: basic.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
+        })
+    }
+
+    /// Where it is, with no symbolic link or `..`.
+    pub fn path(&self) -> Result<PathBuf> {
+        std::fs::read_link(Path::new("/proc").join(self.link())).context("cannot read /proc/self/fd")
+    }
+
+    /// A new mount of this place, attached nowhere, without the mounts below it.
+    pub fn clone_mount(&self) -> Result<Self> {
+        self.open_tree(OpenTreeFlags::empty())
+    }
+
+    /// The same, with the mounts below it.
+    pub fn clone_tree(&self) -> Result<Self> {
+        self.open_tree(OpenTreeFlags::AT_RECURSIVE)
+    }
+
+    fn open_tree(&self, flags: OpenTreeFlags) -> Result<Self> {
+        let always =
+            OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+        open_tree(self, "", always | flags).map(Self).context("cannot clone the mount")
+    }
+
+    /// Adds the flags that `options` names, as the mount table spells them, and clears none.
+    pub fn restrict(&self, options: &str) -> Result<()> {
+        let flag = |option| match option {
+            "ro" => MountAttrFlags::MOUNT_ATTR_RDONLY,
+            "nosuid" => MountAttrFlags::MOUNT_ATTR_NOSUID,
+            "nodev" => MountAttrFlags::MOUNT_ATTR_NODEV,
+            "noexec" => MountAttrFlags::MOUNT_ATTR_NOEXEC,
+            "nodiratime" => MountAttrFlags::MOUNT_ATTR_NODIRATIME,
+            "noatime" => MountAttrFlags::MOUNT_ATTR_NOATIME,
+            "nosymfollow" => MountAttrFlags::MOUNT_ATTR_NOSYMFOLLOW,
+            _ => MountAttrFlags::empty(),
+        };
+        let set: MountAttrFlags = options.split(',').map(flag).collect();
+        // The ways of keeping access times are one field, which must be cleared to be set.
+        let clear = if set.contains(MountAttrFlags::MOUNT_ATTR_NOATIME) {
+            MountAttrFlags::MOUNT_ATTR__ATIME.bits()
+        } else {
+            0
+        };
+        sys::set_mount_attributes(self.as_fd(), set.bits().into(), clear.into(), 0)
+            .context("cannot set the mount's flags")
+    }
+
+    pub fn set_propagation(&self, propagation: Propagation) -> Result<()> {
+        let flag = match propagation {
+            Propagation::Private => MountPropagationFlags::PRIVATE,
+            Propagation::Slave => MountPropagationFlags::DOWNSTREAM,
+            Propagation::Shared => MountPropagationFlags::SHARED,
+        };
+        sys::set_mount_attributes(self.as_fd(), 0, 0, flag.bits().into())
+            .context("cannot set the mount's propagation")
+    }
+
+    /// Attaches a clone.
+    pub fn attach(&self, onto: &Self) -> Result<()> {
+        self.move_to(onto, MoveMountFlags::empty()).context("cannot attach the mount")
+    }
+
+    /// Attaches a clone under the mount at `top`. Linux 6.5 and later can, in most layouts.
+    pub fn attach_beneath(&self, top: &Self) -> rustix::io::Result<()> {
+        self.move_to(top, MoveMountFlags::MOVE_MOUNT_BENEATH)
+    }
+
+    fn move_to(&self, onto: &Self, flags: MoveMountFlags) -> rustix::io::Result<()> {
+        let always = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+        move_mount(self, "", onto, "", always | flags)
+    }
+
+    /// Unmounts it at once; open files keep working. The working directory must be the host's
+    /// /proc, which `namespace` keeps it at, because a container's /proc does not show this process.
+    pub fn detach(self) -> Result<()> {
+        unmount(self.link(), UnmountFlags::DETACH).context("cannot unmount")
+    }
+
+    /// Its name relative to /proc.
+    fn link(&self) -> PathBuf {
+        format!("self/fd/{}", self.0.as_raw_fd()).into()
+    }
+}
+
+impl AsFd for Place {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl From<OwnedFd> for Place {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd)
+    }
+}

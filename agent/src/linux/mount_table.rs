@@ -1,0 +1,138 @@
+//! The mount table, as `mountinfo` gives it. Reading it never waits for a file system.
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+pub const OWN: &str = "/proc/self/mountinfo";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub id: u64,
+    pub parent: u64,
+    pub device: u64,
+    /// The part of its file system that the mount shows.
+    pub root: PathBuf,
+    pub point: PathBuf,
+    pub settings: Settings,
+    pub kind: String,
+    pub super_options: String,
+}
+
+/// What belongs to one mount, and not to its file system.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    pub options: String,
+    pub propagation: Propagation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Propagation {
+    Private,
+    Slave,
+    Shared,
+}
+
+impl Entry {
+    pub fn is_fuse(&self) -> bool {
+        matches!(self.kind.split('.').next(), Some("fuse" | "fuseblk"))
+    }
+
+    /// The value of a `name=value` option of the file system.
+    pub fn super_option(&self, name: &str) -> Option<&str> {
+        self.super_options.split(',').find_map(|option| option.strip_prefix(name)?.strip_prefix('='))
+    }
+}
+
+pub fn read() -> Result<Vec<Entry>> {
+    Ok(parse(&std::fs::read(OWN).with_context(|| format!("cannot read {OWN}"))?))
+}
+
+pub fn find(id: u64) -> Result<Option<Entry>> {
+    Ok(read()?.into_iter().find(|entry| entry.id == id))
+}
+
+/// The mount on which `path` lies, judging by names alone.
+pub fn holding<'a>(table: &'a [Entry], path: &Path) -> Option<&'a Entry> {
+    table
+        .iter()
+        .filter(|entry| path.starts_with(&entry.point))
+        .max_by_key(|entry| entry.point.as_os_str().len())
+}
+
+pub fn parse(text: &[u8]) -> Vec<Entry> {
+    text.split(|byte| *byte == b'\n').filter_map(parse_line).collect()
+}
+
+fn parse_line(line: &[u8]) -> Option<Entry> {
+    let text = |field: &[u8]| String::from_utf8_lossy(field).into_owned();
+    let mut fields = line.split(|byte| *byte == b' ');
+    let id = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
+    let parent = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
+    let (major, minor) = str::from_utf8(fields.next()?).ok()?.split_once(':')?;
+    // A failed lookup on a dead mount is enough for the kernel to call a subdirectory deleted.
+    let root = fields.next()?;
+    let root = unescape(root.strip_suffix(b"//deleted").unwrap_or(root));
+    let (point, options) = (unescape(fields.next()?), text(fields.next()?));
+    let mut propagation = Propagation::Private;
+    for tag in fields.by_ref().take_while(|field| *field != b"-") {
+        // A slave may be shared as well, with mounts of its own namespace.
+        if tag.starts_with(b"master:") {
+            propagation = Propagation::Slave;
+        } else if tag.starts_with(b"shared:") {
+            propagation = Propagation::Shared;
+        }
+    }
+    Some(Entry {
+        id,
+        parent,
+        device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
+        root,
+        point,
+        settings: Settings { options, propagation },
+        kind: text(fields.next()?),
+        super_options: text(fields.nth(1)?),
+    })
+}
+
+/// The kernel writes a space, tab, newline or backslash as three octal digits.
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut bytes = Vec::with_capacity(field.len());
+    while let Some((&first, rest)) = field.split_first() {
+        let octal = rest.get(..3).filter(|_| first == b'\\');
+        let escaped = octal.and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
+        bytes.push(escaped.unwrap_or(first));
+        field = if escaped.is_some() { &rest[3..] } else { rest };
+    }
+    OsString::from_vec(bytes).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_is_read_whole() {
+        let line = r"36 35 0:47 /sub//deleted /pods/caf\134é\040x\012 ro,nosuid shared:3 master:1 - fuse.s3fs  rw,user_id=7";
+        let [entry] = &parse(line.as_bytes())[..] else { panic!() };
+        assert_eq!((entry.id, entry.parent, entry.device), (36, 35, 47));
+        assert_eq!((entry.root.to_str(), entry.point.to_str()), (Some("/sub"), Some("/pods/caf\\é x\n")));
+        assert_eq!(entry.settings, Settings { options: "ro,nosuid".into(), propagation: Propagation::Slave });
+        assert!(entry.is_fuse());
+        assert_eq!(entry.super_option("user_id"), Some("7"));
+    }
+
+    #[test]
+    fn fusectl_is_not_fuse() {
+        assert!(!parse(b"1 0 0:9 / /c rw - fusectl none rw")[0].is_fuse());
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn no_text_panics(text in r"([0-9]{1,22} ){2}[0-9:]{0,24} ([-\\0-9a-z/é]{0,6} ){0,9}") {
+            parse(text.as_bytes());
+        }
+    }
+}

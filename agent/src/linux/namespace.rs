@@ -1,0 +1,98 @@
+//! The node's mount namespaces, and visits to them. Only a process with one thread can make one.
+
+use super::files;
+use super::mount_table::{self, Entry};
+use anyhow::{Context, Result};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+/// The host's namespace, to which every visit returns.
+pub struct Host {
+    proc: File,
+    namespace: Namespace,
+}
+
+pub struct Namespace {
+    file: File,
+    pub inode: u64,
+    /// Names it for people, by its oldest process.
+    pub label: String,
+}
+
+/// Makes the host's /proc the working directory, as `Place::detach` needs.
+pub fn work_from_proc() -> Result<()> {
+    std::env::set_current_dir("/proc").context("cannot enter /proc")
+}
+
+impl Host {
+    pub fn here() -> Result<Self> {
+        let file = File::open("/proc/self/ns/mnt").context("cannot open the mount namespace")?;
+        let namespace = Namespace { inode: file.metadata()?.ino(), file, label: "the host".to_owned() };
+        Ok(Self { proc: File::open("/proc")?, namespace })
+    }
+
+    pub fn is(&self, namespace: &Namespace) -> bool {
+        namespace.inode == self.namespace.inode
+    }
+
+    /// Calls `each` for the host's namespace, and then for every other that has a process.
+    pub fn for_each_namespace(&self, mut each: impl FnMut(&Namespace)) {
+        each(&self.namespace);
+        let mut members: BTreeMap<u64, Vec<u32>> = BTreeMap::new();
+        let mut pids: Vec<u32> = files::list(Path::new("/proc"))
+            .iter()
+            .filter_map(|path| files::name(path).parse().ok())
+            .collect();
+        pids.sort_unstable();
+        for pid in pids {
+            if let Ok(found) = fs::metadata(format!("/proc/{pid}/ns/mnt")) {
+                members.entry(found.ino()).or_default().push(pid);
+            }
+        }
+        members.remove(&self.namespace.inode);
+        for (inode, pids) in members {
+            if let Some(namespace) =
+                pids.into_iter().find_map(|pid| Namespace::of(pid).filter(|found| found.inode == inode))
+            {
+                each(&namespace);
+            }
+        }
+    }
+
+    /// Runs `work` with `namespace`'s root as this process's root.
+    pub fn visit<T>(&self, namespace: &Namespace, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.is(namespace) {
+            return work();
+        }
+        let result = self.enter(namespace).and_then(|()| work());
+        // Going on inside a container would let its paths stand in for the host's.
+        if self.enter(&self.namespace).is_err() {
+            std::process::abort();
+        }
+        result
+    }
+
+    /// The whole table, which a process that has changed its root would not show.
+    pub fn table_of(&self, namespace: &Namespace) -> Result<Vec<Entry>> {
+        self.visit(namespace, || Ok(mount_table::parse(&fs::read("self/mountinfo")?)))
+    }
+
+    fn enter(&self, namespace: &Namespace) -> Result<()> {
+        move_into_link_name_space(namespace.file.as_fd(), Some(LinkNameSpaceType::Mount))
+            .context("cannot enter the mount namespace")?;
+        Ok(rustix::process::fchdir(&self.proc)?)
+    }
+}
+
+impl Namespace {
+    fn of(pid: u32) -> Option<Self> {
+        let file = File::open(format!("/proc/{pid}/ns/mnt")).ok()?;
+        let command = fs::read(format!("/proc/{pid}/comm")).ok()?;
+        let label = format!("pid {pid} ({})", command.trim_ascii_end().escape_ascii());
+        Some(Self { inode: file.metadata().ok()?.ino(), file, label })
+    }
+}

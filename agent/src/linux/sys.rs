@@ -1,0 +1,118 @@
+//! The system calls that have no safe wrapper. This is the only file that may say `unsafe`.
+#![allow(unsafe_code)]
+
+use rustix::process::Pid;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use tokio::io::{Interest, unix::AsyncFd};
+
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Runs `child` in a copy of this process, which is born inside `cgroup` if one is given. The copy
+/// has no descriptors but the standard three and `keep`, and exits with the code that `child` returns.
+///
+/// Only the keeper calls this, and the keeper never starts a thread.
+pub fn fork(
+    cgroup: Option<BorrowedFd<'_>>,
+    keep: &[BorrowedFd<'_>],
+    child: impl FnOnce() -> i32,
+) -> io::Result<Pid> {
+    // The kernel's `struct clone_args`: flags first, the exit signal fifth, and the cgroup last.
+    let mut arguments = [0_u64; 11];
+    arguments[4] = libc::SIGCHLD.unsigned_abs().into();
+    if let Some(cgroup) = cgroup {
+        (arguments[0], arguments[10]) = (CLONE_INTO_CGROUP, cgroup.as_raw_fd().unsigned_abs().into());
+    }
+    // SAFETY: without CLONE_VM or a stack this is fork(2). With one thread, no lock is held in the
+    // copy, so it may allocate. libc's fork cannot name a cgroup.
+    let pid =
+        checked(unsafe { libc::syscall(libc::SYS_clone3, arguments.as_ptr(), size_of_val(&arguments)) })?;
+    if let Some(pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) {
+        return Ok(pid);
+    }
+    let mut kept: Vec<u32> = keep.iter().map(|fd| fd.as_raw_fd().unsigned_abs()).collect();
+    kept.sort_unstable();
+    let mut first = 3;
+    for next in kept.into_iter().chain([u32::MAX]) {
+        if next > first {
+            // SAFETY: the owners of these descriptors are in frames that the copy never returns to.
+            unsafe { libc::syscall(libc::SYS_close_range, first, next - 1, 0) };
+        }
+        first = first.max(next.saturating_add(1));
+    }
+    // A panic must not unwind into the keeper's loop.
+    let code = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).unwrap_or(101);
+    // SAFETY: it ends the process, and skips the destructors of what was closed above.
+    unsafe { libc::_exit(code) }
+}
+
+/// Closes every descriptor above the standard three. Call it before any is opened.
+pub fn close_inherited_descriptors() {
+    // SAFETY: nothing in this process owns one of them yet.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+}
+
+/// Takes over a descriptor that the parent process named. Call it before any is opened.
+pub fn inherited_descriptor(fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: F_DUPFD_CLOEXEC touches no memory, and fails if `fd` is not open.
+    let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3) };
+    checked(copy.into())?;
+    // SAFETY: the kernel has just made `copy`, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(copy) })
+}
+
+/// Gives every signal its default action, and unblocks them all.
+pub fn reset_signals() {
+    // The kernel's `struct sigaction` with SIG_DFL, and the empty set, are both all zeros.
+    let zeros = [0_u64; 4];
+    let none = std::ptr::null_mut::<u64>();
+    for signal in 1..=64 {
+        // SAFETY: SIG_DFL runs no code of ours. libc's wrapper would skip its own signals.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, zeros.as_ptr(), none, 8) };
+    }
+    // SAFETY: the kernel reads 8 bytes of `zeros`.
+    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, zeros.as_ptr(), none, 8) };
+}
+
+/// `mount_setattr(2)` on a mount and those below it. A `propagation` of 0 leaves it as it is.
+pub fn set_mount_attributes(mount: BorrowedFd<'_>, set: u64, clear: u64, propagation: u64) -> io::Result<()> {
+    // The kernel's `struct mount_attr`; its last field is for ID mappings.
+    let attributes = [set, clear, propagation, 0];
+    // SAFETY: the kernel reads the empty path and exactly the size given of `attributes`.
+    checked(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_raw_fd(),
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,
+            attributes.as_ptr(),
+            size_of_val(&attributes),
+        )
+    })
+    .map(drop)
+}
+
+/// Finds a child that has ended, and leaves it a zombie so that /proc still describes it. Returns
+/// its pid, whether a signal killed it, and that signal or its exit code. Fails if there is no child.
+pub fn peek_zombie() -> io::Result<Option<(Pid, bool, i32)>> {
+    // SAFETY: all zeros is a valid `siginfo_t`, which `waitid` fills in for SIGCHLD or leaves so.
+    // rustix does not give the pid, and nix rejects real-time signals.
+    let (pid, code, status) = unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        checked(
+            libc::waitid(libc::P_ALL, 0, &mut info, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT).into(),
+        )?;
+        (info.si_pid(), info.si_code, info.si_status())
+    };
+    Ok(Pid::from_raw(pid).map(|pid| (pid, code != libc::CLD_EXITED, status)))
+}
+
+/// Lets tasks wait for a descriptor.
+pub fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open and the same for as long as the `AsyncFd` owns it.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}

@@ -1,0 +1,23 @@
+//! mountwarden: a node agent that runs FUSE daemons under cgroup limits, with no init system.
+//!
+//! One binary plays every part, chosen by `argv[0]` or by subcommand. Imports go one way:
+//! `front` → `supervisor` → `keeper` → `helper` → `unit`, with `layout` and `linux` at the bottom.
+
+mod front;
+mod helper;
+mod keeper;
+mod layout;
+mod linux;
+mod supervisor;
+mod unit;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let called_as = std::env::args_os().next().unwrap_or_default();
+    match Path::new(&called_as).file_name().and_then(|name| name.to_str()) {
+        Some("fusermount" | "fusermount3") => front::fusermount::main(),
+        _ => front::cli::main(),
+    }
+}

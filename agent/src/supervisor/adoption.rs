@@ -1,0 +1,75 @@
+//! Taking over from an earlier agent: adopting its units, and sweeping up what belongs to none.
+
+use super::supervised::Supervised;
+use super::{Record, Supervisor, lock};
+use crate::helper::Job;
+use crate::layout::UnitId;
+use crate::linux::files;
+use crate::unit::Event;
+use anyhow::Result;
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A guard on a file system that hangs must not keep the other units waiting.
+const SWEEP_WAIT: Duration = Duration::from_secs(5);
+
+impl Supervisor {
+    pub(super) async fn adopt(self: &Arc<Self>) -> Result<()> {
+        let dir = &self.node.run_dir;
+        let (mut adopted, mut set_aside) = (HashSet::new(), HashSet::new());
+        for path in files::list(&dir.records()) {
+            match Record::load(&path) {
+                _ if path.extension().is_some_and(|extension| extension == "draft") => files::remove(&path)?,
+                Ok(record) if record.boot_id != self.node.boot_id => {
+                    tracing::info!(unit = %record.key.name, "dropping a record of an earlier boot");
+                    record.remove(dir);
+                }
+                Ok(record) if self.find(&record.key).is_none() => {
+                    adopted.insert(record.id);
+                    lock(&self.units).insert(record.key.clone(), Supervised::new(self, record));
+                }
+                // It stays where it is, so that the version which wrote it can take it back.
+                unusable => {
+                    set_aside.extend(UnitId::of(files::name(&path)));
+                    let why = unusable
+                        .map_or_else(|error| format!("{error:#}"), |_| "another has its name".to_owned());
+                    self.warn(format!(
+                        "the record {path:?} is set aside, because {why}. Its daemon is left running, unsupervised; \
+                         run the version that wrote it, or unmount the target and delete the record"
+                    ));
+                }
+            }
+        }
+
+        let strays = |folder: PathBuf, kept: &HashSet<UnitId>| -> Vec<PathBuf> {
+            let is_stray =
+                |path: &PathBuf| UnitId::of(files::name(path)).is_none_or(|id| !kept.contains(&id));
+            files::list(&folder).into_iter().filter(is_stray).collect()
+        };
+        let known = &adopted | &set_aside;
+        for path in strays(dir.logs(), &known).into_iter().chain(strays(dir.runs(), &known)) {
+            let _ = files::remove(&path);
+        }
+        let guards = strays(self.node.data_dir.guards(), &adopted).into_iter();
+        let lifts: Vec<_> =
+            guards.map(|journal| tokio::spawn(Arc::clone(self).lift_guard(journal))).collect();
+        let _ = tokio::time::timeout(SWEEP_WAIT, futures_util::future::join_all(lifts)).await;
+
+        self.all().iter().for_each(|unit| unit.apply(Event::Adopted));
+        // The last agent may have died halfway through telling its units of a drain.
+        if self.is_draining() {
+            self.drain_units(None);
+        }
+        Ok(())
+    }
+
+    async fn lift_guard(self: Arc<Self>, journal: PathBuf) {
+        if let Err(error) =
+            self.node.keeper.ask::<()>(&journal, &Job::Unguard { journal: journal.clone() }).await
+        {
+            self.warn(format!("{error:#}; clear it with `chattr -i`, and delete {journal:?}"));
+        }
+    }
+}

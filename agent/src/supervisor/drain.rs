@@ -1,0 +1,59 @@
+//! Draining the node, and undoing that.
+
+use super::supervised::Supervised;
+use super::{Record, Supervisor};
+use crate::linux::files;
+use crate::unit::{Code, Event, Life, Phase, Refusal, Wanted, check_duration};
+use anyhow::Context;
+use futures_util::future::join_all;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub const DEFAULT_DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
+/// The most of a drain's time that is set aside for cleaning up after the last kill.
+const CLEAN_UP_TIME: Duration = Duration::from_secs(5);
+
+impl Supervisor {
+    /// Returns the drained units once each is at rest or stuck.
+    pub async fn drain(&self, timeout: Duration) -> Result<Vec<Record>, Refusal> {
+        check_duration("timeout", Some(timeout))?;
+        // An empty file takes no space, so that a node with a full /run can be drained.
+        let marker = self.node.run_dir.draining();
+        std::fs::write(&marker, "").with_context(|| format!("cannot make {marker:?}"))?;
+        let units = self.drain_units(Some(timeout - CLEAN_UP_TIME.min(timeout / 5)));
+        let is_done = |life: &Life| matches!(life.phase, Phase::Idle | Phase::Gone) || life.stuck.is_some();
+        let mut records = join_all(units.iter().map(|unit| unit.wait_until(is_done))).await;
+        records.retain(|record| !record.life.is_over());
+        Ok(records)
+    }
+
+    /// Returns the units that were drained once each is ready or has failed.
+    pub async fn undrain(&self) -> Result<Vec<Record>, Refusal> {
+        let mut units = self.all();
+        units.retain(|unit| unit.read(|unit| unit.life.wanted == Wanted::Drained));
+        if let Some(busy) = units.iter().map(|unit| unit.record()).find(|unit| unit.life.phase != Phase::Idle)
+        {
+            return Err(Code::Aborted.because(format!(
+                "the drain is still stopping {}; try again when it is done",
+                busy.key.name
+            )));
+        }
+        // The marker goes first: a kill in between then leaves units that another undo starts.
+        files::remove(&self.node.run_dir.draining())?;
+        units.iter().for_each(|unit| unit.apply(Event::Revived));
+        let is_done = |life: &Life| {
+            life.established || life.is_over() || life.wanted != Wanted::Up || life.stuck.is_some()
+        };
+        Ok(join_all(units.iter().map(|unit| unit.wait_until(is_done))).await)
+    }
+
+    pub(super) fn is_draining(&self) -> bool {
+        self.node.run_dir.draining().exists()
+    }
+
+    pub(super) fn drain_units(&self, within: Option<Duration>) -> Vec<Arc<Supervised>> {
+        let units = self.all();
+        units.iter().for_each(|unit| unit.apply(Event::Stop { wanted: Wanted::Drained, within }));
+        units
+    }
+}

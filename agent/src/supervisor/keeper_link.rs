@@ -1,0 +1,245 @@
+//! The supervisor's side of the keeper: it starts one or takes one over, replaces one that dies,
+//! and gives it orders.
+
+use super::subtree::Subtree;
+use crate::helper::Job;
+use crate::keeper::launch::Launch;
+use crate::keeper::protocol::{Order, Reply, keeper_argv};
+use crate::layout::RunDir;
+use crate::linux::cgroup::Cgroup;
+use crate::linux::{descriptors, files, sys};
+use anyhow::{Context, Result, anyhow};
+use nix::fcntl::{FcntlArg, fcntl};
+use rustix::net::{
+    AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, connect, listen, socket_with,
+};
+use serde::{Serialize, de::DeserializeOwned};
+use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Interest, unix::AsyncFd};
+use tokio::net::UnixStream;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+const OWN_BINARY: &str = "/proc/self/exe";
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+const RETRY_DELAY: Duration = Duration::from_millis(200);
+
+type Connection = AsyncFd<OwnedFd>;
+
+pub struct KeeperLink {
+    dir: RunDir,
+    connection: watch::Sender<Arc<Connection>>,
+}
+
+/// The supervisor's end of a child's channel. Dropping it abandons the child.
+struct Channel(BufReader<UnixStream>);
+
+impl KeeperLink {
+    pub async fn open(dir: RunDir, cgroups: Subtree) -> Result<Arc<Self>> {
+        let connection = watch::Sender::new(Arc::new(establish(&dir, &cgroups).await?));
+        let link = Arc::new(Self { dir, connection });
+        tokio::spawn(Arc::clone(&link).replace_when_dead(cgroups));
+        Ok(link)
+    }
+
+    /// Returns once the program is executing, or its process is gone.
+    pub async fn spawn(&self, cgroup: &Cgroup, launch: &Launch) -> Result<()> {
+        let order = Order::Spawn { run: cgroup.name().to_owned() };
+        let mut channel = self.order(&order, Some(cgroup.open()?.as_fd())).await?;
+        channel.write(launch).await?;
+        channel.read::<()>().await?.context("its process was lost before it could execute the program")?;
+        channel.read::<()>().await.map(drop)
+    }
+
+    /// Runs a job in a helper, after any earlier helper of `subject` in the same lane has ended.
+    /// A job can be repeated, so one that is lost with the keeper is sent again.
+    pub async fn ask<T: DeserializeOwned>(&self, subject: impl Hash, job: &Job) -> Result<T> {
+        loop {
+            let lock = self.take_turn((&subject, job.lane())).await?;
+            let mut channel = self.order(&Order::Helper, Some(lock.as_fd())).await?;
+            drop(lock);
+            channel.write(job).await?;
+            match channel.read().await? {
+                Some(result) => return Ok(result),
+                None => sleep(RETRY_DELAY).await,
+            }
+        }
+    }
+
+    /// Returns once the keeper has noted every exit so far.
+    pub async fn catch_up(&self) {
+        if let Ok(mut channel) = self.order(&Order::Ping, None).await {
+            let _ = channel.read::<()>().await;
+        }
+    }
+
+    async fn order(&self, order: &Order, descriptor: Option<BorrowedFd<'_>>) -> Result<Channel> {
+        let mut connections = self.connection.subscribe();
+        loop {
+            let connection = Arc::clone(&connections.borrow_and_update());
+            match send(&connection, order, descriptor).await {
+                Err(error) if is_hangup(&error) => connections.changed().await?,
+                sent => return sent.context("cannot reach the keeper"),
+            }
+        }
+    }
+
+    /// Locks one byte of a shared file. The helper inherits the lock and holds it for as long as it
+    /// lives, so a helper that hangs is not joined by another, even after the agent has restarted.
+    async fn take_turn(&self, lane: impl Hash) -> Result<File> {
+        let path = self.dir.helper_locks();
+        let file = File::options()
+            .create(true)
+            .append(true)
+            .open(&path)
+            .with_context(|| format!("cannot open {path:?}"))?;
+        let mut hasher = DefaultHasher::new();
+        lane.hash(&mut hasher);
+        let (l_type, l_start) = (libc::F_WRLCK.try_into()?, (hasher.finish() >> 2).try_into()?);
+        let byte = libc::flock { l_type, l_whence: 0, l_start, l_len: 1, l_pid: 0 };
+        let mut delay = Duration::from_millis(1);
+        loop {
+            match fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)) {
+                Err(nix::errno::Errno::EAGAIN) => sleep(delay).await,
+                locked => return locked.map(|_| file).with_context(|| format!("cannot lock {path:?}")),
+            }
+            delay = (delay * 2).min(Duration::from_millis(500));
+        }
+    }
+
+    async fn replace_when_dead(self: Arc<Self>, cgroups: Subtree) {
+        loop {
+            // The keeper never writes here, so this is a hang-up.
+            let dead = Arc::clone(&self.connection.borrow());
+            let _ = dead.readable().await;
+            tracing::warn!("the keeper has died; starting another");
+            let mut delay = RETRY_DELAY;
+            let connection = loop {
+                match establish(&self.dir, &cgroups).await {
+                    Ok(connection) => break connection,
+                    Err(error) => tracing::error!("{error:#}"),
+                }
+                sleep(delay).await;
+                delay = (delay * 2).min(Duration::from_secs(5));
+            };
+            self.connection.send_replace(Arc::new(connection));
+        }
+    }
+}
+
+impl Channel {
+    /// A child that has gone shows at the next read.
+    async fn write(&mut self, work: &impl Serialize) -> Result<()> {
+        let _ = self.0.write_all((serde_json::to_string(work)? + "\n").as_bytes()).await;
+        Ok(())
+    }
+
+    /// `None` if the channel closed instead.
+    async fn read<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        let mut line = String::new();
+        if self.0.read_line(&mut line).await.is_err() || !line.ends_with('\n') {
+            return Ok(None);
+        }
+        serde_json::from_str::<Reply<T>>(&line)?.map(Some).map_err(|message| anyhow!(message))
+    }
+}
+
+/// Connects to a keeper of this very version, which has finished all that it was asked before.
+async fn establish(dir: &RunDir, cgroups: &Subtree) -> Result<Connection> {
+    let handshake = async {
+        if let Ok(connection) = take_over(dir).await {
+            return Ok(connection);
+        }
+        let connection = start(dir, cgroups)?;
+        ping(&connection).await.context("the keeper ended as soon as it was started")?;
+        Ok(connection)
+    };
+    timeout(HANDSHAKE_TIMEOUT, handshake)
+        .await
+        .context("the keeper does not answer; kill it, which harms no mount")?
+}
+
+async fn take_over(dir: &RunDir) -> Result<Connection> {
+    // The second connection waits in the backlog, where it outlasts the `execve`.
+    let (first, second) = (dial(dir)?, dial(dir)?);
+    let mut channel = send(&first, &Order::Become, Some(File::open(OWN_BINARY)?.as_fd())).await?;
+    if let Err(error) = channel.read::<()>().await {
+        tracing::warn!("{error:#}");
+    }
+    drop(first);
+    ping(&second).await?;
+    Ok(second)
+}
+
+fn start(dir: &RunDir, cgroups: &Subtree) -> Result<Connection> {
+    let (path, listener) = (dir.keeper_socket(), seqpacket()?);
+    files::remove(&path)?;
+    SocketAddrUnix::new(&path)
+        .and_then(|address| bind(&listener, &address))
+        .and_then(|()| listen(&listener, 16))
+        .with_context(|| format!("cannot listen on {path:?}"))?;
+    let connection = dial(dir)?;
+    let [name, arguments @ ..] = keeper_argv(dir);
+    let mut command = Command::new(OWN_BINARY);
+    command.arg0(name).args(arguments).arg(cgroups.make_keeper()?.path()).env_clear();
+    let keeper = command.stdin(listener).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+    reap_later(keeper.context("cannot start the keeper")?)?;
+    Ok(connection)
+}
+
+fn reap_later(mut child: std::process::Child) -> Result<()> {
+    let pidfd = rustix::process::pidfd_open(
+        rustix::process::Pid::from_child(&child),
+        rustix::process::PidfdFlags::empty(),
+    )?;
+    let exit = sys::register(pidfd, Interest::READABLE)?;
+    tokio::spawn(async move {
+        let _ = exit.readable().await;
+        let _ = child.try_wait();
+    });
+    Ok(())
+}
+
+async fn ping(connection: &Connection) -> Result<()> {
+    send(connection, &Order::Ping, None).await?.read().await?.context("it hung up")
+}
+
+async fn send(
+    connection: &Connection,
+    order: &Order,
+    descriptor: Option<BorrowedFd<'_>>,
+) -> std::io::Result<Channel> {
+    let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+    let message = serde_json::to_vec(order)?;
+    let passed: Vec<BorrowedFd<'_>> = [theirs.as_fd()].into_iter().chain(descriptor).collect();
+    connection
+        .async_io(Interest::WRITABLE, |socket| Ok(descriptors::send(socket, &message, &passed)?))
+        .await?;
+    ours.set_nonblocking(true)?;
+    Ok(Channel(BufReader::with_capacity(512, UnixStream::from_std(ours)?)))
+}
+
+fn is_hangup(error: &std::io::Error) -> bool {
+    matches!(error.kind(), std::io::ErrorKind::BrokenPipe | std::io::ErrorKind::ConnectionReset)
+}
+
+fn dial(dir: &RunDir) -> Result<Connection> {
+    let socket = seqpacket()?;
+    connect(&socket, &SocketAddrUnix::new(dir.keeper_socket())?)?;
+    Ok(sys::register(socket, Interest::READABLE | Interest::WRITABLE)?)
+}
+
+fn seqpacket() -> Result<OwnedFd> {
+    Ok(socket_with(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?)
+}

@@ -1,0 +1,89 @@
+//! A unit's record: all that the next agent needs to carry on. It is written before each step.
+//!
+//! A later release must read every record that an earlier one wrote. Add fields with defaults, and
+//! raise `FORMAT` when an older agent would mishandle the new record.
+
+use crate::layout::{RunDir, UnitId};
+use crate::linux::cgroup::Cgroup;
+use crate::linux::files;
+use crate::unit::{Key, Life, Limits, Spec, State};
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub format: u32,
+    /// Mount IDs and cgroups mean nothing in another boot.
+    pub boot_id: String,
+    pub id: UnitId,
+    pub key: Key,
+    pub spec: Arc<Spec>,
+    pub limits: Limits,
+    /// The spec's target, resolved.
+    pub target: Option<PathBuf>,
+    pub life: Life,
+    /// Of the run, from before it is made until after it is removed.
+    pub cgroup: Option<Cgroup>,
+    /// Where the latest run's output begins.
+    pub log_offset: u64,
+    /// When the unit entered its state, and when a run last ended.
+    pub since: SystemTime,
+    pub ended_at: Option<SystemTime>,
+}
+
+impl Record {
+    pub fn state(&self) -> State {
+        self.life.state(&self.spec)
+    }
+
+    /// There is no `fsync`: a power cut ends all that a record describes.
+    pub(super) fn save(&self, dir: &RunDir) -> Result<()> {
+        files::replace(&dir.record(self.id), &serde_json::to_vec(self)?)
+    }
+
+    pub(super) fn load(path: &Path) -> Result<Self> {
+        let record = Self::parse(&std::fs::read(path)?)?;
+        ensure!(
+            UnitId::of(files::name(path)) == Some(record.id),
+            "it is damaged: it has another record's ID"
+        );
+        Ok(record)
+    }
+
+    /// The record goes first. A log without one is swept by the next agent.
+    pub(super) fn remove(&self, dir: &RunDir) {
+        if let Err(error) =
+            files::remove(&dir.record(self.id)).and_then(|()| files::remove(&dir.log(self.id)))
+        {
+            tracing::error!(unit = %self.key.name, "{error:#}");
+        }
+    }
+
+    fn parse(text: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let Versioned { format } = serde_json::from_slice(text).context("it is damaged")?;
+        ensure!(
+            format <= FORMAT,
+            "it has format {format}, from a newer version; this one reads up to {FORMAT}"
+        );
+        let record: Self = serde_json::from_slice(text).context("it is damaged")?;
+        record.spec.check().context("it is damaged")?;
+        crate::unit::Resources::from(record.limits).check("").context("it is damaged")?;
+        let is_own = |cgroup: &Cgroup| UnitId::of(cgroup.name()) == Some(record.id);
+        ensure!(record.cgroup.iter().all(is_own), "it is damaged: it names another's cgroup");
+        let is_whole = record.cgroup.is_some() || !record.life.needs_run();
+        ensure!(
+            is_whole && record.target.is_some() == record.spec.mounts(),
+            "it is damaged: a part is missing"
+        );
+        Ok(record)
+    }
+}

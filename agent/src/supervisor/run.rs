@@ -1,0 +1,134 @@
+//! One run of a program: its cgroup, the keeper's note on it, and how it ends.
+
+use super::{Node, Record};
+use crate::keeper::exits::{Note, Status};
+use crate::keeper::launch::Launch;
+use crate::linux::cgroup::Cgroup;
+use crate::linux::files;
+use crate::unit::{Cause, Limits, Source};
+use anyhow::{Context, Result};
+use std::path::PathBuf;
+use std::time::Duration;
+use tokio::time::timeout;
+
+/// A process leaves its cgroup a moment before its parent can reap it.
+const REAPING_TIME: Duration = Duration::from_millis(250);
+
+pub struct Run<'a> {
+    node: &'a Node,
+    pub cgroup: Cgroup,
+}
+
+impl<'a> Run<'a> {
+    pub fn of(node: &'a Node, record: &Record) -> Result<Self> {
+        Ok(Self { node, cgroup: record.cgroup.clone().context("the unit has no run")? })
+    }
+
+    /// The flush command has a cgroup of its own, so that it can never push its daemon over the limit.
+    pub fn flush(&self) -> Self {
+        Self { node: self.node, cgroup: self.cgroup.sibling(&format!("{}-flush", self.cgroup.name())) }
+    }
+
+    /// Returns once `argv` is executing. If an earlier agent has begun the run, it is left to go on,
+    /// and the result is whether it is still there.
+    pub async fn spawn(&self, record: &Record, argv: &[String], limits: &Limits) -> Result<bool> {
+        if self.note_path().exists() {
+            return Ok(self.cgroup.is_populated() || self.note().first.is_some());
+        }
+        let Source::Program(program) = &record.spec.source;
+        let launch = Launch {
+            argv: argv.to_vec(),
+            env: program.env.clone(),
+            bin: self.node.run_dir.bin(),
+            log: self.node.run_dir.log(record.id),
+            open_files: limits.open_files_limit,
+            oom_score_adj: limits.oom_score_adj(self.node.budget()),
+            capabilities: program.capabilities.clone(),
+        };
+        self.node.cgroups.make_run(&self.cgroup, limits)?;
+        Note::create(&self.note_path())?;
+        match self.node.keeper.spawn(&self.cgroup, &launch).await {
+            Err(_) if self.cgroup.ran_out_of_memory() => Ok(false),
+            spawned => spawned.map(|()| true),
+        }
+    }
+
+    /// Waits until no process is left, or the run is out of memory: its processes may have made
+    /// themselves immune to the kernel's OOM killer, and then the agent must kill them.
+    pub async fn ended(&self) -> Cause {
+        self.watch(|| self.is_over()).await;
+        let is_noted = || self.cgroup.ran_out_of_memory() || self.note().finished;
+        if timeout(REAPING_TIME, self.watch(is_noted)).await.is_err() {
+            self.node.keeper.catch_up().await;
+        }
+        self.known_cause().unwrap_or(Cause::Unknown)
+    }
+
+    pub async fn explain_dead_mount(&self) -> Cause {
+        self.explain().await.unwrap_or(Cause::DeadMount)
+    }
+
+    pub async fn explain_lost_mount(&self) -> Cause {
+        self.explain().await.unwrap_or(Cause::Unmounted)
+    }
+
+    /// A daemon that dies loses its mount first, so its end gets a moment to give the better reason.
+    async fn explain(&self) -> Option<Cause> {
+        match timeout(REAPING_TIME, self.watch(|| self.is_over())).await {
+            Ok(()) => Some(self.ended().await),
+            Err(_) => self.known_cause(),
+        }
+    }
+
+    fn is_over(&self) -> bool {
+        self.cgroup.ran_out_of_memory() || !self.cgroup.is_populated()
+    }
+
+    /// Waits until the process that was spawned has ended in a way that `matters`.
+    pub async fn first_exit(&self, matters: impl Fn(Status) -> bool) -> Cause {
+        self.watch(|| self.note().first.is_some_and(&matters)).await;
+        if self.cgroup.ran_out_of_memory() {
+            Cause::Oom
+        } else {
+            self.note().first.map_or(Cause::Unknown, cause)
+        }
+    }
+
+    /// Why the run ended, or what has just happened to one of its processes.
+    fn known_cause(&self) -> Option<Cause> {
+        if self.cgroup.ran_out_of_memory() { Some(Cause::Oom) } else { self.note().status().map(cause) }
+    }
+
+    pub async fn kill(&self) -> Result<()> {
+        self.cgroup.kill()?;
+        self.watch(|| !self.cgroup.is_populated()).await;
+        self.cgroup.remove()?;
+        files::remove(&self.note_path())
+    }
+
+    async fn watch(&self, condition: impl Fn() -> bool) {
+        if condition() {
+            return;
+        }
+        let files = [self.cgroup.file("cgroup.events"), self.cgroup.file("memory.events"), self.note_path()];
+        let mut changes = self.node.file_changes.subscribe(&files);
+        while !condition() {
+            changes.changed().await;
+        }
+    }
+
+    fn note(&self) -> Note {
+        Note::read(&self.note_path()).unwrap_or_default()
+    }
+
+    fn note_path(&self) -> PathBuf {
+        self.node.run_dir.runs().join(self.cgroup.name())
+    }
+}
+
+fn cause(status: Status) -> Cause {
+    match status {
+        Status::Exited(code) => Cause::Exited(code),
+        Status::Signalled(signal) => Cause::Signalled(signal),
+    }
+}

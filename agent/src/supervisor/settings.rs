@@ -1,0 +1,95 @@
+//! The operator's settings. Each is a flag of `serve` and a `MOUNTWARDEN_*` variable.
+
+use crate::layout::DEFAULT_RUN_DIR;
+use crate::unit::quantity::{parse_bytes, parse_millis};
+use std::path::{Component, PathBuf};
+use std::time::Duration;
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Settings {
+    #[command(flatten)]
+    pub roots: MountRoots,
+
+    /// The memory that all units share [default: a quarter of the node's]
+    #[arg(long, env = "MOUNTWARDEN_MEMORY_BUDGET", value_name = "BYTES", value_parser = parse_bytes)]
+    pub memory_budget: Option<u64>,
+
+    /// The most units at a time
+    #[arg(long, env = "MOUNTWARDEN_MAX_UNITS", value_name = "N", default_value = "4096")]
+    pub max_units: u32,
+
+    /// The memory request of a unit that names neither request nor limit
+    #[arg(long, env = "MOUNTWARDEN_DEFAULT_MEMORY_REQUEST", value_name = "BYTES")]
+    #[arg(default_value = "8Mi", value_parser = parse_bytes)]
+    pub default_memory_request: u64,
+
+    /// The memory limit of a unit that names none
+    #[arg(long, env = "MOUNTWARDEN_DEFAULT_MEMORY_LIMIT", value_name = "BYTES")]
+    #[arg(default_value = "2Gi", value_parser = parse_bytes)]
+    pub default_memory_limit: u64,
+
+    /// The CPU request of a unit that names neither request nor limit
+    #[arg(long, env = "MOUNTWARDEN_DEFAULT_CPU_REQUEST", value_name = "CORES")]
+    #[arg(default_value = "100m", value_parser = parse_millis)]
+    pub default_cpu_request: u64,
+
+    /// The CPU limit of a unit that names none [default: no quota]
+    #[arg(long, env = "MOUNTWARDEN_DEFAULT_CPU_LIMIT", value_name = "CORES", value_parser = parse_millis)]
+    pub default_cpu_limit: Option<u64>,
+
+    /// The most processes and threads of a unit that names no limit
+    #[arg(long, env = "MOUNTWARDEN_DEFAULT_PIDS_LIMIT", value_name = "N", default_value = "4096")]
+    pub default_pids_limit: u64,
+
+    /// The most open files of a daemon that names no limit [default: 65536, or the most that the agent may grant]
+    #[arg(long, env = "MOUNTWARDEN_DEFAULT_OPEN_FILES_LIMIT", value_name = "N")]
+    pub default_open_files_limit: Option<u64>,
+
+    /// How often each mount is probed
+    #[arg(long, env = "MOUNTWARDEN_PROBE_INTERVAL", value_name = "TIME", default_value = "5s", value_parser = period)]
+    pub probe_interval: Duration,
+
+    /// How long a probe may take before the mount counts as unresponsive
+    #[arg(long, env = "MOUNTWARDEN_PROBE_TIMEOUT", value_name = "TIME", default_value = "5s", value_parser = period)]
+    pub probe_timeout: Duration,
+
+    /// The memory that all logs share
+    #[arg(long, env = "MOUNTWARDEN_LOG_SPACE", value_name = "BYTES", default_value = "16Mi", value_parser = parse_bytes)]
+    pub log_space: u64,
+
+    /// The cgroup under which the agent makes its own [default: kubepods if there is one, or else the root]
+    #[arg(long, env = "MOUNTWARDEN_CGROUP_PARENT", value_name = "CGROUP", value_parser = absolute)]
+    pub cgroup_parent: Option<PathBuf>,
+
+    /// The folder for sockets, records and logs, which should be in memory
+    #[arg(long, env = "MOUNTWARDEN_RUN_DIR", value_name = "DIR", default_value = DEFAULT_RUN_DIR, value_parser = absolute)]
+    pub run_dir: PathBuf,
+
+    /// The folder for what must outlast a boot
+    #[arg(long, env = "MOUNTWARDEN_DATA_DIR", value_name = "DIR")]
+    #[arg(default_value = "/var/lib/mountwarden", value_parser = absolute)]
+    pub data_dir: PathBuf,
+}
+
+/// `doctor` takes this setting too.
+#[derive(Clone, Debug, clap::Args)]
+pub struct MountRoots {
+    /// A folder under which targets may lie; repeat it, or separate folders with colons
+    #[arg(long = "mount-root", env = "MOUNTWARDEN_MOUNT_ROOT", value_name = "DIR")]
+    #[arg(default_value = "/var/lib/kubelet", value_delimiter = ':', value_parser = absolute)]
+    pub mount_roots: Vec<PathBuf>,
+}
+
+fn absolute(text: &str) -> Result<PathBuf, &'static str> {
+    let path = PathBuf::from(text);
+    if !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
+        return Err("give an absolute path without `..`");
+    }
+    Ok(path.components().collect())
+}
+
+fn period(text: &str) -> Result<Duration, String> {
+    let period = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let allowed = Duration::from_millis(10)..=Duration::from_secs(24 * 60 * 60);
+    if allowed.contains(&period) { Ok(period) } else { Err("give a time from 10ms to 24h".to_owned()) }
+}

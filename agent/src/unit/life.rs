@@ -1,0 +1,214 @@
+//! The state of one unit. Wanted, running and ready are separate facts; `machine` changes them.
+
+use super::Spec;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Life {
+    pub wanted: Wanted,
+    pub phase: Phase,
+    /// The number of the latest run.
+    pub run: u32,
+    /// Whether the start that was asked for has succeeded. Until then a failure is not retried.
+    pub established: bool,
+    /// Whether consumers may hold a mount of this unit, so that its target must never lie bare.
+    pub served: bool,
+    /// The unit's mount at its target, alive or dead.
+    pub mount: Option<MountId>,
+    pub health: Health,
+    /// Failures since a run last stayed ready for long.
+    pub failures: u32,
+    pub ending: Option<Ending>,
+    /// Consumers of a dead mount that could not be pinned, which no repair may touch.
+    pub stranded: Vec<String>,
+    pub repair: Option<RepairReport>,
+    /// Why the stop may have cut an upload short.
+    pub forced: Option<String>,
+    /// Why the present phase cannot finish.
+    pub stuck: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Wanted {
+    #[default]
+    Up,
+    /// Stopped, with its record kept.
+    Drained,
+    Removed,
+}
+
+/// The one step that is under way. Each can be begun again from its start, which is all that an
+/// agent needs to do to carry on after another one's death.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    /// Nothing runs, and nothing will until someone asks.
+    #[default]
+    Idle,
+    /// Pinning the dead mount, guarding the directory under it, and unmounting it.
+    Uncovering,
+    /// Spawning the run, and waiting until it is ready.
+    Starting,
+    /// Swapping the new mount into consumers.
+    Repairing,
+    Running,
+    Flushing,
+    Unmounting,
+    /// Waiting for the daemon to leave by itself.
+    Leaving,
+    /// Waiting after SIGTERM.
+    Terminating,
+    /// Killing what is left of the run, and removing its cgroup.
+    Killing,
+    /// Making sure that a dead mount covers the target.
+    Covering,
+    BackingOff,
+    /// Removing the dead mount, the pins and the guard.
+    Releasing,
+    Gone,
+}
+
+/// What users see of a life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Starting,
+    Ready,
+    Restarting,
+    Stopping,
+    Stuck,
+    Failed,
+    Exited,
+    Drained,
+    Stopped,
+}
+
+/// Tells one mount from another. The kernel reuses `id` and `device` at once, and `unique` never.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MountId {
+    pub id: u64,
+    pub device: u64,
+    /// Known from Linux 6.8 on, for mounts that root may look into.
+    pub unique: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Health {
+    #[default]
+    Ok,
+    Degraded(String),
+    Unresponsive,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ending {
+    pub run: u32,
+    pub cause: Cause,
+    pub was_ready: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    Exited(i32),
+    Signalled(i32),
+    Oom,
+    DeadMount,
+    Unmounted,
+    Unresponsive,
+    StartTimeout,
+    NotStarted(String),
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RepairReport {
+    pub repaired: u32,
+    /// One line for each consumer that is still broken.
+    pub failures: Vec<String>,
+}
+
+impl Life {
+    pub fn state(&self, spec: &Spec) -> State {
+        use Phase::*;
+        match self.phase {
+            _ if self.stuck.is_some() => State::Stuck,
+            Gone => State::Stopped,
+            Idle if self.wanted == Wanted::Drained => State::Drained,
+            Idle if self.failed(spec) => State::Failed,
+            Idle => State::Exited,
+            Running => State::Ready,
+            Uncovering | Starting | Repairing if !self.established => State::Starting,
+            Uncovering | Starting | Repairing | BackingOff => State::Restarting,
+            Killing | Covering if self.will_restart(spec) => State::Restarting,
+            Flushing | Unmounting | Leaving | Terminating | Killing | Covering | Releasing => State::Stopping,
+        }
+    }
+
+    /// Whether the unit has ended by itself, and so gave up its name and its share of the budget.
+    pub fn is_over(&self) -> bool {
+        self.phase == Phase::Idle && self.wanted == Wanted::Up
+    }
+
+    /// Whether the phase cannot do without a run.
+    pub fn needs_run(&self) -> bool {
+        use Phase::*;
+        matches!(self.phase, Starting | Repairing | Running | Flushing | Unmounting | Leaving | Terminating)
+    }
+
+    /// Whether the last run ended in failure. A daemon that exits 0 from under its mount has failed.
+    pub(super) fn failed(&self, spec: &Spec) -> bool {
+        self.ending.as_ref().is_some_and(|ending| match ending.cause {
+            Cause::Unmounted => false,
+            Cause::Exited(0) => spec.mounts(),
+            _ => true,
+        })
+    }
+
+    pub(super) fn will_restart(&self, spec: &Spec) -> bool {
+        self.wanted == Wanted::Up
+            && self.established
+            && self.failed(spec)
+            && self.failures <= spec.max_restarts()
+    }
+}
+
+impl Cause {
+    /// Whether the daemon is known to have ended badly.
+    pub fn is_crash(&self) -> bool {
+        matches!(self, Self::Exited(1..) | Self::Signalled(_) | Self::Oom)
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exited(code) => write!(f, "exited with code {code}"),
+            Self::Signalled(number) => match nix::sys::signal::Signal::try_from(*number) {
+                Ok(name) => write!(f, "was killed by signal {number} ({name})"),
+                Err(_) => write!(f, "was killed by signal {number}"),
+            },
+            Self::Oom => f.write_str("ran out of memory and was killed (OOM)"),
+            Self::DeadMount => f.write_str("left a dead mount while other processes of the unit lived on"),
+            Self::Unmounted => f.write_str("was unmounted from outside"),
+            Self::Unresponsive => f.write_str("was unresponsive for too long and was killed"),
+            Self::StartTimeout => f.write_str("was not ready within its start timeout and was killed"),
+            Self::NotStarted(why) => write!(f, "could not be started: {why}"),
+            Self::Unknown => {
+                f.write_str("ended for an unknown reason: its exit status was lost with the keeper")
+            }
+        }
+    }
+}
+
+impl fmt::Display for RepairReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (repaired, failed) = (self.repaired, self.failures.len());
+        write!(
+            f,
+            "consumers: {repaired} repaired, {failed} not; files that were open at the crash stay broken"
+        )?;
+        if failed > 0 {
+            write!(f, ". Restart these: {}", self.failures[..failed.min(5)].join("; "))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,288 @@
+//! The state machine: `(life, event) → (life, effects)`.
+//!
+//! A phase's step ends by reporting one event. Beginning a step cancels the one before it, so no
+//! report is ever stale.
+
+use super::{Cause, Ending, Health, Life, MountId, Phase, RepairReport, Spec, Wanted};
+use std::time::Duration;
+
+/// A run that stays ready for this long wipes out the failures before it.
+pub const STEADY_AFTER: Duration = Duration::from_secs(10);
+const FIRST_DELAY: Duration = Duration::from_millis(100);
+const MAX_DELAY: Duration = Duration::from_secs(30);
+/// A mount that did answer is likely to answer again, and its consumers are waiting.
+const MAX_DELAY_AFTER_SERVING: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// Someone asked for the unit, whose target was just found to be bare.
+    Created,
+    /// Someone asked again for a unit at rest.
+    Revived,
+    /// Someone asked for a stop or a drain, perhaps with less than the unit's own grace.
+    Stop {
+        wanted: Wanted,
+        within: Option<Duration>,
+    },
+    /// A new agent read this life from a record.
+    Adopted,
+
+    Done,
+    /// The step could not be done, or not in time, for this reason.
+    Failed(String),
+    Ready(Option<MountId>),
+    Repaired(RepairReport),
+    Steady,
+    Checked(Health),
+    Ended(Cause),
+    /// The run is gone. It leaves this mount, if it made one.
+    Killed(Option<MountId>),
+    Covered {
+        mount: MountId,
+        stranded: Vec<String>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// Cancel the step under way, and begin this phase's.
+    Begin(Phase),
+    /// The stop must end within this time, unless it already has an earlier deadline.
+    StopWithin(Duration),
+    Announce(News),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum News {
+    Starting,
+    Ready,
+    Ended,
+    HealthChanged,
+    Stopping,
+    Stuck,
+    Settled,
+    Removed,
+}
+
+impl Life {
+    pub fn next(&self, spec: &Spec, event: Event) -> (Life, Vec<Effect>) {
+        let mut change = Change { life: self.clone(), spec, effects: Vec::new() };
+        change.apply(event);
+        (change.life, change.effects)
+    }
+
+    /// How long to back off before the next run.
+    pub fn restart_delay(&self, spec: &Spec) -> Duration {
+        let served = spec.mounts() && self.ending.as_ref().is_some_and(|ending| ending.was_ready);
+        let delay = FIRST_DELAY.saturating_mul(2_u32.saturating_pow(self.failures.saturating_sub(1)));
+        delay.min(if served { MAX_DELAY_AFTER_SERVING } else { MAX_DELAY })
+    }
+}
+
+struct Change<'a> {
+    life: Life,
+    spec: &'a Spec,
+    effects: Vec<Effect>,
+}
+
+impl Change<'_> {
+    fn apply(&mut self, event: Event) {
+        use {Event::*, Phase::*};
+        let phase = self.life.phase;
+        match (phase, event) {
+            (Gone, _) => {}
+            (_, Stop { wanted, within }) => self.stop(wanted, within),
+            (Idle, Adopted) => self.effects.push(Effect::Begin(Idle)),
+            (_, Adopted) => {
+                // The clock starts over: time that no agent used must not be taken from an upload.
+                if matches!(phase, Flushing | Unmounting | Leaving | Terminating) {
+                    self.effects.push(Effect::StopWithin(self.spec.grace()));
+                }
+                self.enter(phase);
+            }
+
+            (Idle, Created) => self.begin_run(Starting),
+            (Idle, Revived) => {
+                self.life = Life {
+                    wanted: Wanted::Up,
+                    established: false,
+                    failures: 0,
+                    forced: None,
+                    ..self.life.clone()
+                };
+                self.begin_run_again();
+            }
+            (BackingOff, Done) => self.begin_run_again(),
+            (Uncovering, Done) => {
+                self.life.mount = None;
+                self.enter(Starting);
+            }
+            (Starting, Ready(mount)) => {
+                self.life.mount = mount;
+                if self.life.served { self.enter(Repairing) } else { self.become_ready() }
+            }
+            (Repairing, Repaired(mut report)) => {
+                report.failures.append(&mut self.life.stranded);
+                self.life.repair = Some(report);
+                self.become_ready();
+            }
+
+            (Running, Steady) => self.life.failures = 0,
+            (Running, Checked(health)) => {
+                if std::mem::replace(&mut self.life.health, health) != self.life.health {
+                    self.announce(News::HealthChanged);
+                }
+            }
+            (Running, Ended(Cause::Unmounted)) => {
+                self.note_ending(Cause::Unmounted);
+                self.effects.push(Effect::StopWithin(self.spec.grace()));
+                self.enter(Leaving);
+            }
+            (Uncovering | Starting | Running, Ended(cause)) => {
+                self.note_ending(cause);
+                self.enter(Killing);
+            }
+            (Covering | BackingOff, Ended(cause)) => {
+                self.note_ending(cause);
+                self.enter(Releasing);
+            }
+
+            // The dead mount of a failed unit was removed, which changes nothing about why it failed.
+            (Idle, Ended(_)) => self.enter(Releasing),
+
+            (Flushing, Done) => self.unmount_or_terminate(),
+            (Flushing, Failed(why)) => {
+                self.force(format!("the flush command {why}"));
+                self.unmount_or_terminate();
+            }
+            // If the mount is still there, the daemon will not leave, and Releasing tries again.
+            (Unmounting, Done | Failed(_)) => self.enter(Leaving),
+            (Leaving, Ended(cause)) => {
+                if cause.is_crash() {
+                    self.force(format!("the daemon {cause}"));
+                }
+                self.enter(Killing);
+            }
+            (Leaving, Failed(why)) => {
+                self.force(why);
+                self.enter(Terminating);
+            }
+            (Terminating, Ended(_)) => self.enter(Killing),
+            (Terminating, Failed(why)) => {
+                if self.life.established {
+                    self.force(why);
+                }
+                self.enter(Killing);
+            }
+
+            (Killing, Killed(mount)) => {
+                self.life.mount = mount;
+                let covers =
+                    self.life.wanted == Wanted::Up && self.life.served && self.life.failed(self.spec);
+                let otherwise = if self.life.will_restart(self.spec) { BackingOff } else { Releasing };
+                self.advance(if covers { Covering } else { otherwise });
+            }
+            (Covering, Covered { mount, stranded }) => {
+                self.life.mount = Some(mount);
+                self.life.stranded.extend(stranded);
+                self.advance(if self.life.will_restart(self.spec) { BackingOff } else { Idle });
+            }
+            (Releasing, Done) => {
+                (self.life.mount, self.life.served, self.life.stranded) = (None, false, Vec::new());
+                self.advance(if self.life.wanted == Wanted::Removed { Gone } else { Idle });
+            }
+            (Killing | Covering | Releasing, Failed(why)) => {
+                if self.life.stuck.replace(why).is_none() {
+                    self.announce(News::Stuck);
+                }
+                self.enter(phase);
+            }
+
+            // Spelled out, so that a new event cannot be ignored by accident.
+            (_, Created | Revived | Done | Failed(_) | Ready(_) | Repaired(_)) => {}
+            (_, Steady | Checked(_) | Ended(_) | Killed(_) | Covered { .. }) => {}
+        }
+    }
+
+    fn stop(&mut self, wanted: Wanted, within: Option<Duration>) {
+        use Phase::*;
+        let (phase, was_wanted) = (self.life.phase, self.life.wanted);
+        // Undoing a drain must not start a unit that had already ended.
+        let stays_over = wanted == Wanted::Drained && self.life.is_over();
+        if was_wanted != Wanted::Removed && !stays_over {
+            self.life.wanted = wanted;
+        }
+        if was_wanted == Wanted::Up && self.life.wanted != Wanted::Up {
+            self.announce(News::Stopping);
+            let daemon_is_down =
+                matches!(phase, Uncovering | Starting | Killing | Covering | BackingOff | Idle);
+            if daemon_is_down && self.life.served && self.spec.flushes() && self.life.failed(self.spec) {
+                self.force("the daemon was down, so the flush command could not run".to_owned());
+            }
+        }
+        let grace = self.spec.grace();
+        self.effects.push(Effect::StopWithin(within.map_or(grace, |within| within.min(grace))));
+        match phase {
+            Repairing | Running if self.spec.flushes() => self.enter(Flushing),
+            Repairing | Running => self.unmount_or_terminate(),
+            Starting => self.enter(Terminating),
+            Uncovering | Covering | BackingOff => self.advance(Releasing),
+            Idle if self.life.served => self.enter(Releasing),
+            Idle if self.life.wanted == Wanted::Removed => self.enter(Gone),
+            Idle | Flushing | Unmounting | Leaving | Terminating | Killing | Releasing | Gone => {}
+        }
+    }
+
+    fn begin_run(&mut self, phase: Phase) {
+        self.life.run = self.life.run.saturating_add(1);
+        self.announce(News::Starting);
+        self.enter(phase);
+    }
+
+    fn begin_run_again(&mut self) {
+        self.begin_run(if self.spec.mounts() { Phase::Uncovering } else { Phase::Starting });
+    }
+
+    fn become_ready(&mut self) {
+        (self.life.established, self.life.served, self.life.health) = (true, self.spec.mounts(), Health::Ok);
+        self.announce(News::Ready);
+        self.enter(Phase::Running);
+    }
+
+    fn note_ending(&mut self, cause: Cause) {
+        self.life.ending =
+            Some(Ending { run: self.life.run, cause, was_ready: self.life.phase == Phase::Running });
+        self.life.failures = self.life.failures.saturating_add(1);
+        self.life.stuck = None;
+        self.announce(News::Ended);
+    }
+
+    fn unmount_or_terminate(&mut self) {
+        self.enter(if self.spec.mounts() { Phase::Unmounting } else { Phase::Terminating });
+    }
+
+    /// The first reason is the one that matters.
+    fn force(&mut self, why: String) {
+        self.life.forced.get_or_insert(why);
+    }
+
+    /// Leaves a phase that may have been stuck.
+    fn advance(&mut self, phase: Phase) {
+        self.life.stuck = None;
+        self.enter(phase);
+    }
+
+    fn enter(&mut self, phase: Phase) {
+        self.life.phase = phase;
+        self.effects.push(Effect::Begin(phase));
+        match phase {
+            Phase::Idle => self.announce(News::Settled),
+            Phase::Gone => self.announce(News::Removed),
+            _ => {}
+        }
+    }
+
+    fn announce(&mut self, news: News) {
+        self.effects.push(Effect::Announce(news));
+    }
+}

@@ -1,0 +1,302 @@
+//! A seeded property test of the state machine. Random requests, faults and deaths of the agent are
+//! played against a simulated node, which checks each step, and a simple model says where the unit
+//! must come to rest. `MOUNTWARDEN_SEED` picks other sequences.
+
+use super::*;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+const MOUNT: MountId = MountId { id: 1, device: 1, unique: None };
+const MAX_RESTARTS: u32 = 3;
+
+#[derive(Clone, Debug)]
+enum Operation {
+    Start,
+    Stop,
+    Drain,
+    Crash(Cause),
+    Unmount,
+    StaysUp,
+    /// Whether runs fail before they are ready, from now on.
+    Breaks(bool),
+    /// Whether the daemon ignores the unmount and SIGTERM, from now on.
+    Hangs(bool),
+    Step,
+    /// A clean-up fails once.
+    Jam,
+    /// Either before the present step has done its work, or after that and before its report.
+    AgentIsKilled {
+        after_work: bool,
+    },
+}
+
+fn operation() -> impl Strategy<Value = Operation> {
+    use Operation::*;
+    let causes = [Cause::Exited(0), Cause::Exited(1), Cause::Signalled(9), Cause::Oom, Cause::Unknown];
+    prop_oneof![
+        4 => Just(Start),
+        1 => prop::sample::select(vec![Stop, Drain, Unmount]),
+        3 => prop::sample::select(causes.to_vec()).prop_map(Crash),
+        1 => prop::sample::select(vec![StaysUp, Jam, Breaks(true), Breaks(false), Hangs(true), Hangs(false)]),
+        6 => Just(Step),
+        3 => any::<bool>().prop_map(|after_work| AgentIsKilled { after_work }),
+    ]
+}
+
+/// What the kernel would show.
+#[derive(Debug, Default)]
+struct Node {
+    daemon: bool,
+    mounted: bool,
+    guarded: bool,
+    flushed: bool,
+    /// Whether containers were given the mount, and whether they hold a dead one.
+    consumers: bool,
+    consumers_broken: bool,
+    /// Whether a daemon that had served was ended against its will.
+    cut_short: bool,
+    breaks: bool,
+    hangs: bool,
+}
+
+struct Agent {
+    spec: Spec,
+    life: Life,
+    step: Option<Phase>,
+    has_deadline: bool,
+    node: Node,
+}
+
+impl Agent {
+    fn apply(&mut self, event: Event) {
+        let (life, effects) = self.life.next(&self.spec, event);
+        assert!(life.run >= self.life.run);
+        self.life = life;
+        for effect in effects {
+            match effect {
+                Effect::Begin(phase) => self.step = Some(phase),
+                Effect::StopWithin(_) => self.has_deadline = true,
+                Effect::Announce(News::Ready) => {
+                    assert!(self.node.daemon && self.node.mounted == self.spec.mounts())
+                }
+                Effect::Announce(_) => {}
+            }
+        }
+        assert_eq!(self.step.unwrap_or(Phase::Idle), self.life.phase, "the step is not the phase's");
+        let is_ending = self.life.wanted != Wanted::Up || !self.node.consumers;
+        assert!(self.node.mounted || self.node.guarded || is_ending, "the bare directory is open to writes");
+    }
+
+    /// Does the present step's work, and returns its report. `None` if the unit is at rest.
+    fn work(&mut self) -> Option<Event> {
+        let (node, mounts) = (&mut self.node, self.spec.mounts());
+        let waits = [Phase::Flushing, Phase::Leaving, Phase::Terminating];
+        assert!(self.has_deadline || !waits.contains(&self.life.phase), "a stop has no deadline");
+        Some(match self.life.phase {
+            Phase::Idle | Phase::Running | Phase::Gone => return None,
+            Phase::Uncovering => {
+                assert!(!node.daemon, "a live mount is pinned");
+                (node.guarded, node.mounted) = (node.guarded || node.mounted, false);
+                Event::Done
+            }
+            Phase::Starting if node.breaks && !node.daemon => Event::Ended(Cause::Exited(1)),
+            Phase::Starting => {
+                assert!(node.daemon || !node.mounted, "a daemon is started on a mount point");
+                (node.daemon, node.mounted, node.flushed) = (true, mounts, false);
+                Event::Ready(mounts.then_some(MOUNT))
+            }
+            Phase::Repairing => {
+                (node.consumers_broken, node.guarded) = (false, false);
+                Event::Repaired(RepairReport::default())
+            }
+            Phase::Flushing => {
+                assert!(node.daemon && node.mounted == mounts, "the flush comes too late");
+                node.flushed = true;
+                Event::Done
+            }
+            Phase::Unmounting => {
+                assert!(node.flushed || !self.spec.flushes(), "the unmount comes before the flush");
+                node.mounted = false;
+                Event::Done
+            }
+            Phase::Leaving | Phase::Terminating if node.daemon && node.hangs => {
+                node.cut_short |= self.life.established;
+                Event::Failed("it hangs".to_owned())
+            }
+            Phase::Leaving | Phase::Terminating => {
+                assert!(!node.mounted || self.life.mount.is_none(), "a daemon is signalled under its mount");
+                node.daemon = false;
+                Event::Ended(Cause::Exited(0))
+            }
+            Phase::Killing => {
+                node.daemon = false;
+                Event::Killed(self.life.mount.or(node.mounted.then_some(MOUNT)))
+            }
+            Phase::Covering => {
+                (node.mounted, node.guarded) = (true, false);
+                Event::Covered { mount: MOUNT, stranded: Vec::new() }
+            }
+            Phase::BackingOff => Event::Done,
+            Phase::Releasing => {
+                assert!(!node.daemon, "the mount is released under its daemon");
+                if self.life.mount.is_some() || self.life.served {
+                    (node.mounted, node.guarded) = (false, false);
+                }
+                (node.consumers, node.consumers_broken) = (false, false);
+                Event::Done
+            }
+        })
+    }
+
+    fn settle(&mut self) -> State {
+        for _ in 0..100 {
+            let Some(event) = self.work() else {
+                let (state, node) = (self.life.state(&self.spec), &mut self.node);
+                assert_eq!(node.daemon, state == State::Ready);
+                assert!(!node.guarded, "the guard outlasts the restart");
+                match state {
+                    State::Ready => assert!(!node.consumers_broken, "consumers were not repaired"),
+                    State::Failed => assert_eq!(node.mounted, node.consumers),
+                    _ => {
+                        assert!(!node.mounted && (self.life.forced.is_some() || !node.cut_short), "{node:?}")
+                    }
+                }
+                node.consumers |= state == State::Ready && self.spec.mounts();
+                return state;
+            };
+            self.apply(event);
+        }
+        panic!("the unit never comes to rest: {:?}", self.life);
+    }
+}
+
+/// Where the unit will come to rest, with no notion of steps.
+struct Model {
+    state: State,
+    failures: u32,
+}
+
+fn play(spec: Spec, operations: Vec<Operation>) {
+    let mut agent =
+        Agent { spec, life: Life::default(), step: None, has_deadline: false, node: Node::default() };
+    agent.apply(Event::Created);
+    let mut model = Model { state: State::Ready, failures: 0 };
+    for operation in operations {
+        let in_mid_step = matches!(
+            operation,
+            Operation::Stop | Operation::Step | Operation::Jam | Operation::AgentIsKilled { .. }
+        );
+        // A drain leaves a unit that has ended as it is, so the model must know whether it has.
+        if !in_mid_step && (model.state != State::Ready || !matches!(operation, Operation::Drain)) {
+            assert_eq!(agent.settle(), model.state);
+        }
+        let (mounts, comes_up) =
+            (agent.spec.mounts(), if agent.node.breaks { State::Failed } else { State::Ready });
+        match operation {
+            Operation::Start if model.state == State::Ready => agent.apply(Event::Revived),
+            Operation::Start => {
+                agent.node.cut_short = false;
+                if model.state == State::Stopped {
+                    (agent.life, agent.step) = (Life::default(), None);
+                    agent.apply(Event::Created);
+                } else {
+                    agent.apply(Event::Revived);
+                }
+                model = Model { state: comes_up, failures: 0 };
+            }
+            Operation::Stop => {
+                agent.apply(Event::Stop { wanted: Wanted::Removed, within: None });
+                model.state = State::Stopped;
+            }
+            Operation::Drain => {
+                agent.node.consumers = false;
+                agent.apply(Event::Stop { wanted: Wanted::Drained, within: None });
+                model.state = if model.state == State::Ready { State::Drained } else { model.state };
+            }
+            Operation::Crash(cause) if model.state == State::Ready => {
+                model.failures += 1;
+                model.state = match cause {
+                    Cause::Exited(0) if !mounts => State::Exited,
+                    _ if model.failures > agent.spec.max_restarts() => State::Failed,
+                    _ => comes_up,
+                };
+                (agent.node.daemon, agent.node.consumers_broken) = (false, mounts);
+                agent.apply(Event::Ended(cause));
+            }
+            Operation::Unmount if model.state == State::Ready && mounts => {
+                (agent.node.mounted, agent.node.consumers) = (false, false);
+                agent.apply(Event::Ended(Cause::Unmounted));
+                model.state = State::Exited;
+            }
+            Operation::StaysUp if model.state == State::Ready => {
+                agent.apply(Event::Steady);
+                model.failures = 0;
+            }
+            Operation::Breaks(breaks) => agent.node.breaks = breaks,
+            Operation::Hangs(hangs) => agent.node.hangs = hangs,
+            Operation::Step => agent.work().into_iter().for_each(|event| agent.apply(event)),
+            Operation::Jam
+                if matches!(agent.life.phase, Phase::Killing | Phase::Covering | Phase::Releasing) =>
+            {
+                agent.apply(Event::Failed("jammed".to_owned()));
+                assert_eq!(agent.life.state(&agent.spec), State::Stuck);
+            }
+            Operation::AgentIsKilled { after_work } => {
+                if after_work {
+                    agent.work();
+                }
+                agent.life = serde_json::from_str(&serde_json::to_string(&agent.life).unwrap()).unwrap();
+                (agent.step, agent.has_deadline) = (Some(Phase::Gone), false);
+                agent.apply(Event::Adopted);
+            }
+            Operation::Crash(_) | Operation::Unmount | Operation::StaysUp | Operation::Jam => {}
+        }
+    }
+    assert_eq!(agent.settle(), model.state);
+}
+
+fn spec(mounts: bool, restarts: bool, flushes: bool) -> Spec {
+    let mode = Some(if restarts { RestartMode::OnFailure } else { RestartMode::No });
+    Spec {
+        source: Source::Program(Program::default()),
+        target: if mounts { Target::Path("/target".into()) } else { Target::None },
+        resources: Resources::default(),
+        restart: Restart { mode, max_restarts: Some(MAX_RESTARTS), ..Restart::default() },
+        stop: Stop { flush: Vec::from_iter(flushes.then(|| "flush".to_owned())), ..Stop::default() },
+        start_timeout: None,
+    }
+}
+
+fn seeded() -> Config {
+    let seed = std::env::var("MOUNTWARDEN_SEED").map_or(1, |seed| seed.parse().unwrap());
+    Config { cases: 5000, rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..Config::default() }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn the_machine_agrees_with_the_model(
+        (mounts, restarts, flushes) in (prop::bool::weighted(0.8), prop::bool::weighted(0.8), any::<bool>()),
+        operations in prop::collection::vec(operation(), 1..80),
+    ) {
+        play(spec(mounts, restarts, flushes), operations);
+    }
+}
+
+#[test]
+fn the_delay_doubles_up_to_a_ceiling_that_is_low_for_a_mount_that_served() {
+    let delay = |failures, was_ready| {
+        let life = Life {
+            failures,
+            ending: Some(Ending { run: 1, cause: Cause::Oom, was_ready }),
+            ..Life::default()
+        };
+        life.restart_delay(&spec(true, true, false)).as_millis()
+    };
+    assert_eq!(
+        [1, 2, 3, 9, u32::MAX].map(|failures| delay(failures, false)),
+        [100, 200, 400, 25_600, 30_000]
+    );
+    assert_eq!([1, 9].map(|failures| delay(failures, true)), [100, 2000]);
+}
