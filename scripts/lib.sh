@@ -1,0 +1,54 @@
+# shellcheck shell=bash
+# What the scripts share: where things are kept, and how missing tools are installed.
+
+repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${MOUNTWARDEN_BUILD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/mountwarden}
+target_dir=${CARGO_TARGET_DIR:-$repo/target}
+musl=x86_64-unknown-linux-musl
+export repo target_dir musl
+export PATH="$cache/bin:$PATH:/usr/sbin:/sbin"
+mkdir -p "$cache/bin"
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+  printf 'error: %s\n' "$*" >&2
+  exit 1
+}
+
+as_root() {
+  if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# need_packages PACKAGE...: installs the Debian or Ubuntu packages that are missing.
+need_packages() {
+  local package missing=()
+  for package; do
+    [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  say "installing ${missing[*]}"
+  as_root apt-get update -qq >&2
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# need_tool NAME: puts a program that Debian lacks, or has too old, in $cache/bin. It comes from
+# conda-forge where micromamba is installed, and is otherwise built with Go, which takes minutes.
+need_tool() {
+  local name=$1 version module
+  case $name in
+    buf) version=1.66.0 module=github.com/bufbuild/buf/cmd/buf ;;
+    grpcurl) version=1.9.3 module=github.com/fullstorydev/grpcurl/cmd/grpcurl ;;
+    rclone) version=1.73.3 module=github.com/rclone/rclone ;;
+    *) die "no recipe for $name" ;;
+  esac
+  local prefix=$cache/tools/$name-$version
+  if [ ! -x "$prefix/bin/$name" ]; then
+    say "installing $name $version"
+    if ! { command -v micromamba >/dev/null && micromamba create -q -y -p "$prefix" -c conda-forge "$name=$version" >&2; }; then
+      command -v go >/dev/null || die "$name needs micromamba or Go; install either one"
+      CGO_ENABLED=0 GOBIN=$prefix/bin go install "$module@v$version"
+    fi
+  fi
+  ln -sf "$prefix/bin/$name" "$cache/bin/$name"
+}

@@ -1,0 +1,101 @@
+//! The guest's only init: it mounts what a node has, runs one command, and powers off.
+//!
+//! It starts from an initramfs that holds /payload. With a disk it moves into the Debian root there.
+//! Without one, the root is a read-only tmpfs with nothing but the payload.
+
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change, mount_move, mount_remount};
+use rustix::system::{RebootCommand, reboot};
+use std::error::Error;
+use std::ffi::CStr;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
+
+const DISK: &str = "/dev/nvme0n1";
+
+fn main() {
+    let status = run().unwrap_or_else(|error| {
+        println!("init: {error}");
+        1
+    });
+    println!("guest exit status: {status}");
+    let _ = rustix::termios::tcdrain(std::io::stdout());
+    let _ = reboot(RebootCommand::PowerOff);
+}
+
+fn run() -> Result<i32> {
+    let command = fs::read_to_string("/command")?;
+    let bare = Path::new("/bare").exists();
+    enter_root(bare)?;
+    mount_node(bare)?;
+
+    let mut words = command.lines();
+    let mut command = Command::new(words.next().ok_or("no command")?);
+    command
+        .args(words)
+        .env("PATH", "/payload:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+        .env("MOUNTWARDEN_GUEST", "1");
+    let main = command.spawn()?.id();
+    // Orphans come here, as they do to any init.
+    loop {
+        if let Some((pid, status)) = rustix::process::wait(rustix::process::WaitOptions::empty())?
+            && u32::try_from(pid.as_raw_pid()) == Ok(main)
+        {
+            return Ok(status.exit_status().unwrap_or(1));
+        }
+    }
+}
+
+fn enter_root(bare: bool) -> Result {
+    if bare {
+        make("tmpfs", "/new", MountFlags::empty(), c"mode=755")?;
+    } else {
+        make("devtmpfs", "/dev", MountFlags::empty(), c"")?;
+        fs::create_dir("/new")?;
+        while !Path::new(DISK).exists() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        mount(DISK, "/new", "ext4", MountFlags::empty(), None)?;
+    }
+    fs::create_dir("/new/payload")?;
+    for file in fs::read_dir("/payload")? {
+        let path = file?.path();
+        fs::copy(&path, Path::new("/new").join(path.strip_prefix("/")?))?;
+    }
+    std::env::set_current_dir("/new")?;
+    mount_move(".", "/")?;
+    rustix::process::chroot(".")?;
+    Ok(std::env::set_current_dir("/")?)
+}
+
+fn mount_node(bare: bool) -> Result {
+    let none = MountFlags::empty();
+    make("proc", "/proc", none, c"")?;
+    make("sysfs", "/sys", none, c"")?;
+    make("cgroup2", "/sys/fs/cgroup", none, c"nsdelegate")?;
+    make("devtmpfs", "/dev", none, c"")?;
+    make("devpts", "/dev/pts", none, c"")?;
+    // As on Talos and Bottlerocket.
+    make("tmpfs", "/run", MountFlags::NOEXEC | MountFlags::NOSUID, c"mode=755")?;
+    if bare {
+        make("tmpfs", "/var", none, c"mode=755")?;
+        mount_remount("/", MountFlags::RDONLY, "")?;
+    } else {
+        rustix::system::sethostname(b"guest")?;
+        for (name, target) in
+            [("fd", "/proc/self/fd"), ("stdout", "/proc/self/fd/1"), ("stderr", "/proc/self/fd/2")]
+        {
+            std::os::unix::fs::symlink(target, Path::new("/dev").join(name))?;
+        }
+        Command::new("/bin/ip").args(["link", "set", "lo", "up"]).status()?;
+    }
+    Ok(mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?)
+}
+
+fn make(kind: &str, point: &str, flags: MountFlags, options: &CStr) -> Result {
+    fs::create_dir_all(point)?;
+    mount(kind, point, kind, flags, options).map_err(|error| format!("cannot mount {point}: {error}").into())
+}

@@ -1,0 +1,67 @@
+//! What the test daemon can be told to do while it runs.
+
+use crate::log;
+use nix::sys::signal::{Signal, raise};
+use std::hint::black_box;
+use std::path::Path;
+use std::thread::{park, spawn};
+
+/// Runs on the thread that serves requests, after the order has been answered.
+#[expect(clippy::exit, reason = "a crash is the point")]
+pub fn carry_out(order: &str, target: &Path) {
+    let (verb, number) = order.split_once('=').unwrap_or((order, "0"));
+    let number: i32 = number.parse().unwrap_or(0);
+    match verb {
+        "exit" => std::process::exit(number),
+        "unmount-and-exit" => {
+            crate::unmount_own(target);
+            std::process::exit(number)
+        }
+        // Rust's own handler takes the first one.
+        "segv" => (0..2).for_each(|_| _ = raise(Signal::SIGSEGV)),
+        "freeze" => freeze(),
+        "spin" => _ = spawn(spin),
+        "hold" => std::mem::forget(mebibytes(number)),
+        "eat" => _ = spawn(eat),
+        "eat-immune" => {
+            spawn(|| {
+                // Again and again, in case anyone sets it back.
+                loop {
+                    let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
+                    std::mem::forget(mebibytes(1));
+                }
+            });
+        }
+        "flood" => _ = spawn(move || flood(number)),
+        _ => log(&format!("unknown order {order}")),
+    }
+}
+
+pub fn freeze() -> ! {
+    loop {
+        park();
+    }
+}
+
+fn spin() {
+    loop {
+        black_box(());
+    }
+}
+
+fn eat() {
+    loop {
+        std::mem::forget(mebibytes(1));
+    }
+}
+
+fn mebibytes(count: i32) -> Vec<u8> {
+    black_box(vec![1; usize::try_from(count).unwrap_or(0) << 20])
+}
+
+fn flood(mebibytes: i32) {
+    let block = [&"x".repeat(127), "\n"].concat().repeat(512);
+    (0..mebibytes * 16).for_each(|_| log(block.trim_end()));
+    // A file and not a line, which a full log would lose.
+    let _ = std::fs::write(format!("/run/flooded-{}", std::process::id()), "");
+}

@@ -1,0 +1,121 @@
+//! The command line: tables, JSON, progress, hints and the doctor.
+
+use crate::rig::*;
+
+fn words(line: &str) -> Vec<&str> {
+    line.split_whitespace().collect()
+}
+
+#[test]
+fn tables_and_json_agree_with_the_kernel() {
+    let node = Node::new();
+    let volume = node.mount("a", "--memory 64Mi --cpu 0.5", "");
+    volume.tell("hold=20");
+    volume.tell("spin");
+    let daemon = node.pid("a");
+
+    let list = node.cli("list").succeeds();
+    let [header, row] = list.lines().map(words).collect::<Vec<_>>().try_into().unwrap();
+    assert_eq!(
+        (&header[..3], &row[..3], &row[4..]),
+        (&["NAME", "STATE", "RUN"][..], &["a", "ready", "1"][..], &["500m", "-", &volume.target][..])
+    );
+    assert!(row[3].starts_with('2') && row[3].ends_with("Mi/64Mi"), "{list}");
+
+    let status = node.cli("status a -o json").json();
+    assert_eq!(format!("/sys/fs/cgroup{}", status["cgroup"].as_str().unwrap()), cgroup_of(daemon));
+    assert_eq!(
+        (&status["usage"]["pids"][0], &status["resources"]["memory_limit_bytes"]),
+        (&daemon.into(), &(64 << 20).into())
+    );
+    assert_eq!(node.cli("-o json list").json()[0]["target"], volume.target);
+    assert_contains(node.cli("status a").succeeds(), volume.daemon("").trim_end());
+    assert_eq!(node.cli("info -o json").json()["memory_requested_bytes"], 64 << 20);
+    assert_contains(node.cli("top").succeeds(), "m/500m");
+    assert!((1..700).contains(&node.cli("top -o json").json()[0]["usage"]["cpu_millis"].as_u64().unwrap()));
+    assert_contains(node.cli("status b").fails(Code::NotFound), "NOT_FOUND: there is no unit b");
+}
+
+#[test]
+fn mistakes_get_a_hint_and_start_nothing() {
+    let mut node = Node::new();
+    for (options, hint) in
+        [("--memory 64m", "64Mi"), ("--memory 1GB", "1Gi"), ("--cpu 50%", "500m"), ("--grace 20", "20s")]
+    {
+        let ran = node.cli(&format!("run a {options} -- true"));
+        assert_eq!(ran.code, Some(2));
+        assert_contains(ran.stderr, hint);
+    }
+    assert_contains(node.cli("run a --memory 64 -- true").fails(Code::InvalidArgument), "at least 4Mi");
+    node.assert_empty();
+    node.end_supervisor(Signal::TERM);
+    assert_contains(node.cli("list").fails(Code::Unavailable), "mountwarden serve");
+}
+
+#[test]
+fn a_waiting_start_or_stop_shows_progress_only_on_a_terminal() {
+    use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+    let node = Node::new();
+    let volume = node.volume("a");
+    let mount = volume.words("", "--mount-after GATE --leave-after GATE");
+    for (words, progress) in [(mount.as_str(), "starting a ("), ("stop a", "stopping a (")] {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let screen = openpt(flags).unwrap();
+        unlockpt(&screen).unwrap();
+        let piped = node.begin(words);
+        let mut shown = Process::spawn(
+            node.command(words).stdout(Stdio::null()).stderr(ioctl_tiocgptpeer(&screen, flags).unwrap()),
+        );
+        let mut seen = String::new();
+        while !seen.contains(progress) {
+            let mut buffer = [0; 256];
+            let length = rustix::io::read(&screen, &mut buffer).unwrap();
+            seen += &String::from_utf8_lossy(&buffer[..length]);
+        }
+        volume.open_gate();
+        assert!(shown.0.wait().unwrap().success());
+        let piped = piped.finish();
+        assert_eq!((piped.code, piped.stderr.as_str()), (Some(0), ""));
+        volume.close_gate();
+    }
+}
+
+#[test]
+fn bash_completes_commands_and_flags() {
+    let script = r#"source <(mountwarden completions bash); COMP_WORDS=(mountwarden run --mem); COMP_CWORD=2; _mountwarden mountwarden --mem run; echo "${COMPREPLY[@]}""#;
+    assert_eq!(Ran::of(Command::new("bash").args(["-c", script])).succeeds(), "--memory --memory-request\n");
+}
+
+#[test]
+fn the_doctor_names_each_miss_with_its_remedy() {
+    let node = Node::stopped("");
+    assert!(
+        node.cli("doctor -o json").json().as_array().unwrap().iter().all(|check| check["result"] == "ok")
+    );
+    let cases = [
+        (
+            "--mount --propagation unchanged",
+            "mount --make-slave /dev; mount -t tmpfs none /dev",
+            "/dev/fuse",
+            "Load the fuse module",
+        ),
+        ("--mount", "true", "mount propagation of /var/lib/kubelet", "mount --make-rshared /"),
+        ("--pid --fork", "true", "PID namespace", "hostPID"),
+        ("--mount", "mount -t tmpfs none /sys/fs/cgroup", "cgroup v2", "unified"),
+        ("--mount", "mount -o remount,bind,ro /sys/fs/cgroup", "cgroup v2", "read-write"),
+        ("setarch --uname-2.6", "true", "kernel", "Linux 5.14"),
+        ("strace -fo /dev/null -e inject=open_tree:error=EPERM", "true", "kernel: system calls", "seccomp"),
+    ];
+    for (namespaces, change, check, remedy) in cases {
+        let ran = Ran::of(Command::new("unshare").args(words(namespaces)).args([
+            "sh",
+            "-ec",
+            &format!("{change}; exec {AGENT} doctor -o json"),
+        ]));
+        assert_eq!(ran.code, Some(1), "{ran:?}");
+        let findings: Vec<Value> = serde_json::from_str(&ran.stdout).unwrap();
+        let finding = findings.iter().find(|finding| finding["check"] == check).unwrap();
+        assert_eq!(finding["result"], "failed", "{check}");
+        assert_contains(&finding["message"], remedy);
+    }
+}

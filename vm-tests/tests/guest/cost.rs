@@ -1,0 +1,50 @@
+//! What the agent costs a node.
+
+use crate::rig::*;
+
+fn agent(node: &Node) -> [u32; 2] {
+    [node.supervisor_pid(), node.keeper_pid()]
+}
+
+#[test]
+fn sixty_mounts_cost_at_most_six_mebibytes() {
+    let node = Node::new();
+    for index in 0..60 {
+        node.mount(&format!("v{index}"), "", "");
+    }
+    node.cli("list").succeeds();
+    // A helper would share the pages, and so hide some.
+    let kibibytes: u64 = wait_for("a moment with no helper", || {
+        let sizes = agent(&node).map(|pid| number(&format!("/proc/{pid}/smaps_rollup"), "Pss:"));
+        (node.keeper_family().len() == 1).then(|| sizes.iter().sum())
+    });
+    println!("supervisor and keeper: {kibibytes} KiB");
+    assert!(kibibytes <= 6 << 10, "{kibibytes} KiB");
+}
+
+#[test]
+fn with_no_units_the_agent_never_wakes() {
+    let node = Node::with("--probe-interval 100ms");
+    node.mount("a", "", "");
+    node.crash("a");
+    node.stop_cleanly("a");
+    node.assert_empty();
+    let wakes = || agent(&node).map(|pid| number(&format!("/proc/{pid}/status"), "voluntary_ctxt_switches:"));
+    // A timer that was cancelled may still go off once. After that, nothing may.
+    let mut quiet_since = (wakes(), Instant::now());
+    wait_until("twelve seconds without a wake", || {
+        mount_tmpfs("/var/scratch/unrelated", c"");
+        unmount("/var/scratch/unrelated");
+        if wakes() != quiet_since.0 {
+            quiet_since = (wakes(), Instant::now());
+        }
+        quiet_since.1.elapsed() > Duration::from_secs(12)
+    });
+    for pid in agent(&node) {
+        assert_eq!(names(&format!("/proc/{pid}/task")).len(), 1);
+        // The fourth argument of epoll_wait and the third of ppoll is the timeout.
+        let call = read(format!("/proc/{pid}/syscall"));
+        let call: Vec<&str> = call.split(' ').collect();
+        assert!(if call[0] == "271" { call[3] == "0x0" } else { call[4].ends_with("ffffffff") }, "{call:?}");
+    }
+}

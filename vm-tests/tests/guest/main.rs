@@ -1,0 +1,26 @@
+//! The tests that need a kernel of their own. They run the static binary, and judge by what the kernel
+//! shows. `vm-tests/run` boots a guest for them; anywhere else they refuse to start.
+
+mod rig;
+
+mod agent_death;
+mod api;
+mod bad_input;
+mod bare;
+mod command_line;
+mod cost;
+mod crashes;
+mod drain;
+mod environment;
+mod hangs;
+mod kill_points;
+mod limits;
+mod logs;
+mod no_controllers;
+mod overhead;
+mod real_daemons;
+mod records;
+mod repair;
+mod slow;
+mod starting;
+mod stopping;

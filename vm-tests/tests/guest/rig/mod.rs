@@ -1,0 +1,124 @@
+//! What the tests share: an agent of their own, containers, servers, and views of the kernel.
+
+mod container;
+mod kernel;
+mod node;
+mod servers;
+mod volume;
+
+pub use container::Container;
+pub use kernel::*;
+pub use node::{AGENT, Node, Ran};
+pub use servers::{S3, free_address, listening};
+pub use volume::{Volume, Writer};
+
+pub use mountwarden_api::v1;
+pub use rustix::process::Signal;
+pub use serde_json::Value;
+pub use std::fs;
+pub use std::time::{Duration, Instant};
+pub use tonic::Code;
+
+use std::fmt::Display;
+use std::process::Child;
+pub use std::process::{Command, Stdio};
+
+/// Only ever reached by a test that is about to fail.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for(what, || condition().then_some(()));
+}
+
+#[track_caller]
+pub fn assert_contains(text: impl Display, part: &str) {
+    let text = text.to_string();
+    assert!(text.contains(part), "{part:?} is not in:\n{text}");
+}
+
+/// Runs a script that must succeed, and returns its output.
+#[track_caller]
+pub fn sh(script: &str) -> String {
+    Ran::of(Command::new("sh").args(["-ec", script])).succeeds()
+}
+
+pub const TRACE: &str = "/var/scratch/trace";
+
+/// Attaches strace, which writes to `TRACE` and can fail a system call or kill its caller.
+pub fn trace(pid: u32, flags: &str) -> Process {
+    let tracer = Process::capture(
+        Command::new("strace").args(["-qq", "-o", TRACE, "-p", &pid.to_string()]).args(flags.split(' ')),
+    );
+    wait_until("strace", || {
+        number(&format!("/proc/{pid}/status"), "TracerPid:") != 0
+            && read(format!("/proc/{}/wchan", tracer.pid())) == "do_wait"
+    });
+    tracer
+}
+
+/// Bytes that neither repeat nor compress.
+pub fn noise(length: usize) -> Vec<u8> {
+    let states = std::iter::successors(Some(length as u64), |state| {
+        Some(state.wrapping_mul(6364136223846793005).wrapping_add(1))
+    });
+    states.map(|state| state.to_be_bytes()[0]).take(length).collect()
+}
+
+pub fn seconds(seconds: i64) -> Option<prost_types::Duration> {
+    Some(prost_types::Duration { seconds, nanos: 0 })
+}
+
+/// A process that ends with the test.
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}")))
+    }
+
+    /// Its output waits for `finish`.
+    pub fn capture(command: &mut Command) -> Self {
+        Self::spawn(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.0.id()
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.0.try_wait().unwrap().is_none()
+    }
+
+    #[track_caller]
+    pub fn finish(mut self) -> Ran {
+        let code = wait_for("a command to end", || self.0.try_wait().unwrap()).code();
+        let [stdout, stderr] = [
+            self.0.stdout.take().map(std::io::read_to_string),
+            self.0.stderr.take().map(std::io::read_to_string),
+        ];
+        Ran { code, stdout: stdout.unwrap().unwrap(), stderr: stderr.unwrap().unwrap() }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        // One that waits for a frozen daemon cannot be reaped yet.
+        if !std::thread::panicking() {
+            let _ = self.0.wait();
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! An agent with its default folders, which are cleared when the test ends.
+
+use super::*;
+use mountwarden_api::Client;
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+
+pub const AGENT: &str = "/payload/mountwarden";
+
+pub struct Node {
+    pub flags: Vec<String>,
+    pub supervisor: Option<Process>,
+    pub runtime: tokio::runtime::Runtime,
+}
+
+/// A command that has ended.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
+        Self { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+
+    #[track_caller]
+    pub fn succeeds(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:#?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        serde_json::from_str(&self.succeeds()).unwrap()
+    }
+
+    /// The command line exits with the call's code.
+    #[track_caller]
+    pub fn fails(self, code: Code) -> String {
+        assert_eq!(self.code, Some(code as i32), "{self:#?}");
+        self.stderr
+    }
+}
+
+impl Node {
+    pub const ROOT: &str = "/var/lib/kubelet";
+    pub const SCRATCH: &str = "/var/scratch";
+    pub const STATE: &str = "/run/mountwarden/state";
+    pub const SUBTREE: &str = "/sys/fs/cgroup/mountwarden";
+    pub const LOG: &str = "/var/scratch/agent.log";
+
+    pub fn new() -> Self {
+        Self::with("")
+    }
+
+    pub fn with(flags: &str) -> Self {
+        let mut node = Self::stopped(flags);
+        node.serve();
+        node
+    }
+
+    /// One whose agent has not been started.
+    pub fn stopped(flags: &str) -> Self {
+        assert!(
+            std::env::var_os("MOUNTWARDEN_GUEST").is_some(),
+            "these tests change the machine's mounts and cgroups; run them with vm-tests/run"
+        );
+        [Self::ROOT, Self::SCRATCH].iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        Self { flags: flags.split_whitespace().map(str::to_owned).collect(), supervisor: None, runtime }
+    }
+
+    pub fn serve(&mut self) {
+        self.serve_by(&mut Command::new(AGENT));
+    }
+
+    /// Appends `serve` and the flags to a command that ends with the agent's path.
+    pub fn serve_by(&mut self, command: &mut Command) {
+        let log = File::options().create(true).append(true).open(Self::LOG).unwrap();
+        let mut supervisor = Process::spawn(command.arg("serve").args(&self.flags).stderr(log));
+        wait_until("the agent's socket", || {
+            assert!(supervisor.is_running(), "the agent ended: {}", read(Self::LOG));
+            UnixStream::connect(mountwarden_api::DEFAULT_SOCKET).is_ok()
+        });
+        self.supervisor = Some(supervisor);
+    }
+
+    pub fn supervisor_pid(&self) -> u32 {
+        self.supervisor.as_ref().unwrap().pid()
+    }
+
+    pub fn end_supervisor(&mut self, with: Signal) {
+        let mut supervisor = self.supervisor.take().unwrap();
+        signal(supervisor.pid(), with);
+        supervisor.0.wait().unwrap();
+    }
+
+    /// Kills the supervisor, the keeper and every helper.
+    pub fn kill_agent(&mut self) {
+        self.supervisor = None;
+        self.keeper_cgroups().iter().for_each(|cgroup| kill_cgroup(cgroup));
+    }
+
+    fn cgroups(&self, of_keeper: bool) -> Vec<String> {
+        let subtrees =
+            ["", "/kubepods", "/kubepods.slice"].map(|parent| format!("/sys/fs/cgroup{parent}/mountwarden"));
+        let children = subtrees
+            .iter()
+            .flat_map(|subtree| names(subtree).into_iter().map(move |name| format!("{subtree}/{name}")));
+        children
+            .filter(|path| exists(&format!("{path}/cgroup.procs")) && path.contains("/keeper-") == of_keeper)
+            .collect()
+    }
+
+    pub fn keeper_cgroups(&self) -> Vec<String> {
+        self.cgroups(true)
+    }
+
+    pub fn run_cgroups(&self) -> Vec<String> {
+        self.cgroups(false)
+    }
+
+    /// The keeper and its helpers.
+    pub fn keeper_family(&self) -> Vec<u32> {
+        self.keeper_cgroups().iter().flat_map(|cgroup| members(cgroup)).collect()
+    }
+
+    /// Only a keeper leads its own session.
+    pub fn keeper_pid(&self) -> u32 {
+        let leads = |pid: &u32| {
+            fs::read_to_string(format!("/proc/{pid}/status"))
+                .is_ok_and(|text| text.contains(&format!("NSsid:\t{pid}\n")))
+        };
+        wait_for("the keeper", || self.keeper_family().into_iter().find(leads))
+    }
+
+    /// A command line whose words hold no spaces.
+    pub fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(AGENT);
+        command.args(words.split_whitespace());
+        command
+    }
+
+    pub fn cli(&self, words: &str) -> Ran {
+        Ran::of(&mut self.command(words))
+    }
+
+    pub fn begin(&self, words: &str) -> Process {
+        Process::capture(&mut self.command(words))
+    }
+
+    /// Runs `words -- sh -c script`.
+    pub fn script(&self, words: &str, script: &str) -> Ran {
+        Ran::of(self.command(words).args(["--", "sh", "-c", script]))
+    }
+
+    pub fn client(&self) -> Client {
+        let _entered = self.runtime.enter();
+        mountwarden_api::connect(mountwarden_api::DEFAULT_SOCKET)
+    }
+
+    pub fn call<T>(
+        &self,
+        call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>,
+    ) -> Result<T, tonic::Status> {
+        self.runtime
+            .block_on(async { tokio::time::timeout(PATIENCE, call).await })
+            .expect("the call hangs")
+            .map(tonic::Response::into_inner)
+    }
+
+    pub fn start(&self, request: v1::StartRequest) -> Result<v1::Unit, tonic::Status> {
+        self.call(self.client().start(request)).map(|reply| reply.unit.unwrap())
+    }
+
+    pub fn find(&self, name: &str) -> Option<v1::Unit> {
+        match self.call(self.client().get(v1::GetRequest { name: name.into() })) {
+            Err(status) if status.code() == Code::NotFound => None,
+            reply => reply.unwrap().unit,
+        }
+    }
+
+    #[track_caller]
+    pub fn unit(&self, name: &str) -> v1::Unit {
+        self.find(name).unwrap_or_else(|| panic!("there is no unit {name}"))
+    }
+
+    #[track_caller]
+    pub fn wait(&self, name: &str, what: &str, condition: impl Fn(&v1::Unit) -> bool) -> v1::Unit {
+        wait_for(&format!("{name} {what}"), || self.find(name).filter(&condition))
+    }
+
+    #[track_caller]
+    pub fn wait_state(&self, name: &str, state: v1::State) -> v1::Unit {
+        self.wait(name, state.as_str_name(), |unit| unit.state() == state)
+    }
+
+    #[track_caller]
+    pub fn wait_ready(&self, name: &str, run: u32) -> v1::Unit {
+        self.wait(name, &format!("ready in run {run}"), |unit| {
+            unit.state() == v1::State::Ready && unit.run >= run
+        })
+    }
+
+    /// The unit's only process.
+    #[track_caller]
+    pub fn pid(&self, name: &str) -> u32 {
+        let cgroup = format!("/sys/fs/cgroup{}", self.unit(name).cgroup);
+        wait_for("one process", || Some(members(&cgroup)).filter(|pids| pids.len() == 1))[0]
+    }
+
+    /// Returns `clean` or `forced`, and the message.
+    #[track_caller]
+    pub fn stop(&self, words: &str) -> (String, String) {
+        let result = self.cli(&format!("stop {words} -o json")).json();
+        (
+            result["outcome"].as_str().unwrap().to_owned(),
+            result["message"].as_str().unwrap_or_default().to_owned(),
+        )
+    }
+
+    #[track_caller]
+    pub fn stop_cleanly(&self, name: &str) {
+        assert_eq!(self.stop(name), ("clean".to_owned(), String::new()));
+    }
+
+    /// No mount, cgroup, pin or guard of any unit.
+    #[track_caller]
+    pub fn assert_nothing_runs(&self) {
+        let is_units = |mount: &Mount| mount.point.starts_with(Self::ROOT) || mount.point.contains("/pins/");
+        assert_eq!(mounts().into_iter().filter(is_units).collect::<Vec<_>>(), []);
+        assert_eq!(self.run_cgroups(), [""; 0]);
+        for folder in [
+            &format!("{}/runs", Self::STATE),
+            &format!("{}/tmpfs/pins", Self::STATE),
+            "/var/lib/mountwarden/guards",
+        ] {
+            assert_eq!(names(folder), [""; 0], "in {folder}");
+        }
+    }
+
+    /// No record, log or helper either.
+    #[track_caller]
+    pub fn assert_empty(&self) {
+        self.assert_nothing_runs();
+        for folder in ["units", "tmpfs/logs"] {
+            assert_eq!(names(&format!("{}/{folder}", Self::STATE)), [""; 0], "in {folder}");
+        }
+        wait_until("the helpers to end", || self.keeper_family().len() == 1);
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = fs::read_to_string(Self::LOG).unwrap_or_default();
+            println!("the end of the agent's log:");
+            log.lines().skip(log.lines().count().saturating_sub(30)).for_each(|line| println!("{line}"));
+        }
+        self.supervisor = None;
+        for cgroup in
+            ["mountwarden", "kubepods", "kubepods.slice"].map(|name| format!("/sys/fs/cgroup/{name}"))
+        {
+            kill_cgroup(&cgroup);
+            remove_cgroup(&cgroup);
+        }
+        let folders = [Self::ROOT, Self::SCRATCH, "/run/mountwarden", "/var/lib/mountwarden"];
+        while let Some(mount) =
+            mounts().iter().rfind(|mount| folders.iter().any(|folder| mount.point.starts_with(folder)))
+        {
+            rustix::mount::unmount(&mount.point, rustix::mount::UnmountFlags::DETACH).unwrap();
+        }
+        if fs::remove_dir_all(Self::ROOT).is_err() {
+            sh(&format!("chattr -Rf -i {} || true", Self::ROOT));
+        }
+        folders.iter().for_each(|folder| _ = fs::remove_dir_all(folder));
+    }
+}
