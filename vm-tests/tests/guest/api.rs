@@ -50,7 +50,7 @@ fn garbage_on_the_socket_closes_only_that_connection() {
     for start in [&b""[..], b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"] {
         let mut socket = std::os::unix::net::UnixStream::connect(mountwarden_api::DEFAULT_SOCKET).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        let _ = socket.write_all(&[start, &noise(4096)].concat());
+        let _ = socket.write_all(&[start, &[0xff; 4096]].concat());
         assert!(
             !socket
                 .read_to_end(&mut Vec::new())

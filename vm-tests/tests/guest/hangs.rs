@@ -1,7 +1,6 @@
 //! A daemon that hangs harms no other mount, and never the agent.
 
 use crate::rig::*;
-use std::io::Write;
 
 fn is_unresponsive(unit: &v1::Unit) -> bool {
     unit.health() == v1::Health::Unresponsive
@@ -95,19 +94,15 @@ fn stopping_a_frozen_mount_frees_its_callers_and_aborts_no_other_connection() {
             .unwrap();
         fs::write("/sys/fs/cgroup/cgroup.procs", holder.to_string()).unwrap();
 
-        let mut file = fs::File::create(container.path("/data/swallowed")).unwrap();
-        let (sender, thread_id) = std::sync::mpsc::channel();
-        let writer = std::thread::spawn(move || {
-            sender.send(rustix::thread::gettid().as_raw_pid()).unwrap();
-            file.write_all(b"lost")
-        });
-        let waits_in = format!("/proc/self/task/{}/wchan", thread_id.recv().unwrap());
-        wait_until("the write to hang", || read(&waits_in) == "request_wait_answer");
+        let output = format!("of={}", container.path("/data/swallowed"));
+        let writer = Process::capture(Command::new("dd").args(["if=/dev/zero", "count=1", &output]));
+        let call = || read(format!("/proc/{}/syscall", writer.pid()));
+        wait_until("the write to hang", || call().starts_with("1 0x1 "));
 
         let began = Instant::now();
         assert_eq!(node.stop("a").0, "forced");
-        wait_until("the writer to be freed", || writer.is_finished());
-        assert!(writer.join().unwrap().is_err() && began.elapsed() < Duration::from_secs(2 + 5));
+        assert_contains(writer.finish().stderr, "error writing");
+        assert!(began.elapsed() < Duration::from_secs(2 + 5));
         assert!(!exists(&cgroup));
         other.assert_works();
         signal(holder, Signal::KILL);

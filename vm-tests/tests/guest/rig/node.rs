@@ -3,7 +3,9 @@
 use super::*;
 use mountwarden_api::Client;
 use std::fs::File;
+use std::io::Write;
 use std::os::unix::net::UnixStream;
+use std::sync::mpsc;
 
 pub const AGENT: &str = "/payload/mountwarden";
 
@@ -11,6 +13,7 @@ pub struct Node {
     pub flags: Vec<String>,
     pub supervisor: Option<Process>,
     pub runtime: tokio::runtime::Runtime,
+    _watchdog: mpsc::Sender<()>,
 }
 
 /// A command that has ended.
@@ -73,7 +76,12 @@ impl Node {
         [Self::ROOT, Self::SCRATCH].iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        Self { flags: flags.split_whitespace().map(str::to_owned).collect(), supervisor: None, runtime }
+        Self {
+            flags: flags.split_whitespace().map(str::to_owned).collect(),
+            supervisor: None,
+            runtime,
+            _watchdog: watchdog(),
+        }
     }
 
     pub fn serve(&mut self) {
@@ -256,12 +264,28 @@ impl Node {
     }
 }
 
+/// A test that hangs on a mount cannot be failed from inside, so it ends the whole run.
+fn watchdog() -> mpsc::Sender<()> {
+    let (test, (alive, ended)) = (std::thread::current(), mpsc::channel());
+    std::thread::spawn(move || {
+        if ended.recv_timeout(PATIENCE * 5) == Err(mpsc::RecvTimeoutError::Timeout) {
+            let _ = writeln!(std::io::stderr(), "{:?} hangs\n{}", test.name(), end_of_log());
+            std::process::abort();
+        }
+    });
+    alive
+}
+
+fn end_of_log() -> String {
+    let log = fs::read_to_string(Node::LOG).unwrap_or_default();
+    let lines: Vec<&str> = log.lines().collect();
+    format!("the end of the agent's log:\n{}", lines[lines.len().saturating_sub(20)..].join("\n"))
+}
+
 impl Drop for Node {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let log = fs::read_to_string(Self::LOG).unwrap_or_default();
-            println!("the end of the agent's log:");
-            log.lines().skip(log.lines().count().saturating_sub(30)).for_each(|line| println!("{line}"));
+            println!("{}", end_of_log());
         }
         self.supervisor = None;
         for cgroup in
