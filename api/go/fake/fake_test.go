@@ -1,0 +1,41 @@
+// The fake against the suite that the real agent passes, and its injected errors.
+
+package fake_test
+
+import (
+	"testing"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"mountwarden.invalid/api/fake"
+	"mountwarden.invalid/api/internal/conformance"
+	pb "mountwarden.invalid/api/mountwardenv1"
+)
+
+func TestConformance(t *testing.T) {
+	conformance.Run(t, func(t *testing.T) conformance.Subject {
+		agent := fake.New(t, fake.Options{MemoryBudget: conformance.Budget})
+		return conformance.Subject{
+			Client:  agent.Client,
+			Folder:  "/var/lib/kubelet/pods",
+			Daemon:  []string{"daemon", "$(MOUNTWARDEN_TARGET)"},
+			Crash:   agent.Crash,
+			Recover: agent.Recover,
+		}
+	})
+}
+
+func TestInjectedErrorsComeInOrderAndOnlyFromTheirCall(t *testing.T) {
+	agent := fake.New(t, fake.Options{})
+	agent.FailNext("List", status.Error(codes.Aborted, "first"))
+	agent.FailNext("List", status.Error(codes.Internal, "second"))
+	if _, err := agent.Client.Info(t.Context(), &pb.InfoRequest{}); err != nil {
+		t.Fatal(err)
+	}
+	for _, want := range []codes.Code{codes.Aborted, codes.Internal, codes.OK} {
+		if _, err := agent.Client.List(t.Context(), &pb.ListRequest{}); status.Code(err) != want {
+			t.Errorf("got %v, want %v", err, want)
+		}
+	}
+}

@@ -1,0 +1,166 @@
+// The cases about single units.
+
+package conformance
+
+import (
+	"strings"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	pb "mountwarden.invalid/api/mountwardenv1"
+)
+
+type change = func(*pb.StartRequest)
+
+func memory(bytes uint64) change {
+	return func(q *pb.StartRequest) { q.Spec.Resources = &pb.Resources{MemoryLimitBytes: &bytes} }
+}
+
+func on(target string) change {
+	return func(q *pb.StartRequest) {
+		q.Spec.Target = &pb.Target{Location: &pb.Target_Path{Path: target}, Create: true}
+	}
+}
+
+func labelled(labels map[string]string) change {
+	return func(q *pb.StartRequest) { q.Spec.Labels = labels }
+}
+
+func startAndStop(r rig) {
+	target := r.at("own").Target
+	env := func(q *pb.StartRequest) { q.Spec.GetProgram().Env = map[string]string{"KEY": "hidden"} }
+	r.ok(r.start("a", on(target), env))
+	r.ok(r.start("a", on(target), env))
+	unit := r.get("a")
+	r.shows("STATE_READY HEALTH_OK 1 root "+target, unit.State, unit.Health, unit.Run, unit.Owner, unit.Target)
+	r.shows("map[KEY:]", unit.Spec.GetProgram().Env)
+	stats, err := r.Client.Stats(r.Context(), &pb.StatsRequest{Name: "a"})
+	r.ok(err)
+	r.shows("false", stats.CacheBytes != nil)
+
+	r.is(codes.AlreadyExists, "another spec", r.start("a", on(target)))
+	r.is(codes.InvalidArgument, "a target in use", r.start("b", on(target)))
+	r.shows("STOP_OUTCOME_CLEAN STOP_OUTCOME_CLEAN []", r.stop("a"), r.stop("a"), r.list(nil))
+}
+
+func badStarts(r rig) {
+	for field, change := range map[string]change{
+		"name":                              func(q *pb.StartRequest) { q.Name = "a b" },
+		"spec":                              func(q *pb.StartRequest) { q.Spec = nil },
+		"spec.source":                       func(q *pb.StartRequest) { q.Spec.Source = nil },
+		"spec.program.argv":                 func(q *pb.StartRequest) { q.Spec.GetProgram().Argv = nil },
+		"spec.target.path":                  on("relative"),
+		"spec.resources.memory_limit_bytes": memory(1),
+		"spec.labels":                       labelled(map[string]string{"key": strings.Repeat("x", 513)}),
+		"secrets":                           func(q *pb.StartRequest) { q.Secrets = map[string][]byte{".hidden": nil} },
+	} {
+		err := r.start("a", change)
+		r.is(codes.InvalidArgument, field, err)
+		if !strings.HasPrefix(status.Convert(err).Message(), field) {
+			r.Errorf("%v does not begin with %s", err, field)
+		}
+	}
+	r.is(codes.PermissionDenied, "outside the roots", r.start("a", on("/var/outside")))
+	r.is(codes.ResourceExhausted, "over the budget", r.start("a", memory(2*Budget)))
+	r.is(codes.OutOfRange, "a huge request", r.start(strings.Repeat("x", 1<<20)))
+	r.is(codes.FailedPrecondition, "no runtime", r.start("a", func(q *pb.StartRequest) { q.Spec.GetProgram().Runtime = "none" }))
+	r.shows("[]", r.list(nil))
+}
+
+func unknownUnits(r rig) {
+	for name, code := range map[string]codes.Code{"none": codes.NotFound, "a b": codes.InvalidArgument} {
+		r.is(code, "Get", errorOf(r.Client.Get(r.Context(), &pb.GetRequest{Name: name})))
+		r.is(code, "Bind", r.bind(name, r.at("1")))
+		r.is(code, "Stats", r.stats(name))
+		r.is(code, "SetSecrets", r.setSecrets(name, nil))
+		r.is(code, "SetLimits", r.setMemory(name, 64<<20))
+	}
+	r.is(codes.InvalidArgument, "Stop", errorOf(r.Client.Stop(r.Context(), &pb.StopRequest{Name: "a b"})))
+}
+
+func plainProcess(r rig) {
+	r.ok(r.start("a", func(q *pb.StartRequest) {
+		q.Spec.Target, q.Spec.GetProgram().Argv = nil, []string{"sleep", "infinity"}
+	}))
+	r.is(codes.InvalidArgument, "Bind", r.bind("a", r.at("1")))
+	r.is(codes.InvalidArgument, "Stats", r.stats("a"))
+	list, err := r.Client.List(r.Context(), &pb.ListRequest{})
+	r.ok(err)
+	r.shows("[sleep] [sleep infinity]", list.Units[0].Spec.GetProgram().Argv, r.get("a").Spec.GetProgram().Argv)
+}
+
+func labels(r rig) {
+	r.ok(r.start("b", labelled(map[string]string{"driver": "s3", "volume": "2"})))
+	r.ok(r.start("a", labelled(map[string]string{"driver": "s3", "volume": "1"})))
+	r.shows("[a b]", r.list(map[string]string{"driver": "s3"}))
+	r.shows("[b]", r.list(map[string]string{"driver": "s3", "volume": "2"}))
+	r.shows("[]", r.list(map[string]string{"absent": ""}))
+	r.is(codes.AlreadyExists, "other labels", r.start("a", labelled(map[string]string{"driver": "s3"})))
+}
+
+func secrets(r rig) {
+	with := func(secrets map[string][]byte) change {
+		return func(q *pb.StartRequest) {
+			q.Secrets, q.Spec.GetProgram().SecretEnv = secrets, map[string]string{"TOKEN": "token"}
+		}
+	}
+	r.is(codes.InvalidArgument, "a start without a needed key", r.start("a", with(nil)))
+	r.ok(r.start("a", with(map[string][]byte{"token": []byte("first-value")})))
+	r.ok(r.start("a", with(map[string][]byte{"token": []byte("second-value")})))
+	r.ok(r.setSecrets("a", map[string][]byte{"token": []byte("third-value")}))
+	r.is(codes.InvalidArgument, "without a needed key", r.setSecrets("a", map[string][]byte{"other": nil}))
+	r.is(codes.InvalidArgument, "a bad key", r.setSecrets("a", map[string][]byte{"token": nil, "a/b": nil}))
+	r.is(codes.InvalidArgument, "too large", r.setSecrets("a", map[string][]byte{"token": make([]byte, 64<<10+1)}))
+	unit := r.get("a")
+	r.shows("1 false", unit.Run, strings.Contains(unit.String(), "-value"))
+}
+
+func limits(r rig) {
+	r.ok(r.start("a", memory(Budget/2)))
+	r.is(codes.ResourceExhausted, "a second unit", r.start("b", memory(Budget/4*3)))
+	r.is(codes.ResourceExhausted, "a raise", r.setMemory("a", 2*Budget))
+	r.is(codes.InvalidArgument, "too little", r.setMemory("a", 1))
+	r.ok(r.setMemory("a", Budget/4))
+	r.ok(r.start("a", memory(Budget/2)))
+	unit := r.get("a")
+	r.shows("256 256 512 1", unit.Resources.GetMemoryRequestBytes()>>20, unit.Resources.GetMemoryLimitBytes()>>20,
+		unit.Spec.Resources.GetMemoryLimitBytes()>>20, unit.Run)
+
+	r.ok(r.start("b"))
+	info, err := r.Client.Info(r.Context(), &pb.InfoRequest{})
+	r.ok(err)
+	r.shows("2 264 1024 2048 root", info.Units, info.MemoryRequestedBytes>>20, info.MemoryBudgetBytes>>20,
+		info.Defaults.GetMemoryLimitBytes()>>20, info.Owner)
+}
+
+func restart(r rig) {
+	r.ok(r.start("a"))
+	r.ok(r.bind("a", r.at("1")))
+	r.Crash("a")
+	unit := r.get("a")
+	r.shows("STATE_RESTARTING REASON_SIGNALLED", unit.State, unit.LastEnding.GetReason())
+	r.is(codes.Unavailable, "Bind", r.bind("a", r.at("2")))
+	r.is(codes.Unavailable, "Stats", r.stats("a"))
+	r.Recover("a")
+	unit = r.get("a")
+	r.shows("STATE_READY 2 1", unit.State, unit.Run, len(unit.Binds))
+	r.ok(r.stats("a"))
+}
+
+func failure(r rig) {
+	once := func(q *pb.StartRequest) { q.Spec.Restart = &pb.RestartPolicy{Mode: pb.RestartMode_RESTART_MODE_NO} }
+	r.ok(r.start("a", once))
+	r.ok(r.bind("a", r.at("1")))
+	r.Crash("a")
+	r.shows("STATE_FAILED", r.get("a").State)
+	r.is(codes.FailedPrecondition, "Bind", r.bind("a", r.at("2")))
+	r.is(codes.FailedPrecondition, "SetLimits", r.setMemory("a", 64<<20))
+	r.is(codes.Unavailable, "Stats", r.stats("a"))
+	r.Recover("a")
+	r.ok(r.start("a", once))
+	unit := r.get("a")
+	r.shows("STATE_READY 1", unit.State, len(unit.Binds))
+	r.Crash("a")
+	r.shows("STOP_OUTCOME_FORCED", r.stop("a"))
+}
