@@ -1,5 +1,6 @@
 //! Where the agent keeps things. The supervisor, the keeper and helpers all find them here.
 
+use crate::unit::{Digest, Key, Owner};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -55,6 +56,15 @@ impl RunDir {
         self.api().join("v1.sock")
     }
 
+    /// An owner's own `api`.
+    pub fn owner_socket(&self, owner: &Owner) -> PathBuf {
+        self.owners().join(owner.to_string()).join("v1.sock")
+    }
+
+    pub fn owners(&self) -> PathBuf {
+        self.0.join("owners")
+    }
+
     /// The first folder of every daemon's PATH.
     pub fn bin(&self) -> PathBuf {
         self.0.join("bin")
@@ -79,6 +89,30 @@ impl RunDir {
     /// Exists from a drain until it is undone.
     pub fn draining(&self) -> PathBuf {
         self.state().join("draining")
+    }
+
+    /// Why stops were forced, until their callers have been told.
+    pub fn forced_stops(&self) -> PathBuf {
+        self.state().join("forced")
+    }
+
+    /// A ramfs, which is never swapped out.
+    pub fn all_secrets(&self) -> PathBuf {
+        self.state().join("secrets")
+    }
+
+    pub fn secrets(&self, unit: UnitId) -> PathBuf {
+        self.all_secrets().join(unit.to_string())
+    }
+
+    /// A shared tmpfs for the targets that the agent chooses.
+    pub fn stages(&self) -> PathBuf {
+        self.state().join("stages")
+    }
+
+    /// Alone in its folder, so that a daemon which is given the folder sees no other volume.
+    pub fn chosen_target(&self, unit: UnitId) -> PathBuf {
+        self.stages().join(unit.to_string()).join("target")
     }
 
     pub fn records(&self) -> PathBuf {
@@ -125,6 +159,32 @@ impl DataDir {
         Self(path)
     }
 
+    pub fn runtimes(&self) -> PathBuf {
+        self.0.join("runtimes")
+    }
+
+    pub fn runtime(&self, digest: &Digest) -> PathBuf {
+        self.runtimes().join(digest.hex())
+    }
+
+    pub fn runtime_names(&self) -> PathBuf {
+        self.0.join("runtime-names")
+    }
+
+    /// Says which version a runtime's name stands for.
+    pub fn runtime_name(&self, key: &Key) -> PathBuf {
+        self.runtime_names().join(key.file_name())
+    }
+
+    pub fn caches(&self) -> PathBuf {
+        self.0.join("caches")
+    }
+
+    /// Goes by the unit's name, so that the same unit gets it back.
+    pub fn cache(&self, key: &Key) -> CacheDir {
+        CacheDir(self.caches().join(key.file_name()))
+    }
+
     pub fn guards(&self) -> PathBuf {
         self.0.join("guards")
     }
@@ -133,4 +193,28 @@ impl DataDir {
     pub fn guard(&self, unit: UnitId) -> PathBuf {
         self.guards().join(unit.to_string())
     }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CacheDir(pub PathBuf);
+
+impl CacheDir {
+    /// What the daemon is given.
+    pub fn files(&self) -> PathBuf {
+        self.0.join("files")
+    }
+
+    /// The key of the unit that it belongs to.
+    pub fn label(&self) -> PathBuf {
+        self.0.join("unit.json")
+    }
+}
+
+/// Where a program that runs from a runtime finds what the agent gives it. Callers rely on `TARGET`.
+pub mod inside {
+    pub const BIN: &str = "/run/mountwarden/bin";
+    pub const CACHE: &str = "/run/mountwarden/cache";
+    pub const SECRETS: &str = "/run/mountwarden/secrets";
+    pub const STAGE: &str = "/run/mountwarden/mnt";
+    pub const TARGET: &str = "/run/mountwarden/mnt/target";
 }

@@ -65,13 +65,13 @@ impl v1::Spec {
     #[must_use]
     pub fn on(self, target: impl Into<String>) -> Self {
         let location = Some(v1::target::Location::Path(target.into()));
-        Self { target: Some(v1::Target { location }), ..self }
+        Self { target: Some(v1::Target { location, create: false }), ..self }
     }
 }
 
 impl v1::StartRequest {
     /// A request to start `spec` under `name`.
     pub fn new(name: impl Into<String>, spec: v1::Spec) -> Self {
-        Self { name: name.into(), spec: Some(spec) }
+        Self { name: name.into(), spec: Some(spec), ..Default::default() }
     }
 }

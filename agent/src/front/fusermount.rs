@@ -4,6 +4,7 @@
 //! `_FUSE_COMMFD` names. It needs no agent and no other variable, because go-fuse passes none.
 
 use crate::linux::{descriptors, fuse, sys};
+use crate::unit::mount_options;
 use anyhow::{Context, Result, bail};
 use clap::Parser;
 use rustix::io::Errno;
@@ -113,9 +114,9 @@ fn unmount_fuse(mountpoint: &Path, lazy: bool) -> Result<()> {
 
 fn parse_options(text: &str) -> Result<Options> {
     let (mut source, mut subtype) = (None, None);
-    let mut flags = MountFlags::NOSUID | MountFlags::NODEV;
+    let mut flags = mount_options::SAFE_FLAGS;
     let mut data = Vec::new();
-    for option in split_options(text) {
+    for option in mount_options::split(text, true) {
         let (name, value) = option.split_once('=').unwrap_or((&option, ""));
         match name {
             "fsname" => source = Some(value.to_owned()),
@@ -123,7 +124,7 @@ fn parse_options(text: &str) -> Result<Options> {
             "blkdev" => bail!("the option blkdev is not supported; have the daemon call mount(2) itself"),
             "" | "auto_unmount" | "nonempty" | "large_read" | "fd" | "rootmode" | "user_id" | "group_id" => {}
             _ if name.starts_with("x-") => {}
-            _ => match flag(name) {
+            _ => match mount_options::flag(name) {
                 Some((flag, on)) => flags.set(flag, on),
                 None => data.push(option),
             },
@@ -132,42 +133,6 @@ fn parse_options(text: &str) -> Result<Options> {
     let subtype = subtype.filter(|subtype| !subtype.is_empty());
     let kind = subtype.as_ref().map_or("fuse".to_owned(), |subtype| format!("fuse.{subtype}"));
     Ok(Options { source: source.or(subtype).unwrap_or_else(|| fuse::DEVICE.to_owned()), kind, flags, data })
-}
-
-fn flag(name: &str) -> Option<(MountFlags, bool)> {
-    let flags = [
-        (MountFlags::RDONLY, "ro", "rw"),
-        (MountFlags::NOSUID, "nosuid", "suid"),
-        (MountFlags::NODEV, "nodev", "dev"),
-        (MountFlags::NOEXEC, "noexec", "exec"),
-        (MountFlags::SYNCHRONOUS, "sync", "async"),
-        (MountFlags::DIRSYNC, "dirsync", "nodirsync"),
-        (MountFlags::NOATIME, "noatime", "atime"),
-        (MountFlags::NODIRATIME, "nodiratime", "diratime"),
-        (MountFlags::RELATIME, "relatime", "norelatime"),
-        (MountFlags::STRICTATIME, "strictatime", "nostrictatime"),
-        (MountFlags::LAZYTIME, "lazytime", "nolazytime"),
-        (MountFlags::NOSYMFOLLOW, "nosymfollow", "symfollow"),
-    ];
-    flags.into_iter().find(|(_, on, off)| name == *on || name == *off).map(|(flag, on, _)| (flag, name == on))
-}
-
-/// A backslash escapes a comma in a name, and double quotes hold those of an SELinux context.
-fn split_options(text: &str) -> Vec<String> {
-    let (mut options, mut current, mut quoted) = (Vec::new(), String::new(), false);
-    let mut characters = text.chars();
-    while let Some(character) = characters.next() {
-        match character {
-            '\\' => current.extend(characters.next()),
-            ',' if !quoted => options.push(std::mem::take(&mut current)),
-            _ => {
-                quoted ^= character == '"' && (quoted || current.ends_with("context="));
-                current.push(character);
-            }
-        }
-    }
-    options.push(current);
-    options
 }
 
 #[cfg(test)]

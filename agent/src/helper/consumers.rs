@@ -1,7 +1,7 @@
 //! Finds the mount namespaces that hold a mount, and the volumes that are nested inside it there.
 
 use crate::linux::mount::Place;
-use crate::linux::mount_table::{self, Entry, Settings};
+use crate::linux::mount_table::{self, Entry, Propagation, Settings};
 use crate::linux::namespace::{Host, Namespace};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -11,8 +11,9 @@ use std::path::{Path, PathBuf};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Nested {
     pub namespace: u64,
-    /// The mount ID of that copy, and the path from it.
-    pub under: u64,
+    /// The mount ID and device of that copy, and the path from it. The kernel reuses the other two
+    /// numbers at once, but the device is pinned.
+    pub under: (u64, u64),
     pub path: PathBuf,
     pub id: u64,
     pub device: u64,
@@ -43,21 +44,25 @@ pub fn holders(device: u64) -> Result<Vec<String>> {
     Ok(holders)
 }
 
-/// Everything that is nested in a mount of `device`, in any namespace.
-pub fn survey_nested(device: u64) -> Result<Vec<Nested>> {
+/// What the kernel will soon forget about the mounts of `device`: all that is nested in them, and
+/// which are slaves, since a slave turns private when its master goes. A slave is given as nested in itself.
+pub fn survey(device: u64) -> Result<Vec<Nested>> {
     let (host, host_table) = (Host::here()?, mount_table::read()?);
     let mut found = Vec::new();
     host.for_each_namespace(|namespace| {
         let table = host.table_of(namespace).unwrap_or_default();
         for entry in table.iter().filter(|entry| entry.device == device) {
-            found.extend(nested_in(entry, namespace, &table, &host_table));
+            let family = family_of(entry, namespace, &table, &host_table);
+            found.extend(
+                family.into_iter().skip(usize::from(entry.settings.propagation != Propagation::Slave)),
+            );
         }
     });
     Ok(found)
 }
 
-/// Parents come before their children.
-pub fn nested_in(outer: &Entry, namespace: &Namespace, table: &[Entry], host_table: &[Entry]) -> Vec<Nested> {
+/// `outer` and the mounts below it, parents first.
+pub fn family_of(outer: &Entry, namespace: &Namespace, table: &[Entry], host_table: &[Entry]) -> Vec<Nested> {
     let mut family = vec![outer];
     let mut next = 0;
     while let Some(&parent) = family.get(next) {
@@ -66,7 +71,7 @@ pub fn nested_in(outer: &Entry, namespace: &Namespace, table: &[Entry], host_tab
     }
     let describe = |entry: &Entry| Nested {
         namespace: namespace.inode,
-        under: outer.id,
+        under: (outer.id, outer.device),
         path: entry.point.strip_prefix(&outer.point).unwrap_or(&entry.point).to_owned(),
         id: entry.id,
         device: entry.device,
@@ -79,7 +84,7 @@ pub fn nested_in(outer: &Entry, namespace: &Namespace, table: &[Entry], host_tab
             .max_by_key(|origin| origin.root.as_os_str().len())
             .map(|origin| Origin { point: origin.point.clone(), id: origin.id, root: origin.root.clone() }),
     };
-    family[1..].iter().copied().map(describe).collect()
+    family.iter().copied().map(describe).collect()
 }
 
 impl Nested {

@@ -4,14 +4,22 @@
 //! The flag also blocks kubelet's `rmdir`, and outlasts a power cut. So a journal entry on disk names
 //! the directory from before the flag is set until after it is cleared.
 
-use crate::linux::files;
 use crate::linux::mount::Place;
+use crate::linux::{files, mount_table};
 use anyhow::{Context, Result};
 use rustix::fs::{IFlags, Mode, OFlags, ioctl_getflags, ioctl_setflags, openat};
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use std::fs::File;
-use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    /// `None` if the flag was set already: it is not the agent's, and must stay.
+    directory: Option<PathBuf>,
+    /// Where its file system is mounted. At boot the agent may be up before that is.
+    mount_point: PathBuf,
+}
 
 pub fn is_raised(journal: &Path) -> bool {
     journal.exists()
@@ -21,21 +29,37 @@ pub fn raise(target: &Path, journal: &Path) -> Result<()> {
     let raise = || {
         let directory = bare_directory(target)?.context("it is gone")?;
         let flags = ioctl_getflags(&directory)?;
-        // A flag that is not ours must stay, so its entry names no directory.
-        let theirs = flags.contains(IFlags::IMMUTABLE) && !is_raised(journal);
         if !is_raised(journal) {
-            write_journal(journal, if theirs { Path::new("") } else { target })?;
+            let table = mount_table::read()?;
+            let mount = target
+                .parent()
+                .and_then(|parent| mount_table::holding(&table, parent))
+                .context("it is on no mount")?;
+            let directory = (!flags.contains(IFlags::IMMUTABLE)).then(|| target.to_owned());
+            files::replace_durably(
+                journal,
+                &serde_json::to_vec(&Entry { directory, mount_point: mount.point.clone() })?,
+            )?;
         }
         anyhow::Ok(ioctl_setflags(&directory, flags | IFlags::IMMUTABLE)?)
     };
     raise().with_context(|| {
-        format!("cannot make {target:?} immutable for the restart, which needs a file system like ext4, XFS or tmpfs")
+        format!("cannot make {target:?} immutable for the restart, which needs room in --data-dir and a file system like ext4 or XFS")
     })
 }
 
-pub fn lift(journal: &Path) -> Result<()> {
-    let Ok(target) = std::fs::read_to_string(journal) else { return Ok(()) };
-    if let Some(directory) = bare_directory(target.as_ref())?
+/// Returns false, and keeps the entry, while the directory's file system is not mounted.
+pub fn lift(journal: &Path) -> Result<bool> {
+    if !is_raised(journal) {
+        return Ok(true);
+    }
+    let Some(Entry { directory: Some(target), mount_point }) = files::read_json(journal) else {
+        return files::remove(journal).map(|()| true);
+    };
+    if super::probe::top(&mount_point)?.is_none() {
+        return Ok(false);
+    }
+    if let Some(directory) = bare_directory(&target)?
         && let Ok(flags) = ioctl_getflags(&directory)
         && flags.contains(IFlags::IMMUTABLE)
     {
@@ -44,7 +68,7 @@ pub fn lift(journal: &Path) -> Result<()> {
             .and_then(|()| directory.sync_all())
             .with_context(|| format!("cannot clear the immutable flag of {target:?}"))?;
     }
-    files::remove(journal)
+    files::remove(journal).map(|()| true)
 }
 
 /// Opens the directory under whatever is mounted on it, through a clone of its parent alone.
@@ -58,20 +82,4 @@ fn bare_directory(target: &Path) -> Result<Option<File>> {
         Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
         opened => Ok(Some(opened.with_context(|| format!("cannot open {target:?}"))?.into())),
     }
-}
-
-fn write_journal(journal: &Path, target: &Path) -> Result<()> {
-    let folder = journal.parent().context("the journal has no folder")?;
-    files::make_folder(folder, 0o700)?;
-    // The entry appears whole or not at all. An abandoned draft is an entry that is swept like any other.
-    let draft = journal.with_extension("draft");
-    let write = || {
-        let mut file = File::create(&draft)?;
-        file.write_all(target.as_os_str().as_encoded_bytes())?;
-        file.sync_all()?;
-        std::fs::rename(&draft, journal)?;
-        // The folders may be new as well.
-        folder.ancestors().take(3).try_for_each(|folder| File::open(folder)?.sync_all())
-    };
-    write().with_context(|| format!("cannot write {journal:?}"))
 }

@@ -1,39 +1,60 @@
-//! Helpers: forks of the keeper that each do one thing that a FUSE daemon could block for ever.
+//! Helpers: forks of the keeper that each do one thing that could block for long, or for ever.
 //! The supervisor can abandon a helper, which it could not do with a thread of its own.
 
+mod binds;
 mod consumers;
 mod guard;
+mod kernel_mount;
 mod pins;
 mod probe;
 mod repair;
+mod resolve;
+mod runtime;
 mod target;
+mod trees;
 
-pub use probe::{Answer, Presence};
-pub use target::{Covering, Resolved, Site, Uncovering};
+pub use probe::{Answer, Presence, Statistics};
+pub use resolve::{Resolved, Role};
+pub use target::{Covering, Making, Site, Uncovering};
 
 use crate::keeper::protocol::{read_work, reply};
-use crate::unit::MountId;
-use anyhow::Result;
+use crate::layout::CacheDir;
+use crate::linux::cgroup::Cgroup;
+use crate::linux::limits;
+use crate::unit::{Bound, Digest, Key, Limits, MountId, Source};
+use anyhow::{Result, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::mount::MountFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
+use std::io::{BufRead, BufReader};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::time::Duration;
 
-/// Each names its result.
+/// Each names its result. `flags` are the bits of the `MountFlags` that the policy forces.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Job {
     /// `Resolved`: what a caller's path leads to.
-    Resolve { path: PathBuf, roots: Vec<PathBuf> },
-    /// `(MountId, Answer)`: the first FUSE mount to appear, once it answers or is dead.
-    AwaitMount { target: PathBuf },
+    Resolve { path: PathBuf, role: Role, roots: Vec<PathBuf> },
+    /// `()`: makes the directories that a run needs.
+    Prepare { site: Option<Site>, cache: Option<(CacheDir, Key)> },
+    /// `Option<(MountId, Answer)>`: the run's mount, once it answers or is dead.
+    AwaitMount { target: PathBuf, finished: bool, flags: u32 },
+    /// `MountId`. The source's path is resolved.
+    Mount { target: PathBuf, source: Source, flags: u32, timeout: Duration },
     /// `Answer`.
     Probe { target: PathBuf, mount: MountId },
     /// `Presence`.
     Locate { target: PathBuf, mount: MountId },
-    /// `Option<MountId>`: the FUSE mount that a run made and never reported.
-    Claim { target: PathBuf },
+    /// `Option<MountId>`: the mount that a run made and never reported.
+    Claim { target: PathBuf, only_fuse: bool },
     /// `Presence` before the unmount.
     Unmount { target: PathBuf, mount: MountId },
+    /// `Vec<Result<MountId, String>>`. Unless it is to `insist`, it leaves out those that someone unmounted.
+    Bind { site: Site, mount: MountId, binds: Vec<Bound>, insist: bool },
+    /// `()`.
+    Unbind { site: Site, mount: Option<MountId>, binds: Vec<Bound> },
     /// `Vec<String>`: the consumers that hold a device.
     Holders { device: u64 },
     /// `Covering`.
@@ -45,13 +66,22 @@ pub enum Job {
     /// `()`. `None` keeps every pin.
     Settle { site: Site, still_held: Option<Vec<u64>> },
     /// `()`.
-    Release { site: Site, mount: Option<MountId> },
-    /// `()`: clears the flag that a journal entry names.
+    Release { site: Site, mount: Option<MountId>, binds: Vec<Bound> },
+    /// `bool`: whether the flag that a journal entry names could be reached.
     Unguard { journal: PathBuf },
+    /// `()`. Lowering a memory limit waits for the kernel to write pages back.
+    SetLimits { cgroup: Cgroup, limits: Limits },
+    /// `Result<(), String>`: the inner error is the archive's fault. The archive is the job's input.
+    Unpack { folder: PathBuf, digest: Digest },
+    /// `u64`: the disk space that a tree takes.
+    Measure { folder: PathBuf },
+    /// `()`.
+    Delete { folder: PathBuf },
 }
 
 /// A unit has at most one helper in each lane. Those that change its mounts share one, so that a
-/// helper which was abandoned has ended before the next begins.
+/// helper which was abandoned has ended before the next begins. Those that ask a daemon or a server
+/// stay out of that lane, because they may hang until it has done its work.
 #[derive(Clone, Copy, Debug, Hash)]
 pub enum Lane {
     Resolve,
@@ -59,41 +89,63 @@ pub enum Lane {
     Probe,
     Change,
     Survey,
+    Bind,
+    Limits,
+    Files,
 }
 
 impl Job {
     pub fn lane(&self) -> Lane {
+        use Job::*;
         match self {
-            Self::Resolve { .. } => Lane::Resolve,
-            Self::AwaitMount { .. } => Lane::Await,
-            Self::Probe { .. } => Lane::Probe,
-            Self::Holders { .. } => Lane::Survey,
-            // It asks the new daemon, which may hang, and the way to end that hang must stay open.
-            Self::Repair { .. } => Lane::Survey,
-            Self::Locate { .. } | Self::Claim { .. } | Self::Unmount { .. } | Self::Cover { .. } => {
-                Lane::Change
-            }
-            Self::Uncover { .. } | Self::Settle { .. } | Self::Release { .. } | Self::Unguard { .. } => {
-                Lane::Change
-            }
+            Resolve { .. } => Lane::Resolve,
+            AwaitMount { .. } | Mount { .. } => Lane::Await,
+            Probe { .. } => Lane::Probe,
+            Holders { .. } | Repair { .. } => Lane::Survey,
+            Bind { .. } => Lane::Bind,
+            SetLimits { .. } => Lane::Limits,
+            Unpack { .. } | Measure { .. } | Delete { .. } => Lane::Files,
+            Prepare { .. } | Locate { .. } | Claim { .. } | Unmount { .. } | Unbind { .. } => Lane::Change,
+            Cover { .. } | Uncover { .. } | Settle { .. } | Release { .. } | Unguard { .. } => Lane::Change,
         }
     }
 
-    fn run(self, channel: &UnixStream) -> Result<Value> {
+    fn run(self, channel: &UnixStream, input: impl BufRead) -> Result<Value> {
+        let forced = MountFlags::from_bits_retain;
         Ok(match self {
-            Self::Resolve { path, roots } => to_value(target::resolve(&path, &roots)?),
-            Self::AwaitMount { target } => to_value(probe::await_mount(&target, channel)?),
+            Self::Resolve { path, role, roots } => to_value(resolve::resolve(&path, role, &roots)?),
+            Self::Prepare { site, cache } => {
+                site.iter().try_for_each(Site::make)?;
+                to_value(cache.iter().try_for_each(|(cache, key)| trees::make_cache(cache, key))?)
+            }
+            Self::AwaitMount { target, finished, flags } => {
+                to_value(probe::await_mount(&target, finished, forced(flags), channel)?)
+            }
+            Self::Mount { target, source, flags, timeout } => {
+                to_value(kernel_mount::mount(&target, &source, forced(flags), timeout, channel)?)
+            }
             Self::Probe { target, mount } => to_value(probe::probe(&target, mount)?),
             Self::Locate { target, mount } => to_value(probe::locate(&target, mount)?.0),
-            Self::Claim { target } => to_value(target::claim(&target)?),
+            Self::Claim { target, only_fuse } => to_value(target::claim(&target, only_fuse)?),
             Self::Unmount { target, mount } => to_value(target::unmount(&target, mount)?),
+            Self::Bind { site, mount, binds, insist } => {
+                to_value(binds::make(&site, mount, &binds, insist, channel)?)
+            }
+            Self::Unbind { site, mount, binds } => to_value(binds::remove(&site, mount, &binds)?),
             Self::Holders { device } => to_value(consumers::holders(device)?),
             Self::Cover { site, mount } => to_value(site.cover(mount)?),
             Self::Uncover { site, mount } => to_value(site.uncover(mount)?),
             Self::Repair { site, mount } => to_value(repair::repair(&site, mount)?),
             Self::Settle { site, still_held } => to_value(site.settle(still_held.as_deref())?),
-            Self::Release { site, mount } => to_value(site.release(mount)?),
+            Self::Release { site, mount, binds } => {
+                binds::remove(&site, mount, &binds)?;
+                to_value(site.release(mount)?)
+            }
             Self::Unguard { journal } => to_value(guard::lift(&journal)?),
+            Self::SetLimits { cgroup, limits } => to_value(set_limits(&cgroup, &limits)?),
+            Self::Unpack { folder, digest } => to_value(runtime::unpack(input, &folder, &digest)?),
+            Self::Measure { folder } => to_value(trees::measure(&folder)?),
+            Self::Delete { folder } => to_value(trees::delete(&folder)?),
         }?)
     }
 }
@@ -104,8 +156,26 @@ pub fn run(channel: &UnixStream) -> i32 {
         // The keeper's standard input is its listening socket, which must close when the keeper dies.
         rustix::stdio::dup2_stdin(channel)?;
         crate::linux::namespace::work_from_proc()?;
-        read_work::<Job>(channel)?.run(channel)
+        let mut input = BufReader::new(channel);
+        read_work::<Job>(&mut input)?.run(channel, input)
     };
     reply(channel, work());
     0
+}
+
+/// The supervisor does this itself for a cgroup that is still empty.
+pub fn set_limits(cgroup: &Cgroup, limits: &Limits) -> Result<()> {
+    limits::set_memory_limit(cgroup, limits.memory_limit)?;
+    limits::set_memory_request(cgroup, limits.memory_request)?;
+    limits::set_swap_limit(cgroup, limits.swap_limit)?;
+    limits::set_cpu_limit(cgroup, limits.cpu_limit)?;
+    limits::set_cpu_weight(cgroup, limits.cpu_weight())?;
+    limits::set_pids_limit(cgroup, limits.pids_limit)
+}
+
+/// A helper that was abandoned while it waited must not mount anything when it wakes.
+fn ensure_wanted(supervisor: &UnixStream) -> Result<()> {
+    let hung_up = poll(&mut [PollFd::new(supervisor, PollFlags::RDHUP)], Some(&Timespec::default()))?;
+    ensure!(hung_up == 0, "the supervisor stopped waiting");
+    Ok(())
 }

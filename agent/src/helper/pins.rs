@@ -83,10 +83,7 @@ impl<'a> Pins<'a> {
     }
 
     pub fn remembered(&self) -> Vec<Nested> {
-        std::fs::read(self.nested_note())
-            .ok()
-            .and_then(|text| serde_json::from_slice(&text).ok())
-            .unwrap_or_default()
+        files::read_json(&self.nested_note()).unwrap_or_default()
     }
 
     /// Removes all pins but those of `keep`, and with the last one the notes.

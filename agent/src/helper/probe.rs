@@ -6,10 +6,11 @@
 use crate::linux::mount::{Facts, Place};
 use crate::linux::{fuse, mount_table};
 use crate::unit::MountId;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fs::{Gid, Uid, fstatfs};
+use rustix::fs::{AtFlags, Gid, StatFs, StatxFlags, Uid, fstatfs, statx};
 use rustix::io::{Errno, retry_on_intr};
+use rustix::mount::MountFlags;
 use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
 use std::os::unix::net::UnixStream;
@@ -24,12 +25,23 @@ pub enum Presence {
     Gone,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
-    Alive,
+    /// Without statistics if the daemon chose to answer with an error.
+    Alive(Option<Statistics>),
     Dead,
-    Hidden,
     Gone,
+    /// It could not be asked, for this reason.
+    Obstructed(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Statistics {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    pub available_bytes: u64,
+    pub total_inodes: u64,
+    pub free_inodes: u64,
 }
 
 impl From<Facts> for MountId {
@@ -52,6 +64,9 @@ pub fn top(target: &Path) -> Result<Option<(MountId, Place)>> {
 pub fn locate(target: &Path, mount: MountId) -> Result<(Presence, Option<Place>)> {
     Ok(match top(target)? {
         Some((found, place)) if found == mount => (Presence::OnTop, Some(place)),
+        Some((found, place)) if found == (MountId { unique: None, ..mount }) && place.facts()?.is_damaged => {
+            (Presence::OnTop, Some(place))
+        }
         // Its ID has been given to another.
         Some((found, _)) if found.id == mount.id => (Presence::Gone, None),
         _ => {
@@ -63,57 +78,75 @@ pub fn locate(target: &Path, mount: MountId) -> Result<(Presence, Option<Place>)
 }
 
 pub fn probe(target: &Path, mount: MountId) -> Result<Answer> {
-    let alive = match locate(target, mount)? {
-        (_, Some(place)) => ask(&place, mount)? != Heard::Nobody,
-        (Presence::Hidden, None) => return Ok(Answer::Hidden),
-        (_, None) => return Ok(Answer::Gone),
-    };
-    Ok(match locate(target, mount)?.0 {
-        Presence::OnTop if alive => Answer::Alive,
-        Presence::OnTop => Answer::Dead,
-        Presence::Hidden => Answer::Hidden,
-        Presence::Gone => Answer::Gone,
+    let answer = locate(target, mount)?.1.map(|place| ask(&place, mount)).transpose()?;
+    Ok(match (locate(target, mount)?.0, answer) {
+        (Presence::OnTop, Some(answer)) => answer,
+        (Presence::Gone, _) => Answer::Gone,
+        _ => Answer::Obstructed("another mount hides it; unmount that one".to_owned()),
     })
 }
 
-/// Waits for as long as the supervisor listens.
-pub fn await_mount(target: &Path, supervisor: &UnixStream) -> Result<(MountId, Answer)> {
+/// Waits, for as long as the supervisor listens, until a mount answers or is dead. That is a FUSE
+/// mount, unless the program that mounts has `finished`: then it is whatever is there.
+pub fn await_mount(
+    target: &Path,
+    finished: bool,
+    flags: MountFlags,
+    supervisor: &UnixStream,
+) -> Result<Option<(MountId, Answer)>> {
     let table = std::fs::File::open(mount_table::OWN)?;
     loop {
         if let Some((mount, place)) = top(target)? {
-            let heard = ask(&place, mount)?;
+            // It fails if the mount has just gone, which the check below tells apart.
+            let restricted = place.restrict(flags);
+            let answer = match fstatfs(&place) {
+                Ok(found) if !finished && u32::try_from(found.f_type) != Ok(fuse::MAGIC) => None,
+                // The daemon refused the kernel's first request.
+                Err(Errno::CONNREFUSED) => Some(Answer::Dead),
+                result => Some(interpret(result, &place, mount)?),
+            };
             drop(place);
             // A daemon that gives up, as s3fs does on a wrong key, may have unmounted by now.
-            if heard != Heard::Kernel && locate(target, mount)?.0 == Presence::OnTop {
-                return Ok((mount, if heard == Heard::Daemon { Answer::Alive } else { Answer::Dead }));
+            if let Some(answer) = answer
+                && locate(target, mount)?.0 == Presence::OnTop
+            {
+                return restricted.map(|()| Some((mount, answer)));
             }
+        }
+        if finished {
+            return Ok(None);
         }
         let mut waits = [PollFd::new(&table, PollFlags::PRI), PollFd::new(supervisor, PollFlags::RDHUP)];
         retry_on_intr(|| poll(&mut waits, None))?;
-        ensure!(waits[1].revents().is_empty(), "the supervisor stopped waiting");
+        super::ensure_wanted(supervisor)?;
     }
 }
 
-/// Who answered a `statfs`.
-#[derive(PartialEq, Eq)]
-enum Heard {
-    Daemon,
-    /// The file system is not FUSE.
-    Kernel,
-    Nobody,
+pub fn ask(place: &Place, mount: MountId) -> Result<Answer> {
+    interpret(fstatfs(place), place, mount)
 }
 
-fn ask(place: &Place, mount: MountId) -> Result<Heard> {
-    let mut result = fstatfs(place);
+fn interpret(mut result: rustix::io::Result<StatFs>, place: &Place, mount: MountId) -> Result<Answer> {
     // Without `allow_other`, the kernel gives others than the mount's user zeros, and asks no daemon.
     if result.is_ok_and(|found| found.f_bsize == 0 && found.f_namelen == 0) {
         result = as_user_of(mount, || fstatfs(place))?;
     }
+    let is_cut_off = |error: Errno| matches!(error, Errno::NOTCONN | Errno::CONNABORTED);
+    // A daemon may pass such an error on from its backend, so a second kind of request must fail too.
+    let getattr = || statx(place, "", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, StatxFlags::TYPE);
     Ok(match result {
-        Ok(found) if u32::try_from(found.f_type) != Ok(fuse::MAGIC) => Heard::Kernel,
-        Err(Errno::NOTCONN | Errno::CONNABORTED | Errno::CONNREFUSED) => Heard::Nobody,
+        Err(error) if is_cut_off(error) && getattr().is_err() => Answer::Dead,
         // An error of the daemon's own choosing is an answer too.
-        Ok(_) | Err(_) => Heard::Daemon,
+        result => Answer::Alive(result.ok().map(|found| {
+            let bytes = |blocks: u64| blocks.saturating_mul(found.f_frsize.unsigned_abs());
+            Statistics {
+                total_bytes: bytes(found.f_blocks),
+                free_bytes: bytes(found.f_bfree),
+                available_bytes: bytes(found.f_bavail),
+                total_inodes: found.f_files,
+                free_inodes: found.f_ffree,
+            }
+        })),
     })
 }
 

@@ -4,14 +4,14 @@
 //! is built on the host, with the same subdirectory, flags and nested volumes, and is then put in
 //! its place from inside the container's namespace. A consumer is repaired whole or left as it is.
 
-use super::consumers::{Nested, nested_in};
+use super::consumers::{Nested, family_of};
 use super::pins::Pins;
 use super::probe::locate;
 use super::target::Site;
 use crate::linux::mount::Place;
 use crate::linux::mount_table::{self, Entry, Propagation, Settings};
 use crate::linux::namespace::{Host, Namespace};
-use crate::unit::{MountId, RepairReport};
+use crate::unit::{MountId, RepairReport, mount_options};
 use anyhow::{Context, Result, ensure};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -47,7 +47,7 @@ pub fn repair(site: &Site, mount: MountId) -> Result<(RepairReport, Vec<u64>)> {
 
     let mut report = RepairReport::default();
     let mut still_held = Vec::new();
-    repair.host.for_each_namespace(|namespace| {
+    let mut tend = |namespace: &Namespace| {
         let results = repair.namespace(namespace);
         let mut failures = Vec::new();
         for (entry, error) in
@@ -58,7 +58,19 @@ pub fn repair(site: &Site, mount: MountId) -> Result<(RepairReport, Vec<u64>)> {
         }
         report.repaired += u32::from(failures.is_empty() && !results.is_empty());
         report.failures.extend(failures.into_iter().take(1));
+    };
+    // The way to a consumer's mount may lead through another that hangs, so such consumers go last.
+    let mut postponed = Vec::new();
+    repair.host.for_each_namespace(|namespace| {
+        if repair.is_within_reach(namespace) { tend(namespace) } else { postponed.push(namespace.inode) }
     });
+    if !postponed.is_empty() {
+        repair.host.for_each_namespace(|namespace| {
+            if postponed.contains(&namespace.inode) {
+                tend(namespace);
+            }
+        });
+    }
     Ok((report, still_held))
 }
 
@@ -80,6 +92,12 @@ impl Repair<'_> {
             let Some(entry) = stale.min_by_key(|entry| entry.point.as_os_str().len()) else { return results };
             results.push((entry.clone(), self.swap(namespace, entry, &table)));
         }
+    }
+
+    fn is_within_reach(&self, namespace: &Namespace) -> bool {
+        let table = self.host.table_of(namespace).unwrap_or_default();
+        let mut stale = table.iter().filter(|entry| self.is_stale(entry, &table));
+        stale.all(|entry| self.host.visit(namespace, || Ok(Place::open_cached(&entry.point)?)).is_ok())
     }
 
     fn is_stale(&self, entry: &Entry, table: &[Entry]) -> bool {
@@ -115,26 +133,25 @@ impl Repair<'_> {
             return self.host.visit(namespace, || old.detach());
         }
         let replacement = self.replacement(namespace, stale, table)?;
-        self.host.visit(namespace, || {
-            if replacement.attach_beneath(&old).is_ok() {
-                return old.detach();
-            }
-            // Stacking the two instead would grow the table at every crash.
-            old.detach()?;
-            replacement.attach(&Place::open(&stale.point)?)
-        })
+        self.host.visit(namespace, || replacement.replace(old, &stale.point))
     }
 
     fn replacement(&self, namespace: &Namespace, stale: &Entry, table: &[Entry]) -> Result<Place> {
         let subpath = self.subpath(stale.device, &stale.root).context("it is not stale")?;
+        let is_of_stale =
+            |seen: &&Nested| (seen.namespace, seen.under) == (namespace.inode, (stale.id, stale.device));
+        let (itself, earlier): (Vec<&Nested>, Vec<&Nested>) =
+            self.remembered.iter().filter(is_of_stale).partition(|seen| seen.id == stale.id);
         let top = self.fresh.beneath(subpath)?.clone_mount()?;
-        self.configure(&top, &stale.settings, namespace)?;
+        self.configure(&top, itself.first().map_or(&stale.settings, |seen| &seen.settings), namespace)?;
 
-        let mut nested = nested_in(stale, namespace, table, &self.host_table);
-        let earlier =
-            self.remembered.iter().filter(|seen| (seen.namespace, seen.under) == (namespace.inode, stale.id));
-        let dropped: Vec<Nested> =
-            earlier.filter(|seen| nested.iter().all(|now| now.path != seen.path)).cloned().collect();
+        let mut nested = family_of(stale, namespace, table, &self.host_table).split_off(1);
+        // The kernel drops a mount that is nested in a dead one as soon as anyone looks for it.
+        let dropped: Vec<Nested> = earlier
+            .into_iter()
+            .filter(|seen| nested.iter().all(|now| now.path != seen.path))
+            .cloned()
+            .collect();
         nested.extend(dropped);
         if nested.is_empty() {
             return Ok(top);
@@ -163,7 +180,8 @@ impl Repair<'_> {
             Propagation::Shared if !self.host.is(namespace) => Propagation::Slave,
             same => same,
         };
-        clone.restrict(&settings.options)?;
+        let flags = settings.options.split(',').filter_map(mount_options::flag);
+        clone.restrict(flags.filter_map(|(flag, on)| on.then_some(flag)).collect())?;
         clone.set_propagation(propagation)
     }
 

@@ -1,4 +1,4 @@
-//! What is done to a unit's target, from checking it to clearing it. Every step can be repeated.
+//! What is done to a unit's target, from making it to clearing it. Every step can be repeated.
 //!
 //! Between runs a dead mount covers the target. Some daemons refuse to mount on a mount point, so
 //! during a restart the directory is bare, and guarded instead.
@@ -10,6 +10,8 @@ use crate::linux::mount::Place;
 use crate::linux::{fuse, mount_table};
 use crate::unit::MountId;
 use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{AtFlags, Mode, mkdirat, unlinkat};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
@@ -17,15 +19,17 @@ use std::path::{Path, PathBuf};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Site {
     pub target: PathBuf,
+    pub making: Making,
     pub pins: PathBuf,
     pub guard_journal: PathBuf,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Resolved {
-    Directory { path: PathBuf, mount: Option<MountId> },
-    OutsideRoots,
-    Unusable(String),
+/// Which directories the agent makes before a mount, and removes after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Making {
+    Nothing,
+    Target,
+    TargetAndParent,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -44,29 +48,31 @@ pub enum Uncovering {
     TakenAway,
 }
 
-pub fn resolve(path: &Path, roots: &[PathBuf]) -> Result<Resolved> {
-    let place = match Place::follow(path) {
-        Ok(place) => place,
-        Err(rustix::io::Errno::NOENT) => {
-            return Ok(Resolved::Unusable("does not exist; make it first".to_owned()));
-        }
-        Err(error) => return Ok(Resolved::Unusable(format!("is no usable directory: {error}"))),
-    };
-    let (path, facts) = (place.path()?, place.facts()?);
-    let mut roots = roots.iter().filter_map(|root| root.canonicalize().ok());
-    Ok(if !roots.any(|root| path.starts_with(&root) && path != root) {
-        Resolved::OutsideRoots
-    } else if path.to_str().is_none() {
-        Resolved::Unusable(format!("leads to {path:?}, which is not UTF-8; rename it"))
-    } else {
-        Resolved::Directory { path, mount: facts.is_mount_root.then(|| facts.into()) }
-    })
+/// The target was bare when the run began, so a mount there of the expected kind is the run's.
+pub fn claim(target: &Path, only_fuse: bool) -> Result<Option<MountId>> {
+    let Some((mount, _)) = top(target)? else { return Ok(None) };
+    Ok((!only_fuse || is_fuse(mount)?).then_some(mount))
 }
 
-/// The target was bare when the run began, so a FUSE mount there is the run's.
-pub fn claim(target: &Path) -> Result<Option<MountId>> {
-    let Some((mount, _)) = top(target)? else { return Ok(None) };
-    Ok(mount_table::find(mount.id)?.filter(mount_table::Entry::is_fuse).map(|_| mount))
+pub fn is_fuse(mount: MountId) -> Result<bool> {
+    Ok(mount_table::find(mount.id)?.is_some_and(|entry| entry.is_fuse()))
+}
+
+/// Makes a directory in a parent that is reached through no symbolic link.
+pub fn make_directory(path: &Path) -> Result<()> {
+    let (parent, name) = path.parent().zip(path.file_name()).context("it has no parent")?;
+    rustix::process::umask(Mode::empty());
+    let made = Place::open(parent).and_then(|parent| mkdirat(parent, name, Mode::from_raw_mode(0o750)));
+    rustix::process::umask(Mode::from_raw_mode(0o077));
+    made.or_else(|error| if error == Errno::EXIST { Ok(()) } else { Err(error) })
+        .with_context(|| format!("cannot make {path:?}"))
+}
+
+/// A plain `rmdir`. A directory that holds files, or someone else's mount, stays.
+pub fn remove_directory(path: &Path) {
+    if let Some((parent, name)) = path.parent().zip(path.file_name()) {
+        let _ = Place::open(parent).and_then(|parent| unlinkat(parent, name, AtFlags::REMOVEDIR));
+    }
 }
 
 /// Unmounts `mount` and no other.
@@ -82,6 +88,20 @@ pub fn unmount(target: &Path, mount: MountId) -> Result<Presence> {
 }
 
 impl Site {
+    pub fn make(&self) -> Result<()> {
+        self.made().into_iter().rev().try_for_each(make_directory)
+    }
+
+    /// The innermost comes first.
+    fn made(&self) -> Vec<&Path> {
+        let count = match self.making {
+            Making::Nothing => 0,
+            Making::Target => 1,
+            Making::TargetAndParent => 2,
+        };
+        self.target.ancestors().take(count).collect()
+    }
+
     /// Leaves a dead mount on the target: the run's own, or else a new one.
     pub fn cover(&self, mount: Option<MountId>) -> Result<Covering> {
         let pins = Pins::at(&self.pins);
@@ -94,7 +114,9 @@ impl Site {
             (_, Some(_)) => return Ok(Covering::TakenAway),
             (_, None) => {
                 let Ok(directory) = Place::open(&self.target) else { return Ok(Covering::TakenAway) };
-                let placeholder = Place::from(fuse::dead_mount()?);
+                // A copy of a pin needs no pin of its own, however many restarts fail.
+                let placeholder =
+                    pins.open().values().next().map_or_else(fuse::dead_mount, Place::clone_mount)?;
                 let facts = placeholder.facts()?;
                 pins.note_placeholder(facts.into())?;
                 placeholder.attach(&directory)?;
@@ -110,8 +132,7 @@ impl Site {
             }
         };
         guard::lift(&self.guard_journal)?;
-        // The kernel drops a mount that is nested in a dead one as soon as anyone looks for it.
-        pins.remember(consumers::survey_nested(cover.device)?)?;
+        pins.remember(consumers::survey(cover.device)?)?;
         Ok(Covering::Covered { mount: cover, stranded })
     }
 
@@ -121,6 +142,11 @@ impl Site {
         if let Some(mount) = mount {
             match locate(&self.target, mount)? {
                 (_, Some(dead)) => {
+                    // Any other file system's number is shared with mounts that are not the unit's.
+                    ensure!(
+                        is_fuse(mount)?,
+                        "only a FUSE mount can be restarted; stop the unit, and start it anew"
+                    );
                     pins.pin(mount.device, &dead)?;
                     guard::raise(&self.target, &self.guard_journal)?;
                     dead.detach()?;
@@ -133,6 +159,7 @@ impl Site {
                 (_, None) => {}
             }
         }
+        self.make()?;
         let directory =
             Place::open(&self.target).with_context(|| format!("cannot open {:?}", self.target))?;
         ensure!(
@@ -163,6 +190,7 @@ impl Site {
         if let Some(placeholder) = pins.placeholder() {
             unmount(&self.target, placeholder)?;
         }
+        self.made().into_iter().for_each(remove_directory);
         pins.release(&[])
     }
 }

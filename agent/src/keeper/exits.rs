@@ -51,7 +51,7 @@ impl Note {
     }
 
     pub fn read(path: &Path) -> Option<Self> {
-        serde_json::from_slice(&std::fs::read(path).ok()?).ok()
+        files::read_json(path)
     }
 
     /// The run's exit status, if it has ended or has just lost a process to a failure.

@@ -1,6 +1,7 @@
 //! What a child of the keeper does, inside its run's cgroup, to become a daemon. It sets all that a
 //! process inherits, so that nothing of the agent's reaches the daemon.
 
+use super::enclosure::Enclosure;
 use super::protocol;
 use crate::linux::{files, sys};
 use anyhow::{Context, Result, bail};
@@ -22,17 +23,23 @@ const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbi
 pub struct Launch {
     pub argv: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// Variables, and the files that hold their values.
+    pub secret_env: BTreeMap<String, PathBuf>,
+    pub enclosure: Option<Enclosure>,
     /// Goes first in PATH.
     pub bin: PathBuf,
     pub log: PathBuf,
     pub open_files: u64,
     pub oom_score_adj: i32,
     pub capabilities: Option<BTreeSet<String>>,
+    /// Take away the capability with which a process can lower its `oom_score_adj`.
+    pub lock_oom_score: bool,
 }
 
 /// Replies `Ok` just before `execve`, which closes the channel, and with an error if any step fails.
 pub fn run(channel: &UnixStream) -> i32 {
-    let Err(error) = protocol::read_work(channel).and_then(|launch| execute(launch, channel));
+    let Err(error) = protocol::read_work(&mut std::io::BufReader::new(channel))
+        .and_then(|launch| execute(launch, channel));
     protocol::reply::<()>(channel, Err(error));
     127
 }
@@ -44,6 +51,14 @@ fn execute(mut launch: Launch, channel: &UnixStream) -> Result<Infallible> {
     rustix::process::setpriority_process(None, 0).context("cannot reset the nice value")?;
     std::env::set_current_dir("/")?;
     redirect_output(&launch.log)?;
+    let mut env = Vec::new();
+    for (name, file) in &launch.secret_env {
+        let value = std::fs::read(file).with_context(|| format!("cannot read the secret for {name:?}"))?;
+        env.push([name.as_bytes(), b"=", &value].concat());
+    }
+    if let Some(enclosure) = &launch.enclosure {
+        enclosure.enter().context("cannot enter the runtime")?;
+    }
     let open_files = Some(launch.open_files);
     setrlimit(Resource::Nofile, Rlimit { current: open_files, maximum: open_files }).with_context(|| {
         format!(
@@ -53,6 +68,11 @@ fn execute(mut launch: Launch, channel: &UnixStream) -> Result<Infallible> {
     })?;
     if let Some(keep) = &launch.capabilities {
         keep_capabilities(keep).context("cannot drop capabilities")?;
+    } else if launch.lock_oom_score {
+        for set in [CapSet::Bounding, CapSet::Inheritable] {
+            caps::drop(None, set, caps::Capability::CAP_SYS_RESOURCE)
+                .context("cannot drop CAP_SYS_RESOURCE")?;
+        }
     }
 
     let path =
@@ -60,15 +80,15 @@ fn execute(mut launch: Launch, channel: &UnixStream) -> Result<Infallible> {
     let program = find_program(launch.argv.first().context("no program")?, &path)?;
     launch.env.insert("PATH".to_owned(), path);
     let argv = launch.argv.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?;
-    let env = launch.env.iter().map(|(name, value)| CString::new(format!("{name}={value}")));
-    let env = env.collect::<Result<Vec<_>, _>>()?;
+    env.extend(launch.env.iter().map(|(name, value)| format!("{name}={value}").into_bytes()));
+    let env = env.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?;
 
     protocol::reply(channel, Ok(()));
     sys::reset_signals();
     // Not `execvp`, which would hand a file without a `#!` line to a shell.
     let Err(error) = nix::unistd::execve(&CString::new(program.as_os_str().as_bytes())?, &argv, &env);
     if error == nix::errno::Errno::ENOENT && program.exists() {
-        bail!("cannot execute {program:?}: this host lacks its interpreter or its dynamic loader");
+        bail!("cannot execute {program:?}: its interpreter or its dynamic loader is missing");
     }
     Err(std::io::Error::from(error)).with_context(|| format!("cannot execute {program:?}"))
 }

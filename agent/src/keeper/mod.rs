@@ -3,6 +3,7 @@
 //! It forks, notes exit statuses and trims logs. It has one thread and keeps nothing that is not in
 //! a file, so an upgrade is an `execve` that hands over only the listening socket, its standard input.
 
+pub mod enclosure;
 pub mod exits;
 pub mod launch;
 pub mod protocol;
@@ -19,6 +20,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{SocketFlags, accept_with};
 use rustix::stdio::stdin;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use std::ffi::CString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -34,6 +36,10 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
         // Where this is not allowed the keeper can be killed, and is then replaced.
         let _ = files::set("/proc/self/oom_score_adj", "-1000");
         sys::reset_signals();
+        // A pod's network goes with the pod. Without the right to look at PID 1, the agent's must do.
+        if let Ok(hosts) = std::fs::File::open("/proc/1/ns/net") {
+            let _ = move_into_link_name_space(hosts.as_fd(), Some(LinkNameSpaceType::Network));
+        }
     }
     rustix::thread::set_name(c"mountwarden")?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;

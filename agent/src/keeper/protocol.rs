@@ -11,7 +11,7 @@ use crate::layout::RunDir;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, Write};
 use std::os::unix::net::UnixStream;
 
 pub const MAX_ORDER_BYTES: usize = 256;
@@ -35,9 +35,10 @@ pub fn keeper_argv(dir: &RunDir) -> [&OsStr; 3] {
     ["mountwarden".as_ref(), "keeper".as_ref(), dir.path().as_os_str()]
 }
 
-pub fn read_work<T: DeserializeOwned>(channel: &UnixStream) -> Result<T> {
+/// What follows the line is the work's input.
+pub fn read_work<T: DeserializeOwned>(channel: &mut impl BufRead) -> Result<T> {
     let mut line = String::new();
-    BufReader::new(channel).read_line(&mut line)?;
+    channel.read_line(&mut line)?;
     serde_json::from_str(&line).context("the supervisor sent no work")
 }
 

@@ -2,7 +2,7 @@
 
 use super::files;
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, pidfd_open, pidfd_send_signal, prlimit};
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
@@ -173,18 +173,29 @@ impl Cgroup {
         if self.is_populated() { files::set(self.file("cgroup.kill"), "1") } else { Ok(()) }
     }
 
-    /// Undoes any lowering of `oom_score_adj` by the processes themselves.
-    pub fn hold_oom_score(&self, least: i32) {
+    /// Gives every process this `oom_score_adj`, whatever it has set for itself.
+    pub fn set_oom_score(&self, score: i32) {
         for pid in self.pids() {
             let path = format!("/proc/{}/oom_score_adj", pid.as_raw_pid());
-            let lowered =
-                fs::read_to_string(&path).is_ok_and(|text| text.trim().parse().is_ok_and(|n: i32| n < least));
-            if lowered
+            let differs = fs::read_to_string(&path)
+                .is_ok_and(|text| text.trim().parse().is_ok_and(|n: i32| n != score));
+            if differs
                 && let Some(file) = self.open_member(pid, |_| File::options().write(true).open(path).ok())
             {
-                let _ = rustix::io::write(file, least.to_string().as_bytes());
+                let _ = rustix::io::write(file, score.to_string().as_bytes());
             }
         }
+    }
+
+    pub fn set_open_files_limit(&self, limit: u64) -> Result<()> {
+        for pid in self.pids().into_iter().filter_map(|pid| self.open_member(pid, Some)) {
+            match prlimit(Some(pid), Resource::Nofile, Rlimit { current: Some(limit), maximum: Some(limit) })
+            {
+                Ok(_) | Err(rustix::io::Errno::SRCH) => {}
+                Err(error) => return Err(error).with_context(|| format!("cannot allow {limit} open files")),
+            }
+        }
+        Ok(())
     }
 
     /// A cgroup that is gone reads as empty.

@@ -29,6 +29,26 @@ pub fn replace(path: &Path, contents: &[u8]) -> Result<()> {
     result.with_context(|| format!("cannot write {path:?}"))
 }
 
+/// The same, for a file that must also be whole after a power cut. Its folder is made if need be.
+pub fn replace_durably(path: &Path, contents: &[u8]) -> Result<()> {
+    let folder = path.parent().context("the file has no folder")?;
+    make_folder(folder, 0o700)?;
+    let draft = path.with_extension("draft");
+    let write = || {
+        let mut file = fs::File::create(&draft)?;
+        file.write_all(contents)?;
+        file.sync_all()?;
+        fs::rename(&draft, path)?;
+        // The folders may be new as well.
+        folder.ancestors().take(4).try_for_each(|folder| fs::File::open(folder)?.sync_all())
+    };
+    write().inspect_err(|_| _ = fs::remove_file(&draft)).with_context(|| format!("cannot write {path:?}"))
+}
+
+pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
+}
+
 /// Makes a folder with exactly this mode, whatever the umask. Missing parents get 0755.
 pub fn make_folder(path: &Path, mode: u32) -> Result<()> {
     if let Some(parent) = path.parent().filter(|parent| !parent.exists()) {
@@ -55,7 +75,7 @@ pub fn remove(path: &Path) -> Result<()> {
     unless_missing(fs::remove_file(path)).with_context(|| format!("cannot remove {path:?}"))
 }
 
-/// A plain `rmdir`. Nothing in the agent deletes recursively where a mount could be.
+/// A plain `rmdir`, which is all that the agent ever does to a place where a mount could be.
 pub fn remove_folder(path: &Path) -> Result<()> {
     unless_missing(fs::remove_dir(path)).with_context(|| format!("cannot remove {path:?}"))
 }

@@ -2,7 +2,7 @@
 //!
 //! Resolving a path can wait for ever on a FUSE daemon, so only helpers use these on targets.
 
-use super::mount_table::Propagation;
+use super::mount_table::{self, Propagation};
 use super::sys;
 use anyhow::{Context, Result};
 use rustix::fs::{
@@ -10,8 +10,9 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 use rustix::mount::{
-    MountAttrFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, move_mount,
-    open_tree, unmount,
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags,
+    OpenTreeFlags, UnmountFlags, fsconfig_create, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen,
+    move_mount, open_tree, unmount,
 };
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -29,9 +30,45 @@ pub struct Facts {
     pub unique_mount_id: Option<u64>,
     pub device: u64,
     pub is_mount_root: bool,
+    /// A daemon has given a nonsensical answer, and FUSE now refuses even `statx`.
+    pub is_damaged: bool,
 }
 
 impl Place {
+    /// A new mount, attached nowhere. An error carries the file system's own words.
+    pub fn new_mount<'a>(
+        kind: &str,
+        parameters: impl IntoIterator<Item = (&'a str, Option<&'a str>)>,
+    ) -> Result<Self> {
+        let context = match fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC) {
+            Err(Errno::NODEV) => anyhow::bail!("this kernel has no {kind} file system; load its module"),
+            opened => opened.with_context(|| format!("cannot make a {kind} mount"))?,
+        };
+        let explain = |what: String| {
+            let mut message = [0; 512];
+            let length = rustix::io::read(&context, &mut message).unwrap_or(0);
+            let words = String::from_utf8_lossy(message.get(2..length).unwrap_or_default());
+            if words.is_empty() { what } else { format!("{what} ({})", words.trim_end()) }
+        };
+        for (name, value) in parameters {
+            value
+                .map_or_else(
+                    || fsconfig_set_flag(&context, name),
+                    |value| fsconfig_set_string(&context, name, value),
+                )
+                .with_context(|| explain(format!("{kind} refused the option {name:?}")))?;
+        }
+        fsconfig_create(&context)
+            .and_then(|()| fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty()))
+            .map(Self)
+            .with_context(|| explain(format!("cannot make a {kind} mount")))
+    }
+
+    /// Opens anything, following symbolic links.
+    pub fn follow_to_any(path: &Path) -> rustix::io::Result<Self> {
+        Self::resolve(CWD, path, OFlags::empty(), ResolveFlags::NO_MAGICLINKS)
+    }
+
     /// Opens a directory, following symbolic links.
     pub fn follow(path: &Path) -> rustix::io::Result<Self> {
         Self::resolve(CWD, path, OFlags::DIRECTORY, ResolveFlags::NO_MAGICLINKS)
@@ -79,7 +116,10 @@ impl Place {
     pub fn facts(&self) -> Result<Facts> {
         // With an empty mask FUSE answers even those whom the mount does not let in.
         let ask = |mask| statx(self, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, mask);
-        let basic = ask(StatxFlags::empty()).context("statx failed")?;
+        let basic = match ask(StatxFlags::empty()) {
+            Err(Errno::IO) => return self.facts_from_table(),
+            asked => asked.context("statx failed")?,
+        };
         let unique =
             ask(STATX_MNT_ID_UNIQUE).ok().filter(|found| found.stx_mask & STATX_MNT_ID_UNIQUE.bits() != 0);
         Ok(Facts {
@@ -87,7 +127,28 @@ impl Place {
             unique_mount_id: unique.map(|found| found.stx_mnt_id),
             device: makedev(basic.stx_dev_major, basic.stx_dev_minor),
             is_mount_root: basic.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
+            is_damaged: false,
         })
+    }
+
+    fn facts_from_table(&self) -> Result<Facts> {
+        let info = super::files::read(format!("/proc/self/fdinfo/{}", self.0.as_raw_fd()))?;
+        let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
+        let entry = mount_table::find(id.context("no mount ID")?)?.context("it is no longer mounted")?;
+        let is_mount_root = entry.point == self.path()?;
+        Ok(Facts {
+            mount_id: entry.id,
+            unique_mount_id: None,
+            device: entry.device,
+            is_mount_root,
+            is_damaged: true,
+        })
+    }
+
+    /// The kind of file, as the kernel has it cached.
+    pub fn kind(&self) -> Result<rustix::fs::FileType> {
+        let found = statx(self, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)?;
+        Ok(rustix::fs::FileType::from_raw_mode(found.stx_mode.into()))
     }
 
     /// Where it is, with no symbolic link or `..`.
@@ -111,25 +172,23 @@ impl Place {
         open_tree(self, "", always | flags).map(Self).context("cannot clone the mount")
     }
 
-    /// Adds the flags that `options` names, as the mount table spells them, and clears none.
-    pub fn restrict(&self, options: &str) -> Result<()> {
-        let flag = |option| match option {
-            "ro" => MountAttrFlags::MOUNT_ATTR_RDONLY,
-            "nosuid" => MountAttrFlags::MOUNT_ATTR_NOSUID,
-            "nodev" => MountAttrFlags::MOUNT_ATTR_NODEV,
-            "noexec" => MountAttrFlags::MOUNT_ATTR_NOEXEC,
-            "nodiratime" => MountAttrFlags::MOUNT_ATTR_NODIRATIME,
-            "noatime" => MountAttrFlags::MOUNT_ATTR_NOATIME,
-            "nosymfollow" => MountAttrFlags::MOUNT_ATTR_NOSYMFOLLOW,
-            _ => MountAttrFlags::empty(),
-        };
-        let set: MountAttrFlags = options.split(',').map(flag).collect();
+    /// Adds those of `flags` that belong to a mount and not to its file system, and clears none.
+    pub fn restrict(&self, flags: MountFlags) -> Result<()> {
+        let attributes = [
+            (MountFlags::RDONLY, MountAttrFlags::MOUNT_ATTR_RDONLY),
+            (MountFlags::NOSUID, MountAttrFlags::MOUNT_ATTR_NOSUID),
+            (MountFlags::NODEV, MountAttrFlags::MOUNT_ATTR_NODEV),
+            (MountFlags::NOEXEC, MountAttrFlags::MOUNT_ATTR_NOEXEC),
+            (MountFlags::NODIRATIME, MountAttrFlags::MOUNT_ATTR_NODIRATIME),
+            (MountFlags::NOATIME, MountAttrFlags::MOUNT_ATTR_NOATIME),
+            (MountFlags::STRICTATIME, MountAttrFlags::MOUNT_ATTR_STRICTATIME),
+            (MountFlags::NOSYMFOLLOW, MountAttrFlags::MOUNT_ATTR_NOSYMFOLLOW),
+        ];
+        let set: MountAttrFlags =
+            attributes.into_iter().filter(|(flag, _)| flags.contains(*flag)).map(|(_, set)| set).collect();
         // The ways of keeping access times are one field, which must be cleared to be set.
-        let clear = if set.contains(MountAttrFlags::MOUNT_ATTR_NOATIME) {
-            MountAttrFlags::MOUNT_ATTR__ATIME.bits()
-        } else {
-            0
-        };
+        let atime = MountAttrFlags::MOUNT_ATTR__ATIME;
+        let clear = if set.intersects(atime) { atime.bits() } else { 0 };
         sys::set_mount_attributes(self.as_fd(), set.bits().into(), clear.into(), 0)
             .context("cannot set the mount's flags")
     }
@@ -149,14 +208,20 @@ impl Place {
         self.move_to(onto, MoveMountFlags::empty()).context("cannot attach the mount")
     }
 
-    /// Attaches a clone under the mount at `top`. Linux 6.5 and later can, in most layouts.
-    pub fn attach_beneath(&self, top: &Self) -> rustix::io::Result<()> {
-        self.move_to(top, MoveMountFlags::MOVE_MOUNT_BENEATH)
-    }
-
     fn move_to(&self, onto: &Self, flags: MoveMountFlags) -> rustix::io::Result<()> {
         let always = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
         move_mount(self, "", onto, "", always | flags)
+    }
+
+    /// Attaches a clone in the place of the mount `old`, at `point`.
+    pub fn replace(&self, old: Self, point: &Path) -> Result<()> {
+        // Linux 6.5 and later can attach it underneath, in most layouts, so that nothing is uncovered.
+        if self.move_to(&old, MoveMountFlags::MOVE_MOUNT_BENEATH).is_ok() {
+            return old.detach();
+        }
+        // Stacking the two instead would grow the table at every crash.
+        old.detach()?;
+        self.attach(&Self::open(point)?)
     }
 
     /// Unmounts it at once; open files keep working. The working directory must be the host's
@@ -174,11 +239,5 @@ impl Place {
 impl AsFd for Place {
     fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
         self.0.as_fd()
-    }
-}
-
-impl From<OwnedFd> for Place {
-    fn from(fd: OwnedFd) -> Self {
-        Self(fd)
     }
 }

@@ -1,94 +1,148 @@
-//! Whether a new unit may start: its target must be its own, and the node must have room.
+//! Whether a unit or a bind may be made: its paths must be allowed and its own, and the node must have room.
 
-use super::{MAX_RESULTS, Supervisor};
-use crate::helper::{Job, Resolved};
+use super::{MAX_RESULTS, Record, Supervisor};
+use crate::helper::{Job, Resolved, Role};
 use crate::unit::quantity::show_bytes;
-use crate::unit::{Code, Event, Key, Limits, MountId, Refusal, State, Wanted};
+use crate::unit::{Code, Event, Grant, Key, MountId, Owner, Refusal, Wanted};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-const FIELD: &str = "spec.target.path";
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Supervisor {
-    /// Returns the directory that a path leads to, and the mount on it.
+    /// Returns what a path leads to, and the mount on it. `field` is where the request has the path.
     pub(super) async fn resolve(
         &self,
+        grant: &Grant,
         key: &Key,
+        field: &str,
         path: &Path,
+        role: Role,
     ) -> Result<(PathBuf, Option<MountId>), Refusal> {
-        let roots = &self.node.settings.roots.mount_roots;
-        let job = Job::Resolve { path: path.to_owned(), roots: roots.clone() };
+        let is_target = matches!(role, Role::Target { .. });
+        let (rule, roots) =
+            if is_target { ("mountRoots", &grant.mount_roots) } else { ("sourceRoots", &grant.source_roots) };
+        let job = Job::Resolve { path: path.to_owned(), role, roots: roots.clone() };
         let resolved =
             tokio::time::timeout(RESOLVE_TIMEOUT, self.node.keeper.ask(key, &job)).await.map_err(|_| {
                 Code::Unavailable.because(format!(
-                    "{FIELD}: looking up {path:?} hangs; a mount on the way does not answer"
+                    "{field}: looking up {path:?} hangs; a mount on the way does not answer"
                 ))
             })?;
+        // An owner learns nothing of the files outside its roots.
+        let is_plainly_inside = roots.iter().any(|root| path.starts_with(root))
+            && path.components().all(|part| part.as_os_str() != "..");
+        let outside = || grant.forbid(rule, format!("{field}: {path:?} is not under {roots:?}"));
         match resolved? {
-            Resolved::Directory { path, mount } => Ok((path, mount)),
-            Resolved::Unusable(why) => Err(Refusal::invalid(FIELD, format!("{path:?} {why}"))),
-            Resolved::OutsideRoots => Err(Code::PermissionDenied.because(format!(
-                "{FIELD}: {path:?} is not under a mount root {roots:?}; choose a target there, or add a --mount-root"
-            ))),
+            Resolved::Found { path, mount } => Ok((path, mount)),
+            Resolved::OutsideRoots => Err(outside()),
+            _ if !is_plainly_inside && !grant.is_operator() => Err(outside()),
+            Resolved::Missing if is_target => {
+                Err(Refusal::invalid(field, format!("{path:?} does not exist; make it first")))
+            }
+            Resolved::Missing => Err(Code::FailedPrecondition
+                .because(format!("{field}: {path:?} does not exist; check that its disk is there"))),
+            Resolved::Unusable(why) => Err(Refusal::invalid(field, format!("{path:?} {why}"))),
         }
     }
 
     /// One target inside another would be dropped whenever the outer one is remounted.
-    pub(super) fn check_target_is_free(&self, target: &Path) -> Result<(), Refusal> {
-        let overlaps = |theirs: &PathBuf| theirs.starts_with(target) || target.starts_with(theirs);
-        let clash = self
-            .all()
-            .into_iter()
-            .find(|unit| unit.read(|unit| !unit.life.is_over() && unit.target.iter().any(overlaps)));
-        let Some(other) = clash.map(|unit| unit.record()) else { return Ok(()) };
-        let (name, theirs) = (&other.key.name, other.target.as_deref().unwrap_or(target));
-        Err(if other.state() == State::Stopping {
-            Code::Aborted.because(format!("{name} is being stopped on {theirs:?}; try again when it is gone"))
-        } else {
-            Refusal::invalid(
-                FIELD,
-                format!(
-                    "{target:?} overlaps the mount of {name} on {theirs:?}; stop it, or choose another target"
-                ),
-            )
-        })
+    pub(super) fn check_target_is_free(
+        &self,
+        grant: &Grant,
+        field: &str,
+        target: &Path,
+    ) -> Result<(), Refusal> {
+        let overlap = |record: &Record| {
+            let own = record.target.iter().filter(|_| !record.life.is_over());
+            let mut places = own.chain(record.life.binds.iter().map(|bound| &bound.path));
+            places.find(|theirs| overlaps(theirs, target)).cloned()
+        };
+        let Some(other) = self.first(|record| overlap(record).is_some()).map(|unit| unit.record()) else {
+            return Ok(());
+        };
+        let place = match overlap(&other).filter(|_| grant.may_see(&other.key.owner)) {
+            Some(theirs) => format!("the mount of {} on {theirs:?}", other.key.name),
+            None => "a mount of another owner's".to_owned(),
+        };
+        Err(
+            if other.life.is_ending(&other.spec)
+                && !other.life.is_over()
+                && other.life.wanted != Wanted::Drained
+            {
+                Code::Aborted.because(format!("{place} is being stopped; try again when it is gone"))
+            } else {
+                Refusal::invalid(
+                    field,
+                    format!("{target:?} overlaps {place}; remove that, or choose another target"),
+                )
+            },
+        )
     }
 
-    pub(super) fn check_room(&self, limits: &Limits) -> Result<(), Refusal> {
-        let ((units, requested), budget) = (self.admitted(), self.node.budget());
+    pub(super) fn check_room(&self, owner: &Owner, request: u64) -> Result<(), Refusal> {
         let max_units = self.node.settings.max_units;
-        if units >= max_units as usize {
+        if self.admitted(|_| true).0 >= max_units as usize {
             let why = format!("the node has its limit of {max_units} units; stop one, or raise --max-units");
             return Err(Code::ResourceExhausted.because(why));
         }
-        let left = budget.saturating_sub(requested);
-        if limits.memory_request > left {
-            let [asked, left, budget] = [limits.memory_request, left, budget].map(show_bytes);
-            return Err(Code::ResourceExhausted.because(format!(
-                "the unit requests {asked} of memory, but {left} of the budget of {budget} is left; \
-                 ask for less, stop a unit, or raise --memory-budget"
-            )));
+        self.check_budget(owner, request)
+    }
+
+    /// Whether `request` more bytes fit in the owner's share, and in the node's budget.
+    pub(super) fn check_budget(&self, owner: &Owner, request: u64) -> Result<(), Refusal> {
+        let check = |budget: u64, requested: u64, rule: String| {
+            let left = budget.saturating_sub(requested);
+            if request <= left {
+                return Ok(());
+            }
+            let [asked, left, budget] = [request, left, budget].map(show_bytes);
+            Err(Code::ResourceExhausted.because(format!(
+                "the unit requests {asked} of memory, but {left} of the budget of {budget} is left; ask for less, stop a unit, or raise {rule}"
+            )))
+        };
+        if let Some(share) =
+            self.node.grants.iter().find(|grant| grant.owner == *owner).and_then(|grant| grant.memory_budget)
+        {
+            check(
+                share,
+                self.admitted(|record| record.key.owner == *owner).1,
+                format!("memoryBudget of the owner {owner} in the policy"),
+            )?;
         }
-        Ok(())
+        check(self.node.budget(), self.admitted(|_| true).1, "--memory-budget".to_owned())
     }
 
     /// The number of units that hold a share of the budget, and the sum of their requests.
-    pub(super) fn admitted(&self) -> (usize, u64) {
-        let units = self.all();
-        let requests = units.iter().filter_map(|unit| {
-            unit.read(|unit| (!unit.life.is_over()).then_some(unit.limits.memory_request))
-        });
-        requests.fold((0, 0), |(count, sum), request| (count + 1, sum.saturating_add(request)))
+    pub(super) fn admitted(&self, counts: impl Fn(&Record) -> bool) -> (usize, u64) {
+        let request = |record: &Record| {
+            (counts(record) && !record.life.is_over()).then_some(record.limits.memory_request)
+        };
+        let units = super::lock(&self.units);
+        units
+            .values()
+            .filter_map(|unit| unit.read(request))
+            .fold((0, 0), |(count, sum), request| (count + 1, sum.saturating_add(request)))
     }
 
     /// Makes room among the units that have ended and left nothing but their result.
     pub(super) fn drop_old_results(&self) {
         let mut results = self.all();
-        results.retain(|unit| unit.read(|unit| unit.life.is_over() && !unit.life.served));
+        results.retain(|unit| unit.read(|unit| unit.life.is_over() && unit.life.mount.is_none()));
         results.sort_by_key(|unit| std::cmp::Reverse(unit.read(|unit| unit.since)));
         for unit in results.iter().skip(MAX_RESULTS - 1) {
             unit.apply(Event::Stop { wanted: Wanted::Removed, within: None });
         }
     }
+}
+
+pub fn overlaps(one: &Path, other: &Path) -> bool {
+    one.starts_with(other) || other.starts_with(one)
+}
+
+pub fn occupied(field: &str, target: &Path) -> Refusal {
+    Refusal::invalid(
+        field,
+        format!("{target:?} holds someone else's mount; unmount it, or choose another target"),
+    )
 }

@@ -1,5 +1,6 @@
 //! Taking over from an earlier agent: adopting its units, and sweeping up what belongs to none.
 
+use super::secrets::SecretsDir;
 use super::supervised::Supervised;
 use super::{Record, Supervisor, lock};
 use crate::helper::Job;
@@ -24,7 +25,7 @@ impl Supervisor {
                 _ if path.extension().is_some_and(|extension| extension == "draft") => files::remove(&path)?,
                 Ok(record) if record.boot_id != self.node.boot_id => {
                     tracing::info!(unit = %record.key.name, "dropping a record of an earlier boot");
-                    record.remove(dir);
+                    self.node.remove_files_of(&record);
                 }
                 Ok(record) if self.find(&record.key).is_none() => {
                     adopted.insert(record.id);
@@ -52,6 +53,14 @@ impl Supervisor {
         for path in strays(dir.logs(), &known).into_iter().chain(strays(dir.runs(), &known)) {
             let _ = files::remove(&path);
         }
+        strays(dir.all_secrets(), &known).into_iter().for_each(|folder| SecretsDir(folder).remove());
+        let trees = [self.node.data_dir.runtimes(), self.node.data_dir.caches()]
+            .map(|folder| files::list(&folder))
+            .concat();
+        // Those with an extension were being unpacked or deleted.
+        trees.iter().filter(|tree| tree.extension().is_some()).for_each(|tree| _ = self.node.discard(tree));
+        let _ = self.has_unread_records.set(!set_aside.is_empty());
+        self.collect_runtimes();
         let guards = strays(self.node.data_dir.guards(), &adopted).into_iter();
         let lifts: Vec<_> =
             guards.map(|journal| tokio::spawn(Arc::clone(self).lift_guard(journal))).collect();
@@ -66,10 +75,16 @@ impl Supervisor {
     }
 
     async fn lift_guard(self: Arc<Self>, journal: PathBuf) {
-        if let Err(error) =
-            self.node.keeper.ask::<()>(&journal, &Job::Unguard { journal: journal.clone() }).await
-        {
-            self.warn(format!("{error:#}; clear it with `chattr -i`, and delete {journal:?}"));
+        let mut scans = self.node.mount_changes.scans();
+        loop {
+            match self.node.keeper.ask::<bool>(&journal, &Job::Unguard { journal: journal.clone() }).await {
+                Ok(true) => return,
+                Ok(false) => _ = scans.changed().await,
+                Err(error) => {
+                    return self
+                        .warn(format!("{error:#}; clear it with `chattr -i`, and delete {journal:?}"));
+                }
+            }
         }
     }
 }

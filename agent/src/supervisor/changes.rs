@@ -127,9 +127,14 @@ impl MountChanges {
         changes
     }
 
-    pub async fn until_unlisted(&self, mount: MountId) {
-        let mut scans = self.mounts.subscribe();
+    /// Changes at each scan, of which one comes soon and then one after each change of the table.
+    pub fn scans(&self) -> watch::Receiver<HashSet<(u64, u64)>> {
         self.wanted.notify_one();
+        self.mounts.subscribe()
+    }
+
+    pub async fn until_unlisted(&self, mount: MountId) {
+        let mut scans = self.scans();
         while scans.changed().await.is_ok() && scans.borrow_and_update().contains(&(mount.id, mount.device)) {
         }
     }

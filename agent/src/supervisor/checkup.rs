@@ -5,7 +5,7 @@ use super::run::Run;
 use super::supervised::Supervised;
 use crate::helper::{Answer, Job, Presence};
 use crate::linux::{cgroup::Cgroup, sys};
-use crate::unit::{Cause, Event, Health, MountId, STEADY_AFTER};
+use crate::unit::{Cause, Event, Health, Life, MountId, Phase, STEADY_AFTER};
 use anyhow::Result;
 use futures_util::future::select_all;
 use std::future::pending;
@@ -32,26 +32,43 @@ pub struct Probes {
 
 impl Supervised {
     /// Asks the daemon now. `None` means that it did not answer in time.
-    pub(super) async fn probe(&self, mount: MountId) -> Option<Answer> {
+    async fn probe(&self, mount: MountId) -> Option<Answer> {
         let asked = Instant::now();
         let mut latest = self.probes.latest.lock().await;
-        if let Some((_, answer)) = latest.filter(|(began, _)| *began > asked) {
-            return answer;
+        if let Some((_, answer)) = latest.as_ref().filter(|(began, _)| *began > asked) {
+            return answer.clone();
         }
         let (began, job) = (Instant::now(), Job::Probe { target: self.site().ok()?.target, mount });
-        let answer = timeout(self.node().settings.probe_timeout, self.ask(job))
-            .await
-            .ok()
-            .and_then(|answer| answer.inspect_err(|error| tracing::error!("cannot probe: {error:#}")).ok());
-        *latest = Some((began, answer));
+        let answer = timeout(self.node().settings.probe_timeout, self.ask(job)).await.ok();
+        // The agent's own trouble says nothing of the daemon.
+        let answer = answer.map(|answer| {
+            answer.unwrap_or_else(|error| Answer::Obstructed(format!("it cannot be probed: {error:#}")))
+        });
+        *latest = Some((began, answer.clone()));
         answer
     }
 
-    pub(super) async fn supervise(self: &Arc<Self>, record: &Record) -> Result<Cause> {
+    /// A caller's probe. One of a mount that is down, or known to hang, is `None` at once.
+    pub(super) async fn probe_if_healthy(&self) -> Option<Answer> {
+        let is_healthy = |life: &Life| life.phase == Phase::Running && life.health != Health::Unresponsive;
+        self.probe(self.read(|record| record.life.mount.filter(|_| is_healthy(&record.life)))?).await
+    }
+
+    pub(super) async fn supervise(self: &Arc<Self>, record: &Record) -> Result<Event> {
         let run = Run::of(self.node(), record)?;
         let steady = async {
             sleep(STEADY_AFTER).await;
             self.apply(Event::Steady);
+            pending().await
+        };
+        let ended = async {
+            let cause = run.ended().await;
+            if record.spec.has_daemon() {
+                return cause;
+            }
+            // A helper's mount may need none of its processes. Only a probe can tell.
+            let _ = run.cgroup.kill();
+            self.probes.alarm.notify_one();
             pending().await
         };
         let unmounted = async {
@@ -59,7 +76,7 @@ impl Supervised {
             self.node().mount_changes.until_unlisted(mount).await;
         };
         let cause = tokio::select! {
-            cause = run.ended() => cause,
+            cause = ended => cause,
             cause = self.checkups(record, &run) => cause,
             () = unmounted => run.explain_lost_mount().await,
             () = steady, if record.life.failures > 0 => Cause::Unknown,
@@ -71,10 +88,10 @@ impl Supervised {
             let located =
                 timeout(self.node().settings.probe_timeout, self.ask(Job::Locate { target, mount })).await;
             if matches!(located, Ok(Ok(Presence::Gone))) {
-                return Ok(Cause::Unmounted);
+                return Ok(Event::Ended(Cause::Unmounted));
             }
         }
-        Ok(cause)
+        Ok(Event::Ended(if run.has_begun() || cause != Cause::Unknown { cause } else { Cause::DeadMount }))
     }
 
     /// Returns only when the mount is lost.
@@ -85,7 +102,7 @@ impl Supervised {
         // Units that were adopted together must not all be probed together.
         let mut delay = interval.mul_f64(record.id.fraction());
         loop {
-            run.cgroup.hold_oom_score(record.limits.oom_score_adj(self.node().budget()));
+            run.cgroup.set_oom_score(self.read(|now| now.limits).oom_score_adj(self.node().budget()));
             tokio::select! {
                 () = sleep(delay) => {}
                 () = self.probes.alarm.notified() => {}
@@ -94,19 +111,16 @@ impl Supervised {
             delay = interval;
             let answer = match record.life.mount {
                 Some(mount) => self.probe(mount).await,
-                None => Some(Answer::Alive),
+                None => Some(Answer::Alive(None)),
             };
-            let health = match answer {
-                Some(Answer::Alive) => strain.measure(&run.cgroup).map_or(Health::Ok, Health::Degraded),
-                Some(Answer::Hidden) => {
-                    Health::Degraded("another mount hides it; unmount that one".to_owned())
-                }
+            silent_since = answer.is_none().then(|| silent_since.unwrap_or_else(Instant::now));
+            self.apply(Event::Checked(match answer {
+                Some(Answer::Alive(_)) => strain.measure(&run.cgroup).map_or(Health::Ok, Health::Degraded),
+                Some(Answer::Obstructed(why)) => Health::Degraded(why),
                 Some(Answer::Dead) => return run.explain_dead_mount().await,
                 Some(Answer::Gone) => return run.explain_lost_mount().await,
                 None => Health::Unresponsive,
-            };
-            silent_since = answer.is_none().then(|| silent_since.unwrap_or_else(Instant::now));
-            self.apply(Event::Checked(health));
+            }));
             if let (Some(since), Some(limit)) = (silent_since, record.spec.restart.unresponsive_after)
                 && since.elapsed() >= limit
             {

@@ -8,7 +8,9 @@ use crate::keeper::protocol::{Order, Reply, keeper_argv};
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{descriptors, files, sys};
+use crate::unit::{Code, Refusal};
 use anyhow::{Context, Result, anyhow};
+use futures_util::{Stream, StreamExt};
 use nix::fcntl::{FcntlArg, fcntl};
 use rustix::net::{
     AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, connect, listen, socket_with,
@@ -48,28 +50,51 @@ impl KeeperLink {
         Ok(link)
     }
 
-    /// Returns once the program is executing, or its process is gone.
-    pub async fn spawn(&self, cgroup: &Cgroup, launch: &Launch) -> Result<()> {
+    /// Returns once the program is executing, or false if its process was lost before that.
+    pub async fn spawn(&self, cgroup: &Cgroup, launch: &Launch) -> Result<bool> {
         let order = Order::Spawn { run: cgroup.name().to_owned() };
         let mut channel = self.order(&order, Some(cgroup.open()?.as_fd())).await?;
         channel.write(launch).await?;
-        channel.read::<()>().await?.context("its process was lost before it could execute the program")?;
-        channel.read::<()>().await.map(drop)
+        Ok(channel.read::<()>().await?.is_some() && channel.read::<()>().await?.is_none())
     }
 
     /// Runs a job in a helper, after any earlier helper of `subject` in the same lane has ended.
     /// A job can be repeated, so one that is lost with the keeper is sent again.
     pub async fn ask<T: DeserializeOwned>(&self, subject: impl Hash, job: &Job) -> Result<T> {
         loop {
-            let lock = self.take_turn((&subject, job.lane())).await?;
-            let mut channel = self.order(&Order::Helper, Some(lock.as_fd())).await?;
-            drop(lock);
-            channel.write(job).await?;
-            match channel.read().await? {
+            match self.begin(&subject, job).await?.read().await? {
                 Some(result) => return Ok(result),
                 None => sleep(RETRY_DELAY).await,
             }
         }
+    }
+
+    /// The same for a job that has input, and so cannot be repeated.
+    pub async fn feed<T: DeserializeOwned>(
+        &self,
+        subject: impl Hash,
+        job: &Job,
+        mut input: impl Stream<Item = Result<Vec<u8>, Refusal>> + Unpin,
+    ) -> Result<T, Refusal> {
+        let (mut channel, mut broke_off) = (self.begin(subject, job).await?, Ok(()));
+        while let Some(data) = input.next().await {
+            match data {
+                Ok(data) if channel.0.write_all(&data).await.is_ok() => continue,
+                ended => broke_off = ended.map(drop),
+            }
+            break;
+        }
+        // Either way the helper must have ended before its caller cleans up after it.
+        let _ = channel.0.shutdown().await;
+        let result = channel.read().await;
+        broke_off?;
+        result?.ok_or_else(|| Code::Aborted.because("the agent's helper was lost; try again"))
+    }
+
+    async fn begin(&self, subject: impl Hash, job: &Job) -> Result<Channel> {
+        let lock = self.take_turn((subject, job.lane())).await?;
+        let mut channel = self.order(&Order::Helper, Some(lock.as_fd())).await?;
+        channel.write(job).await.map(|()| channel)
     }
 
     /// Returns once the keeper has noted every exit so far.

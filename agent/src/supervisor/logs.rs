@@ -2,7 +2,7 @@
 
 use super::changes::Subscription;
 use super::supervised::Supervised;
-use crate::unit::{Life, Phase};
+use crate::unit::{Life, Mask, Phase};
 use anyhow::{Context, Result};
 use rustix::fs::{SeekFrom, seek};
 use std::fs::File;
@@ -29,6 +29,7 @@ pub struct LogReader {
     /// Where to stop, once that is known. Until then the reader follows.
     end: Option<u64>,
     writes: Option<Subscription>,
+    mask: Mask,
 }
 
 impl LogReader {
@@ -38,7 +39,8 @@ impl LogReader {
         let log = File::open(&path).with_context(|| format!("cannot open {path:?}"))?;
         let end = log.metadata()?.len();
         let offset = start_of_last_lines(&log, 0, end, tail.unwrap_or(u32::MAX))?;
-        Ok(Self { unit, log, offset, end: (!follow).then_some(end), writes })
+        let mask = unit.node().secrets(unit.read(|record| record.id)).mask();
+        Ok(Self { unit, log, offset, end: (!follow).then_some(end), writes, mask })
     }
 
     /// `None` at the end.
@@ -50,7 +52,12 @@ impl LogReader {
                 self.offset = 0;
             }
             let end = self.end.unwrap_or(length).min(length);
-            let (start, data) = read(&self.log, self.offset, end)?;
+            // A reader that outlasts its unit keeps the last mask that it had.
+            let secrets = self.unit.node().secrets(self.unit.read(|record| record.id));
+            if secrets.0.exists() {
+                self.mask = secrets.mask();
+            }
+            let (start, data) = read_masked(&self.log, self.offset, end, &self.mask, self.end.is_none())?;
             if !data.is_empty() {
                 let skipped = start - std::mem::replace(&mut self.offset, start + data.len() as u64);
                 return Ok(Some(Chunk { data, skipped }));
@@ -69,19 +76,29 @@ fn is_at_rest(life: &Life) -> bool {
 }
 
 /// The last lines after `from`, fit to go in an error message.
-pub fn last_lines(path: &Path, from: u64) -> String {
+pub fn last_lines(path: &Path, from: u64, mask: &Mask) -> String {
     let read_end = || {
         let log = File::open(path)?;
         let end = log.metadata()?.len();
         let from = if from > end { 0 } else { from };
-        read(
-            &log,
-            start_of_last_lines(&log, from.max(end.saturating_sub(ERROR_BYTES)), end, ERROR_LINES)?,
-            end,
-        )
+        let start = start_of_last_lines(&log, from.max(end.saturating_sub(ERROR_BYTES)), end, ERROR_LINES)?;
+        read_masked(&log, start, end, mask, false)
     };
     let text = String::from_utf8_lossy(&read_end().unwrap_or_default().1).into_owned();
     text.trim_end().replace(|c: char| c.is_control() && c != '\n' && c != '\t', "")
+}
+
+/// The same as `read`, with secrets starred out, even those that reach past the chunk's edges. While
+/// the log `grows`, what may be the start of one is left for the next read.
+fn read_masked(log: &File, from: u64, end: u64, mask: &Mask, grows: bool) -> io::Result<(u64, Vec<u8>)> {
+    let (start, data) = read(log, from, end)?;
+    let lead = mask.reach().min(usize::try_from(start).unwrap_or(usize::MAX));
+    let (mut before, mut after) = (vec![0; lead], vec![0; mask.reach()]);
+    log.read_at(&mut before, start - lead as u64)?;
+    let trail = log.read_at(&mut after, start + data.len() as u64)?;
+    let text = [&before, &data, &after[..trail]].concat();
+    let decided = text.len() - if grows { mask.undecided(&text) } else { 0 };
+    Ok((start, mask.apply(&text)[lead..decided.clamp(lead, lead + data.len())].to_vec()))
 }
 
 /// Reads a chunk of `from..end`, past whatever has been trimmed, and says where it starts.
@@ -162,8 +179,23 @@ mod tests {
     }
 
     #[test]
+    fn a_secret_is_starred_out_across_chunks_and_held_back_while_it_is_written() {
+        let (mask, file) = (Mask::of(&[b"secret".to_vec()]), log(b"a secret b sec"));
+        let chunk = |from, end, grows| {
+            String::from_utf8(read_masked(file.as_file(), from, end, &mask, grows).unwrap().1).unwrap()
+        };
+        assert_eq!(
+            [chunk(0, 5, true), chunk(5, 14, true), chunk(11, 14, true), chunk(11, 14, false)],
+            ["a ***", "*** b ", "", "sec"]
+        );
+    }
+
+    #[test]
     fn an_error_gets_this_runs_lines_without_control_characters() {
-        assert_eq!(last_lines(log(b"old run\n\x1b[31mbad \xff key\r\n").path(), 8), "[31mbad \u{fffd} key");
-        assert_eq!(last_lines(log(&[b'x'; 9000]).path(), 0).len(), 1500);
+        assert_eq!(
+            last_lines(log(b"old run\n\x1b[31mbad \xff key\r\n").path(), 8, &Mask::default()),
+            "[31mbad \u{fffd} key"
+        );
+        assert_eq!(last_lines(log(&[b'x'; 9000]).path(), 0, &Mask::default()).len(), 1500);
     }
 }

@@ -5,29 +5,41 @@
 
 mod admission;
 mod adoption;
+mod binds;
+mod caches;
 mod changes;
 mod checkup;
 mod drain;
+mod forced_stops;
+mod join;
 mod keeper_link;
+mod launch;
 mod logs;
 mod node;
 mod record;
+mod resize;
 mod run;
+mod runtimes;
+mod secrets;
 mod settings;
 mod start;
 mod steps;
 mod subtree;
 mod supervised;
+mod teardown;
 
 pub use drain::DEFAULT_DRAIN_TIMEOUT;
 pub use logs::LogReader;
 pub use node::Node;
 pub use record::Record;
 pub use settings::{MountRoots, Settings};
+pub use start::Start;
 
+use crate::helper::{Answer, Statistics};
 use crate::linux::cgroup::Cgroup;
-use crate::unit::{Code, Event, Key, News, Owner, Phase, Refusal, Wanted, check_duration};
-use std::collections::{BTreeMap, VecDeque};
+use crate::unit::{Code, Grant, Key, News, Refusal, Secrets, check_duration};
+use forced_stops::Subject;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use supervised::Supervised;
@@ -42,13 +54,14 @@ pub struct Supervisor {
     pub node: Node,
     units: Mutex<BTreeMap<Key, Arc<Supervised>>>,
     events: broadcast::Sender<(News, Arc<Record>)>,
-    /// Why each was forced. A caller whose stop timed out learns it when it asks again.
-    unreported_stops: Mutex<VecDeque<(Key, String)>>,
     warnings: Mutex<Vec<String>>,
+    /// A record that this version cannot read may name a runtime or a cache, so none is removed.
+    has_unread_records: std::sync::OnceLock<bool>,
 }
 
 pub struct Info {
     pub cgroup: Cgroup,
+    pub memory_budget: u64,
     pub memory_requested: u64,
     pub units: usize,
     pub draining: bool,
@@ -63,33 +76,36 @@ impl Supervisor {
             node,
             units: Mutex::default(),
             events: broadcast::Sender::new(EVENT_BACKLOG),
-            unreported_stops: Mutex::default(),
+            has_unread_records: std::sync::OnceLock::new(),
         });
         supervisor.adopt().await?;
         Ok(supervisor)
     }
 
+    /// The key of a unit that may exist. A slash in a name is a mistake unless it follows an owner's.
+    pub fn key(&self, grant: &Grant, name: &str) -> Result<Key, Refusal> {
+        let key = grant.qualified_key(name)?;
+        let is_known =
+            self.node.grants.iter().any(|grant| grant.owner == key.owner) || self.find(&key).is_some();
+        if is_known { Ok(key) } else { grant.key(name) }
+    }
+
     /// Returns why the stop was forced, if it was.
     pub async fn stop(&self, key: &Key, within: Option<Duration>) -> Result<Option<String>, Refusal> {
         check_duration("grace", within)?;
-        if let Some(unit) = self.find(key) {
-            unit.apply(Event::Stop { wanted: Wanted::Removed, within });
-            let life = unit.wait_until(|life| life.phase == Phase::Gone || life.stuck.is_some()).await.life;
-            if let Some(why) = life.stuck {
-                return Err(Code::FailedPrecondition.because(format!("{} is stuck: {why}", key.name)));
-            }
-            self.take_unreported_stop(key);
-            return Ok(life.forced);
-        }
-        Ok(self.take_unreported_stop(key))
+        let forced = match self.find(key) {
+            Some(unit) => unit.stop(within).await?,
+            None => None,
+        };
+        Ok(self.node.take_forced_stop(Subject::Unit(key)).or(forced))
     }
 
     pub fn get(&self, key: &Key) -> Result<Record, Refusal> {
         Ok(self.require(key)?.record())
     }
 
-    pub fn list(&self, owner: &Owner) -> Vec<Record> {
-        self.all().iter().map(|unit| unit.record()).filter(|record| record.key.owner == *owner).collect()
+    pub fn list(&self, wanted: impl Fn(&Record) -> bool) -> Vec<Record> {
+        self.all().iter().filter(|unit| unit.read(&wanted)).map(|unit| unit.record()).collect()
     }
 
     pub fn watch(&self) -> broadcast::Receiver<(News, Arc<Record>)> {
@@ -100,10 +116,42 @@ impl Supervisor {
         Ok(LogReader::open(self.require(key)?, tail, follow)?)
     }
 
-    pub fn info(&self) -> Info {
-        let (units, memory_requested) = self.admitted();
-        let (cgroup, warnings) = (self.node.subtree(), lock(&self.warnings).clone());
-        Info { cgroup, memory_requested, units, draining: self.is_draining(), warnings }
+    pub fn set_secrets(&self, key: &Key, secrets: &Secrets) -> Result<(), Refusal> {
+        let record = self.get(key)?;
+        secrets.check(&record.spec)?;
+        Ok(self.node.secrets(record.id).replace(secrets)?)
+    }
+
+    /// Also returns the size of the unit's cache folder.
+    pub async fn statistics(&self, key: &Key) -> Result<(Statistics, Option<u64>), Refusal> {
+        let unit = self.require(key)?;
+        let record = unit.record();
+        if !record.spec.mounts() {
+            return Err(Refusal::invalid("name", format!("{} has no mount", key.name)));
+        }
+        let Some(Answer::Alive(Some(statistics))) = unit.probe_if_healthy().await else {
+            return Err(Code::Unavailable.because(format!(
+                "the mount of {} is down, or gives no statistics; see its status",
+                key.name
+            )));
+        };
+        let cache = match record.cache() {
+            Some(_) => Some(self.node.measure(self.node.data_dir.cache(key).files()).await?),
+            None => None,
+        };
+        Ok((statistics, cache))
+    }
+
+    pub fn info(&self, grant: &Grant) -> Info {
+        let (units, memory_requested) = self.admitted(|record| grant.may_see(&record.key.owner));
+        Info {
+            cgroup: self.node.subtree(),
+            memory_budget: self.node.budget().min(grant.memory_budget.unwrap_or(u64::MAX)),
+            memory_requested,
+            units,
+            draining: self.is_draining(),
+            warnings: lock(&self.warnings).clone(),
+        }
     }
 
     fn find(&self, key: &Key) -> Option<Arc<Supervised>> {
@@ -118,27 +166,31 @@ impl Supervisor {
         lock(&self.units).values().cloned().collect()
     }
 
-    /// Drops all that is kept of a unit that has gone.
-    fn forget(&self, record: &Record) {
-        lock(&self.units).remove(&record.key);
-        record.remove(&self.node.run_dir);
-        if let Some(why) = &record.life.forced {
-            let mut stops = lock(&self.unreported_stops);
-            stops.truncate(MAX_RESULTS - 1);
-            stops.push_front((record.key.clone(), why.clone()));
-        }
+    fn first(&self, wanted: impl Fn(&Record) -> bool) -> Option<Arc<Supervised>> {
+        lock(&self.units).values().find(|unit| unit.read(&wanted)).cloned()
     }
 
-    fn take_unreported_stop(&self, key: &Key) -> Option<String> {
-        let mut stops = lock(&self.unreported_stops);
-        let index = stops.iter().position(|(stopped, _)| stopped == key)?;
-        stops.remove(index).map(|(_, why)| why)
+    /// Drops all that is kept of a unit that has gone.
+    fn forget(&self, record: &Record) {
+        self.node.note_forced_stop(record);
+        lock(&self.units).remove(&record.key);
+        self.node.remove_files_of(record);
+        if record.runtime.is_some() {
+            self.collect_runtimes();
+        }
     }
 
     fn warn(&self, warning: String) {
         tracing::warn!("{warning}");
         lock(&self.warnings).push(warning);
     }
+}
+
+/// Runs work that must finish even if its caller goes away.
+async fn uncancelled<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Refusal>> + Send + 'static,
+) -> Result<T, Refusal> {
+    tokio::spawn(work).await.map_err(|error| Code::Internal.because(error))?
 }
 
 /// The locks are never contended, and only let the types cross to tonic. A panic aborts.

@@ -2,29 +2,37 @@
 
 use super::changes::{FileChanges, MountChanges};
 use super::keeper_link::KeeperLink;
+use super::record::Record;
 use super::settings::Settings;
 use super::subtree::Subtree;
-use crate::layout::{DataDir, RunDir};
+use crate::helper::Job;
+use crate::layout::{DataDir, RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::mount::Place;
 use crate::linux::mount_table::Propagation;
 use crate::linux::{files, host};
 use crate::unit::quantity::show_bytes;
-use crate::unit::{Limits, MIN_MEMORY, Resources};
+use crate::unit::{Grant, Limits, MIN_MEMORY, Policy, Resources};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::mount::{MountFlags, mount, mount_remount};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::ffi::CString;
 use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
+use tokio::task::JoinHandle;
 
 /// Plenty for a daemon, and few enough for the programs that close every possible descriptor.
 const OPEN_FILES: u64 = 65536;
+const MEASURE_TIMEOUT: Duration = Duration::from_secs(60);
 const MIN_LOG_SPACE: u64 = 1 << 20;
 
 pub struct Node {
     pub settings: Settings,
     pub defaults: Limits,
+    /// The operator's, and then each owner's.
+    pub grants: Vec<Arc<Grant>>,
     pub run_dir: RunDir,
     pub(super) data_dir: DataDir,
     pub(super) boot_id: String,
@@ -38,6 +46,7 @@ pub struct Node {
 impl Node {
     /// Changes nothing unless the host can enforce limits and no other agent has the folders.
     pub async fn claim(settings: Settings) -> Result<Self> {
+        let grants = grants(&settings)?;
         host::check_cgroup_v2()?;
         host::check_controllers()?;
         host::check_kernel()?;
@@ -75,6 +84,7 @@ impl Node {
             _lock: lock,
             settings,
             defaults,
+            grants,
             run_dir,
             cgroups,
         })
@@ -88,6 +98,38 @@ impl Node {
         self.cgroups.locate()
     }
 
+    /// The record goes first. What is left without one is swept by the next agent.
+    pub(super) fn remove_files_of(&self, record: &Record) {
+        let removed = files::remove(&self.run_dir.record(record.id))
+            .and_then(|()| files::remove(&self.run_dir.log(record.id)));
+        if let Err(error) = removed {
+            tracing::error!(unit = %record.key.name, "{error:#}");
+        }
+        self.secrets(record.id).remove();
+    }
+
+    /// Frees the name of one of the agent's own trees at once, and has a helper delete it.
+    pub(super) fn discard(&self, tree: &Path) -> JoinHandle<Result<()>> {
+        let trash = tree.with_file_name(format!("{}.trash", UnitId::generate()));
+        // On a full disk even a rename can fail.
+        let folder = if std::fs::rename(tree, &trash).is_ok() { trash } else { tree.to_owned() };
+        let keeper = Arc::clone(&self.keeper);
+        tokio::spawn(async move {
+            if !folder.exists() {
+                return Ok(());
+            }
+            let deleted = keeper.ask(&folder, &Job::Delete { folder: folder.clone() }).await;
+            deleted.inspect_err(|error| tracing::error!("{error:#}"))
+        })
+    }
+
+    pub(super) async fn measure(&self, folder: PathBuf) -> Result<u64> {
+        let job = Job::Measure { folder: folder.clone() };
+        tokio::time::timeout(MEASURE_TIMEOUT, self.keeper.ask(&folder, &job))
+            .await
+            .with_context(|| format!("measuring {folder:?} takes too long"))?
+    }
+
     /// What the agent can run without, but the operator should know.
     pub(super) fn warnings(&self) -> Vec<String> {
         let roots = self.settings.roots.mount_roots.iter().map(|root| host::check_propagation(root));
@@ -96,6 +138,23 @@ impl Node {
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         warnings
     }
+}
+
+fn grants(settings: &Settings) -> Result<Vec<Arc<Grant>>> {
+    let read = |path: &PathBuf| {
+        let policy =
+            std::fs::read(path).map_err(|error| error.to_string()).and_then(|bytes| Policy::parse(&bytes));
+        policy.map_err(|why| anyhow::anyhow!("cannot use the policy {path:?}: {why}"))
+    };
+    let mut owners = settings.policy.as_ref().map(read).transpose()?.unwrap_or_default().owners;
+    let roots = &settings.roots.mount_roots;
+    owners
+        .iter_mut()
+        .filter(|owner| owner.mount_roots.is_empty())
+        .for_each(|owner| owner.mount_roots.clone_from(roots));
+    let operator =
+        Grant::operator(roots.clone(), settings.source_roots.clone(), settings.mount_flags.clone());
+    Ok([operator].into_iter().chain(owners).map(Arc::new).collect())
 }
 
 fn defaults(settings: &Settings) -> Result<Limits> {
@@ -143,21 +202,28 @@ fn take_lock(dir: &RunDir) -> Result<File> {
 }
 
 fn make_folders(dir: &RunDir, log_space: u64) -> Result<()> {
-    [dir.api(), dir.bin()].iter().try_for_each(|folder| files::make_folder(folder, 0o755))?;
-    [dir.records(), dir.runs(), dir.tmpfs()]
-        .iter()
-        .try_for_each(|folder| files::make_folder(folder, 0o700))?;
-    let (tmpfs, options) = (dir.tmpfs(), format!("size={log_space},mode=700"));
+    files::make_folder(&dir.bin(), 0o755)?;
+    mount_own(&dir.tmpfs(), "tmpfs", &format!("size={log_space},mode=700"), Propagation::Private)?;
+    mount_own(&dir.all_secrets(), "ramfs", "mode=700", Propagation::Private)?;
+    mount_own(&dir.stages(), "tmpfs", "size=4k,mode=700", Propagation::Shared)?;
+    let folders = [dir.records(), dir.runs(), dir.forced_stops(), dir.logs(), dir.all_pins()];
+    folders.iter().try_for_each(|folder| files::make_folder(folder, 0o700))
+}
+
+/// Mounts a file system of the agent's own, unless an earlier agent has.
+fn mount_own(point: &Path, kind: &str, options: &str, propagation: Propagation) -> Result<()> {
+    files::make_folder(point, 0o700)?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    if Place::open(&tmpfs)?.facts()?.is_mount_root {
+    if Place::open(point)?.facts()?.is_mount_root {
         // It cannot shrink below what it holds, and then keeps its size until the next start.
-        let _ = mount_remount(&tmpfs, flags, options);
+        let _ = mount_remount(point, flags, options);
     } else {
-        mount("mountwarden", &tmpfs, "tmpfs", flags, &*CString::new(options)?)
-            .with_context(|| format!("cannot mount a tmpfs for the logs on {tmpfs:?}"))?;
+        mount("mountwarden", point, kind, flags, &*CString::new(options)?)
+            .with_context(|| format!("cannot mount a {kind} on {point:?}"))?;
+        // It leaves the group of whatever it is mounted on, so that no other namespace gets its mounts.
+        Place::open(point)?.set_propagation(Propagation::Private)?;
     }
-    Place::open(&tmpfs)?.set_propagation(Propagation::Private)?;
-    [dir.logs(), dir.all_pins()].iter().try_for_each(|folder| files::make_folder(folder, 0o700))
+    Place::open(point)?.set_propagation(propagation)
 }
 
 /// Links and not copies, because /run is often `noexec`. Running daemons never find a link missing.

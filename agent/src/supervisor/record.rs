@@ -6,7 +6,7 @@
 use crate::layout::{RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::files;
-use crate::unit::{Key, Life, Limits, Spec, State};
+use crate::unit::{Cache, Digest, Key, Life, Limits, Phase, Spec, State};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
@@ -26,6 +26,12 @@ pub struct Record {
     pub limits: Limits,
     /// The spec's target, resolved.
     pub target: Option<PathBuf>,
+    /// The directory or device that it mounts, resolved.
+    pub source: Option<PathBuf>,
+    /// The version that the unit keeps, whatever its runtime's name comes to stand for.
+    pub runtime: Option<Digest>,
+    /// The bits of the `MountFlags` that the policy gave its mount.
+    pub forced_flags: u32,
     pub life: Life,
     /// Of the run, from before it is made until after it is removed.
     pub cgroup: Option<Cgroup>,
@@ -41,6 +47,10 @@ impl Record {
         self.life.state(&self.spec)
     }
 
+    pub(super) fn cache(&self) -> Option<Cache> {
+        self.spec.program()?.cache
+    }
+
     /// There is no `fsync`: a power cut ends all that a record describes.
     pub(super) fn save(&self, dir: &RunDir) -> Result<()> {
         files::replace(&dir.record(self.id), &serde_json::to_vec(self)?)
@@ -53,15 +63,6 @@ impl Record {
             "it is damaged: it has another record's ID"
         );
         Ok(record)
-    }
-
-    /// The record goes first. A log without one is swept by the next agent.
-    pub(super) fn remove(&self, dir: &RunDir) {
-        if let Err(error) =
-            files::remove(&dir.record(self.id)).and_then(|()| files::remove(&dir.log(self.id)))
-        {
-            tracing::error!(unit = %self.key.name, "{error:#}");
-        }
     }
 
     fn parse(text: &[u8]) -> Result<Self> {
@@ -80,8 +81,10 @@ impl Record {
         let is_own = |cgroup: &Cgroup| UnitId::of(cgroup.name()) == Some(record.id);
         ensure!(record.cgroup.iter().all(is_own), "it is damaged: it names another's cgroup");
         let is_whole = record.cgroup.is_some() || !record.life.needs_run();
+        let is_mounted =
+            !matches!(record.life.phase, Phase::Repairing | Phase::Binding) || record.life.mount.is_some();
         ensure!(
-            is_whole && record.target.is_some() == record.spec.mounts(),
+            is_whole && is_mounted && record.target.is_some() == record.spec.mounts(),
             "it is damaged: a part is missing"
         );
         Ok(record)

@@ -2,10 +2,9 @@
 
 use super::{Node, Record};
 use crate::keeper::exits::{Note, Status};
-use crate::keeper::launch::Launch;
 use crate::linux::cgroup::Cgroup;
 use crate::linux::files;
-use crate::unit::{Cause, Limits, Source};
+use crate::unit::{Cause, Limits};
 use anyhow::{Context, Result};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -29,39 +28,40 @@ impl<'a> Run<'a> {
         Self { node: self.node, cgroup: self.cgroup.sibling(&format!("{}-flush", self.cgroup.name())) }
     }
 
-    /// Returns once `argv` is executing. If an earlier agent has begun the run, it is left to go on,
-    /// and the result is whether it is still there.
+    pub fn has_begun(&self) -> bool {
+        self.note_path().exists()
+    }
+
+    /// Returns once `argv` is executing, or false if its process was lost before that. A run that an
+    /// earlier agent has begun is left to go on.
     pub async fn spawn(&self, record: &Record, argv: &[String], limits: &Limits) -> Result<bool> {
-        if self.note_path().exists() {
+        if self.has_begun() {
             return Ok(self.cgroup.is_populated() || self.note().first.is_some());
         }
-        let Source::Program(program) = &record.spec.source;
-        let launch = Launch {
-            argv: argv.to_vec(),
-            env: program.env.clone(),
-            bin: self.node.run_dir.bin(),
-            log: self.node.run_dir.log(record.id),
-            open_files: limits.open_files_limit,
-            oom_score_adj: limits.oom_score_adj(self.node.budget()),
-            capabilities: program.capabilities.clone(),
-        };
+        let launch = self.node.launch(record, argv, &self.cgroup, limits)?;
         self.node.cgroups.make_run(&self.cgroup, limits)?;
         Note::create(&self.note_path())?;
-        match self.node.keeper.spawn(&self.cgroup, &launch).await {
-            Err(_) if self.cgroup.ran_out_of_memory() => Ok(false),
-            spawned => spawned.map(|()| true),
-        }
+        Ok(self.node.keeper.spawn(&self.cgroup, &launch).await? || self.cgroup.is_populated())
     }
 
     /// Waits until no process is left, or the run is out of memory: its processes may have made
     /// themselves immune to the kernel's OOM killer, and then the agent must kill them.
     pub async fn ended(&self) -> Cause {
         self.watch(|| self.is_over()).await;
-        let is_noted = || self.cgroup.ran_out_of_memory() || self.note().finished;
+        let is_noted = || self.cgroup.ran_out_of_memory() || self.note().finished || !self.has_begun();
         if timeout(REAPING_TIME, self.watch(is_noted)).await.is_err() {
             self.node.keeper.catch_up().await;
         }
         self.known_cause().unwrap_or(Cause::Unknown)
+    }
+
+    /// How a command ended that is meant to end, whatever it has left running.
+    pub async fn outcome(&self) -> Cause {
+        tokio::select! {
+            biased;
+            cause = self.first_exit(|_| true) => cause,
+            cause = self.ended() => cause,
+        }
     }
 
     pub async fn explain_dead_mount(&self) -> Cause {

@@ -1,6 +1,7 @@
 //! The operator's settings. Each is a flag of `serve` and a `MOUNTWARDEN_*` variable.
 
 use crate::layout::DEFAULT_RUN_DIR;
+use crate::unit::MountFlag;
 use crate::unit::quantity::{parse_bytes, parse_millis};
 use std::path::{Component, PathBuf};
 use std::time::Duration;
@@ -9,6 +10,27 @@ use std::time::Duration;
 pub struct Settings {
     #[command(flatten)]
     pub roots: MountRoots,
+
+    /// A folder or device from which local directories and block devices may be mounted [default: none]
+    #[arg(long = "source-root", env = "MOUNTWARDEN_SOURCE_ROOT", value_name = "PATH", value_delimiter = ':', value_parser = absolute)]
+    pub source_roots: Vec<PathBuf>,
+
+    /// Let mounts honour set-user-ID bits, or device files [default: neither]
+    #[arg(
+        long = "allow-mount-flag",
+        env = "MOUNTWARDEN_ALLOW_MOUNT_FLAG",
+        value_name = "FLAG",
+        value_delimiter = ','
+    )]
+    pub mount_flags: Vec<MountFlag>,
+
+    /// A YAML file that gives drivers sockets and rules of their own
+    #[arg(long, env = "MOUNTWARDEN_POLICY", value_name = "FILE")]
+    pub policy: Option<PathBuf>,
+
+    /// The largest archive of a runtime
+    #[arg(long, env = "MOUNTWARDEN_MAX_RUNTIME_SIZE", value_name = "BYTES", default_value = "1Gi", value_parser = parse_bytes)]
+    pub max_runtime_size: u64,
 
     /// The memory that all units share [default: a quarter of the node's]
     #[arg(long, env = "MOUNTWARDEN_MEMORY_BUDGET", value_name = "BYTES", value_parser = parse_bytes)]

@@ -1,35 +1,82 @@
-//! The start request: joining a unit that exists, or admitting a new one, and waiting for the result.
+//! The start request: admitting a new unit, or finding the one that it repeats.
 
+use super::admission::{occupied, overlaps};
+use super::forced_stops::Subject;
 use super::supervised::Supervised;
-use super::{Record, Supervisor, logs, record};
-use crate::helper::Answer;
+use super::{Record, Supervisor, lock, record, uncancelled};
+use crate::helper::Role;
 use crate::layout::UnitId;
-use crate::unit::{Cause, Code, Event, Health, Key, Life, Phase, Refusal, Spec, Target, Wanted};
+use crate::unit::{
+    Bind, Bound, Code, Event, Grant, Key, Life, Limits, MAX_BINDS, MountId, Refusal, Secrets, Source, Spec,
+    Target, Wanted,
+};
 use anyhow::Context;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+const TARGET: &str = "spec.target.path";
+
+/// What every front turns its own kind of request into.
+pub struct Start {
+    pub key: Key,
+    pub spec: Arc<Spec>,
+    pub secrets: Secrets,
+    pub binds: Vec<Bind>,
+}
+
+/// What the request's paths lead to.
+#[derive(Default)]
+struct Places {
+    target: Option<PathBuf>,
+    mount_on_target: Option<MountId>,
+    source: Option<PathBuf>,
+    binds: Vec<Bound>,
+}
+
+impl Start {
+    fn check(&self, grant: &Grant) -> Result<(), Refusal> {
+        self.spec.check()?;
+        self.secrets.check(&self.spec)?;
+        if self.binds.len() > MAX_BINDS || !self.binds.is_empty() && !self.spec.mounts() {
+            return Err(Refusal::invalid(
+                "binds",
+                format!("need a unit with a mount, and may be at most {MAX_BINDS}"),
+            ));
+        }
+        self.binds.iter().try_for_each(|bind| bind.check("binds"))?;
+        grant.check(&self.spec)
+    }
+}
+
 impl Supervisor {
-    /// The caller may go away at any `await`, and the unit's start goes on.
-    pub async fn start(self: &Arc<Self>, key: Key, spec: Spec) -> Result<Record, Refusal> {
-        spec.check()?;
-        let spec = Arc::new(spec);
+    pub async fn start(self: &Arc<Self>, grant: &Arc<Grant>, request: Start) -> Result<Record, Refusal> {
+        request.check(grant)?;
+        let request = Arc::new(request);
         // Whatever takes time is followed by a fresh look, since other calls have run meanwhile.
         loop {
             if self.is_draining() {
                 return Err(Code::Unavailable.because("the node is drained; run `mountwarden drain --undo`"));
             }
-            let unit = match self.find_live(&key) {
-                Some(unit) => unit,
-                None => match self.admit(&key, &spec).await? {
-                    Some(unit) => unit,
-                    None => continue,
-                },
+            let (unit, is_new) = match self.find_live(&request.key) {
+                Some(unit) => (unit, false),
+                None => {
+                    let (this, grant, request) = (Arc::clone(self), Arc::clone(grant), Arc::clone(&request));
+                    let Some(unit) = uncancelled(async move { this.admit(&grant, &request).await }).await?
+                    else {
+                        continue;
+                    };
+                    (unit, true)
+                }
             };
-            if let Some(record) = unit.join(&spec).await? {
+            let Some(record) = unit.join(&request.spec).await? else { continue };
+            if request.binds.is_empty() || is_new && record.life.run == 1 {
                 return Ok(record);
             }
+            for bind in &request.binds {
+                self.add_bind(grant, &unit, "binds.target", bind.clone()).await?;
+            }
+            return Ok(unit.record());
         }
     }
 
@@ -40,182 +87,163 @@ impl Supervisor {
     /// `None` if something had to be cleared first, or changed meanwhile.
     async fn admit(
         self: &Arc<Self>,
-        key: &Key,
-        spec: &Arc<Spec>,
+        grant: &Grant,
+        request: &Start,
     ) -> Result<Option<Arc<Supervised>>, Refusal> {
-        let limits = spec.resources.limits(&self.node.defaults);
-        let (target, mount) = match &spec.target {
-            Target::None => (None, None),
-            Target::Path(path) => {
-                self.check_target_is_free(path)?;
-                self.check_room(&limits)?;
-                let (target, mount) = self.resolve(key, path).await?;
-                (Some(target), mount)
-            }
+        let Start { key, spec, .. } = request;
+        self.check_room(&key.owner, self.limits(spec).memory_request)?;
+        let old = self.find(key);
+        // A failed unit keeps its dead mount, and a new run of it can repair those who hold that.
+        let revives = |old: &Record| {
+            old.life.mount.is_some()
+                && old.spec.target == spec.target
+                && old.spec.program().is_some()
+                && spec.program().is_some()
         };
+        if let Some(old) = old
+            .as_ref()
+            .filter(|old| old.read(|old| old.life.is_over() && old.life.mount.is_some() && !revives(old)))
+        {
+            return old.stop(None).await.map(|_| None);
+        }
+        let places = self.resolve_places(grant, request, old.is_some_and(|old| old.read(revives))).await;
         if self.find_live(key).is_some() || self.is_draining() {
             return Ok(None);
         }
-        target.as_deref().map_or(Ok(()), |target| self.check_target_is_free(target))?;
-        self.check_room(&limits)?;
+        let places = places?;
+        places.target.iter().try_for_each(|target| self.check_target_is_free(grant, TARGET, target))?;
+        places
+            .binds
+            .iter()
+            .try_for_each(|bound| self.check_target_is_free(grant, "binds.target", &bound.path))?;
+        self.check_room(&key.owner, self.limits(spec).memory_request)?;
 
-        // A failed unit may have left its dead mount on the target.
-        let holder = mount.and_then(|mount| {
-            self.all().into_iter().find(|unit| unit.read(|old| old.life.mount == Some(mount)))
-        });
-        match (holder, mount, &target) {
-            (Some(old), ..) if old.read(|old| old.key == *key && old.spec == *spec) => {
-                old.apply(Event::Revived);
-                return Ok(Some(old));
+        let holds_target = |old: &Record| match &spec.target {
+            Target::Chosen => old.key == *key && old.life.mount.is_some(),
+            _ => {
+                old.life.mount.is_some()
+                    && old.life.mount == places.mount_on_target
+                    && old.key.owner == key.owner
             }
-            (Some(old), ..) if old.read(|old| old.key.owner == key.owner) => return self.clear(&old).await,
-            (_, Some(_), Some(target)) => {
-                let why =
-                    format!("{target:?} holds someone else's mount; unmount it, or choose another target");
-                return Err(Refusal::invalid("spec.target.path", why));
+        };
+        match (self.first(holds_target), self.find(key), &places.target) {
+            (Some(old), ..) if old.read(|old| old.key == *key && revives(old)) => {
+                self.revive(old, grant, request).map(Some)
             }
-            _ => {}
+            (None, _, Some(target)) if places.mount_on_target.is_some() => Err(occupied(TARGET, target)),
+            (Some(old), ..) => old.stop(None).await.map(|_| None),
+            (None, Some(old), _) if old.read(|old| old.life.mount.is_some()) => {
+                old.stop(None).await.map(|_| None)
+            }
+            (None, old, _) => {
+                let record = self.new_record(grant, request, places)?;
+                old.inspect(|old| old.apply(Event::Stop { wanted: Wanted::Removed, within: None }));
+                self.create(record, &request.secrets).map(Some)
+            }
         }
-        if let Some(old) = self.find(key) {
-            if old.read(|old| old.life.served) {
-                return self.clear(&old).await;
-            }
-            old.apply(Event::Stop { wanted: Wanted::Removed, within: None });
-        }
-        self.create(key, spec, target).map(Some)
     }
 
-    async fn clear(&self, old: &Arc<Supervised>) -> Result<Option<Arc<Supervised>>, Refusal> {
-        self.stop(&old.read(|old| old.key.clone()), None).await.map(|_| None)
+    /// A unit that is revived has binds already, so the request's are made as by a repeated start.
+    async fn resolve_places(&self, grant: &Grant, request: &Start, revives: bool) -> Result<Places, Refusal> {
+        let (mut places, key) = (Places::default(), &request.key);
+        if let Target::Path { path, create } = &request.spec.target {
+            self.check_target_is_free(grant, TARGET, path)?;
+            let (target, mount) =
+                self.resolve(grant, key, TARGET, path, Role::Target { may_be_missing: *create }).await?;
+            (places.target, places.mount_on_target) = (Some(target), mount);
+        }
+        let source = match &request.spec.source {
+            Source::Directory { path, .. } => {
+                Some(("spec.local_directory.path", path.clone(), Role::Directory))
+            }
+            Source::Kernel(mount) if mount.is_on_device() => {
+                Some(("spec.kernel_mount.source", mount.source.clone().into(), Role::Device))
+            }
+            Source::Kernel(_) | Source::Program(_) => None,
+        };
+        if let Some((field, path, role)) = source {
+            places.source = Some(self.resolve(grant, key, field, &path, role).await?.0);
+        }
+        for bind in request.binds.iter().filter(|_| !revives) {
+            let bound = self.resolve_bind(grant, key, "binds.target", bind.clone()).await?;
+            if places
+                .target
+                .iter()
+                .chain(places.binds.iter().map(|other| &other.path))
+                .any(|other| overlaps(other, &bound.path))
+            {
+                return Err(Refusal::invalid(
+                    "binds.target",
+                    format!("{:?} overlaps another target of this request", bound.path),
+                ));
+            }
+            places.binds.push(bound);
+        }
+        Ok(places)
     }
 
-    fn create(
-        self: &Arc<Self>,
-        key: &Key,
-        spec: &Arc<Spec>,
-        target: Option<PathBuf>,
-    ) -> Result<Arc<Supervised>, Refusal> {
-        let record = Record {
+    fn limits(&self, spec: &Spec) -> Limits {
+        let limits = spec.resources.limits(&self.node.defaults);
+        Limits { memory_request: spec.program().map_or(0, |_| limits.memory_request), ..limits }
+    }
+
+    fn new_record(
+        &self,
+        grant: &Grant,
+        Start { key, spec, .. }: &Start,
+        places: Places,
+    ) -> Result<Record, Refusal> {
+        let id = UnitId::generate();
+        let runtime = spec.program().and_then(|program| program.runtime.clone());
+        Ok(Record {
             format: record::FORMAT,
             boot_id: self.node.boot_id.clone(),
-            id: UnitId::generate(),
+            id,
             key: key.clone(),
             spec: Arc::clone(spec),
-            limits: spec.resources.limits(&self.node.defaults),
-            target,
-            life: Life::default(),
+            limits: self.limits(spec),
+            target: places
+                .target
+                .or_else(|| (spec.target == Target::Chosen).then(|| self.node.run_dir.chosen_target(id))),
+            source: places.source,
+            runtime: runtime.map(|name| self.current_runtime(&Key { name, ..key.clone() })).transpose()?,
+            forced_flags: grant.forced_flags().bits(),
+            life: Life { binds: places.binds, ..Life::default() },
             cgroup: None,
             log_offset: 0,
             since: SystemTime::now(),
             ended_at: None,
-        };
-        self.take_unreported_stop(key);
+        })
+    }
+
+    fn create(self: &Arc<Self>, record: Record, secrets: &Secrets) -> Result<Arc<Supervised>, Refusal> {
+        self.node.take_forced_stop(Subject::Unit(&record.key));
         self.drop_old_results();
-        let log = self.node.run_dir.log(record.id);
-        std::fs::write(&log, "").with_context(|| format!("cannot make {log:?}"))?;
-        let unit = Supervised::new(self, record);
-        unit.create()?;
-        super::lock(&self.units).insert(key.clone(), Arc::clone(&unit));
+        let (log, unit) = (self.node.run_dir.log(record.id), Supervised::new(self, record.clone()));
+        let create = || {
+            std::fs::write(&log, "").with_context(|| format!("cannot make {log:?}"))?;
+            self.node.secrets(record.id).replace(secrets)?;
+            unit.create()
+        };
+        create().inspect_err(|_| self.node.remove_files_of(&record))?;
+        lock(&self.units).insert(record.key, Arc::clone(&unit));
         Ok(unit)
     }
-}
 
-impl Supervised {
-    /// Waits for the unit to be ready. `None` if it has to be started anew.
-    async fn join(&self, spec: &Spec) -> Result<Option<Record>, Refusal> {
-        let found = self.record();
-        let name = &found.key.name;
-        let is_stopping = |life: &Life| {
-            life.wanted != Wanted::Up || matches!(life.phase, Phase::Leaving | Phase::Terminating)
-        };
-        let aborted = || Code::Aborted.because(format!("{name} is being stopped; try again when it is gone"));
-        if is_stopping(&found.life) {
-            return Err(aborted());
-        }
-        if *found.spec != *spec {
-            return Err(Code::AlreadyExists
-                .because(format!("{name} exists with another spec; stop it first, or choose another name")));
-        }
-        if found.life.phase == Phase::Running {
-            return self.confirm(found).await;
-        }
-
-        let first_start = !found.life.established;
-        let has_failed_again =
-            |life: &Life| life.phase == Phase::BackingOff && life.ending != found.life.ending;
-        let record = self
-            .wait_until(|life| {
-                let is_ready = if first_start { life.established } else { life.phase == Phase::Running };
-                is_ready
-                    || life.is_over()
-                    || life.stuck.is_some()
-                    || is_stopping(life)
-                    || has_failed_again(life)
-            })
-            .await;
-        let life = &record.life;
-        match life.phase {
-            Phase::Running if life.wanted == Wanted::Up => Ok(Some(record)),
-            // A process need only have been executing. A mount must be there now.
-            _ if life.established && first_start && !spec.mounts() => Ok(Some(record)),
-            // Another caller's new start has replaced the failed unit, whose result is still the answer.
-            Phase::Gone if first_start && life.ending.is_some() && !life.established => {
-                Err(self.failure(&record))
-            }
-            _ if is_stopping(life) => Err(aborted()),
-            _ if life.is_over() && !first_start && life.ending == found.life.ending => Ok(None),
-            _ => Err(self.failure(&record)),
-        }
-    }
-
-    /// Never answers from memory alone.
-    async fn confirm(&self, found: Record) -> Result<Option<Record>, Refusal> {
-        let Some(mount) = found.life.mount else {
-            if found.cgroup.as_ref().is_some_and(crate::linux::cgroup::Cgroup::is_populated) {
-                return Ok(Some(found));
-            }
-            self.wait_until(|life| life.phase != Phase::Running || life.run != found.life.run).await;
-            return Ok(None);
-        };
-        let name = &found.key.name;
-        let answer = if found.life.health == Health::Unresponsive { None } else { self.probe(mount).await };
-        let is_same_run = |life: &Life| life.phase == Phase::Running && life.run == found.life.run;
-        match answer {
-            _ if !self.read(|record| is_same_run(&record.life)) => Ok(None),
-            Some(Answer::Alive) => Ok(Some(self.record())),
-            Some(Answer::Dead | Answer::Gone) => {
-                self.probes.alarm.notify_one();
-                self.wait_until(|life| !is_same_run(life)).await;
-                Ok(None)
-            }
-            Some(Answer::Hidden) => {
-                Err(Code::Unavailable.because(format!("another mount hides {name}; unmount it")))
-            }
-            None => {
-                Err(Code::Unavailable.because(format!("{name} is mounted but unresponsive; see its logs")))
-            }
-        }
-    }
-
-    fn failure(&self, record: &Record) -> Refusal {
-        let (name, life) = (&record.key.name, &record.life);
-        let cause = life.ending.as_ref().map_or(&Cause::Unknown, |ending| &ending.cause);
-        let mut message = format!("{name} {cause}");
-        if matches!(cause, Cause::Exited(_)) && life.ending.as_ref().is_some_and(|ending| !ending.was_ready) {
-            message += " before its mount answered";
-        }
-        if let Some(why) = &life.stuck {
-            message += &format!(", and is stuck: {why}");
-        }
-        let lines = logs::last_lines(&self.node().run_dir.log(record.id), record.log_offset);
-        if !lines.is_empty() {
-            message += &format!("; its last lines:\n{lines}");
-        }
-        let code = match cause {
-            Cause::NotStarted(_) => Code::FailedPrecondition,
-            Cause::StartTimeout => Code::DeadlineExceeded,
-            _ => Code::Internal,
-        };
-        code.because(message)
+    /// The new spec replaces the old, so that a unit which ran out of memory can come back with more.
+    fn revive(
+        &self,
+        unit: Arc<Supervised>,
+        grant: &Grant,
+        request: &Start,
+    ) -> Result<Arc<Supervised>, Refusal> {
+        let new = self.new_record(grant, request, Places::default())?;
+        self.node.secrets(unit.read(|old| old.id)).replace(&request.secrets)?;
+        unit.edit(|old| {
+            (old.spec, old.limits, old.runtime, old.forced_flags) =
+                (new.spec, new.limits, new.runtime, new.forced_flags)
+        })?;
+        unit.apply(Event::Revived);
+        Ok(unit)
     }
 }

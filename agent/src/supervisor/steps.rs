@@ -1,13 +1,14 @@
-//! What is done in each phase. A step ends with the event that it reports, may be cancelled at any
-//! `await`, and may be begun again by the next agent.
+//! What is done in each phase, and the steps that bring a unit up; `teardown` has those that take it
+//! down. A step ends with the event that it reports, may be cancelled at any `await`, and may be begun
+//! again by the next agent.
 
+use super::Record;
 use super::run::Run;
 use super::supervised::Supervised;
-use super::{Record, lock};
-use crate::helper::{Answer, Covering, Job, Presence, Uncovering};
-use crate::linux::fuse::Connection;
-use crate::unit::{Cause, Event, Limits, MountId, Phase, RepairReport, Source};
+use crate::helper::{Answer, Covering, Job, Making, Uncovering};
+use crate::unit::{Cause, Event, KernelMount, MountId, Phase, RepairReport, Source};
 use anyhow::{Context, Result, anyhow};
+use futures_util::FutureExt;
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,192 +22,102 @@ const REPAIR_TIMEOUT: Duration = Duration::from_secs(60);
 impl Supervised {
     pub(super) async fn perform(self: &Arc<Self>, phase: Phase) -> Option<Event> {
         let record = &self.record();
-        let not_started = |error: anyhow::Error| Event::Ended(Cause::NotStarted(format!("{error:#}")));
-        let failed = |error: anyhow::Error| Event::Failed(format!("{error:#}"));
         if record.life.stuck.is_some() {
             sleep(STUCK_RETRY).await;
         }
         // Boxed, so that a unit's task is only as large as the step that it is in.
-        Some(match phase {
-            Phase::Uncovering => {
-                in_start_timeout(record, Box::pin(self.uncover(record))).await.unwrap_or_else(not_started)
-            }
-            Phase::Starting => {
-                in_start_timeout(record, Box::pin(self.start(record))).await.unwrap_or_else(not_started)
-            }
-            Phase::Repairing => Event::Repaired(Box::pin(self.repair(record)).await),
-            Phase::Running => Event::Ended(Box::pin(self.supervise(record)).await.unwrap_or(Cause::Unknown)),
-            Phase::Flushing => Box::pin(self.flush(record)).await.unwrap_or_else(failed),
-            Phase::Unmounting => {
-                promptly("the unmount hangs", Box::pin(self.unmount(record))).await.unwrap_or_else(failed)
-            }
-            Phase::Leaving => Box::pin(self.let_leave(record)).await.unwrap_or_else(failed),
-            Phase::Terminating => Box::pin(self.terminate(record)).await.unwrap_or_else(failed),
-            Phase::Killing => Box::pin(self.kill(record)).await.unwrap_or_else(failed),
-            Phase::Covering => promptly("covering the target hangs", Box::pin(self.cover(record)))
-                .await
-                .unwrap_or_else(failed),
-            Phase::BackingOff => tokio::select! {
-                () = sleep(record.life.restart_delay(&record.spec)) => Event::Done,
-                () = self.until_unmounted(record.life.mount) => Event::Ended(Cause::Unmounted),
-            },
-            Phase::Releasing => {
-                promptly("the unmount hangs", Box::pin(self.release(record))).await.unwrap_or_else(failed)
-            }
-            Phase::Idle => {
-                self.until_unmounted(Some(record.life.mount?)).await;
-                Event::Ended(Cause::Unmounted)
-            }
+        let step = match phase {
+            Phase::Uncovering => self.uncover(record).boxed(),
+            Phase::Starting => self.start(record).boxed(),
+            Phase::Repairing => self.repair(record).boxed(),
+            Phase::Binding => self.rebind(record).boxed(),
+            Phase::Running => self.supervise(record).boxed(),
+            Phase::Unbinding => promptly(self.unbind_all(record)).boxed(),
+            Phase::Flushing => self.flush(record).boxed(),
+            Phase::Unmounting => promptly(self.unmount(record)).boxed(),
+            Phase::Leaving => self.let_leave(record).boxed(),
+            Phase::Terminating => self.terminate(record).boxed(),
+            Phase::Killing => self.kill(record).boxed(),
+            Phase::Covering => self.patiently("covering the target takes long", self.cover(record)).boxed(),
+            Phase::BackingOff => self.back_off(record).boxed(),
+            Phase::Releasing => self.release(record).boxed(),
+            Phase::Idle => self.until_unmounted(Some(record.life.mount?)).boxed(),
             Phase::Gone => return None,
+        };
+        Some(match phase {
+            Phase::Uncovering | Phase::Starting => match timeout(record.spec.start_timeout(), step).await {
+                Ok(result) => {
+                    result.unwrap_or_else(|error| Event::Ended(Cause::NotStarted(format!("{error:#}"))))
+                }
+                Err(_) => Event::Ended(Cause::StartTimeout),
+            },
+            _ => step.await.unwrap_or_else(|error| Event::Failed(format!("{error:#}"))),
         })
     }
 
-    async fn uncover(&self, record: &Record) -> Result<Event> {
-        Ok(match self.ask(Job::Uncover { site: self.site()?, mount: record.life.mount }).await? {
-            Uncovering::Bare => Event::Done,
-            Uncovering::TakenAway => Event::Ended(Cause::Unmounted),
-        })
+    /// Reports the unit as stuck once `work` is overdue, and waits on.
+    pub(super) async fn patiently<T>(self: &Arc<Self>, why: &str, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        if let Ok(result) = timeout(STUCK_AFTER, &mut work).await {
+            return result;
+        }
+        self.apply(Event::Overdue(why.to_owned()));
+        work.await
     }
 
     async fn start(&self, record: &Record) -> Result<Event> {
+        let site = self.site().ok().filter(|site| site.making != Making::Nothing);
+        let cache = record.cache().map(|_| (self.node().data_dir.cache(&record.key), record.key.clone()));
+        if site.is_some() || cache.is_some() {
+            self.ask::<()>(Job::Prepare { site, cache }).await?;
+        }
+        let Some(program) = record.spec.program() else { return self.mount(record).await };
+
         let run = Run::of(self.node(), record)?;
-        let Source::Program(program) = &record.spec.source;
-        if !run.spawn(record, &program.argv, &record.limits).await? {
+        if !run.spawn(record, &program.argv, &self.read(|now| now.limits)).await? {
             return Ok(Event::Ended(run.ended().await));
         }
         let Some(target) = record.target.clone() else { return Ok(Event::Ready(None)) };
+        let job = Job::AwaitMount { target, finished: program.mount_helper, flags: record.forced_flags };
+        let mounted = async {
+            Ok(match self.ask::<Option<(MountId, Answer)>>(job).await? {
+                Some((mount, Answer::Alive(_))) => Event::Ready(Some(mount)),
+                Some(_) => Event::Ended(run.explain_dead_mount().await),
+                None => Event::Ended(Cause::Exited(0)),
+            })
+        };
+        if program.mount_helper {
+            return match run.outcome().await {
+                // The mount is the better witness of a helper whose status was lost.
+                Cause::Exited(0) | Cause::Unknown => mounted.await,
+                cause => Ok(Event::Ended(cause)),
+            };
+        }
         tokio::select! {
             biased;
             cause = run.ended() => Ok(Event::Ended(cause)),
             cause = run.first_exit(|status| !status.is_success()) => Ok(Event::Ended(cause)),
-            mounted = self.ask::<(MountId, Answer)>(Job::AwaitMount { target }) => Ok(match mounted? {
-                (mount, Answer::Alive) => Event::Ready(Some(mount)),
-                _ => Event::Ended(run.explain_dead_mount().await),
-            }),
+            event = mounted => event,
         }
     }
 
-    async fn repair(&self, record: &Record) -> RepairReport {
-        let repair = async {
-            let job = Job::Repair { site: self.site()?, mount: record.life.mount.context("no mount")? };
-            timeout(REPAIR_TIMEOUT, self.ask::<(RepairReport, Vec<u64>)>(job))
-                .await
-                .context("it took too long")?
-        };
-        let (report, still_held) = match repair.await {
-            Ok((report, still_held)) => (report, Some(still_held)),
-            Err(error) => {
-                (RepairReport { repaired: 0, failures: vec![format!("any consumer: {error:#}")] }, None)
+    async fn mount(&self, record: &Record) -> Result<Event> {
+        let source = match (record.spec.source.clone(), record.source.clone()) {
+            (Source::Directory { require_mount_point, .. }, Some(path)) => {
+                Source::Directory { path, require_mount_point }
             }
-        };
-        let settle = async { self.ask::<()>(Job::Settle { site: self.site()?, still_held }).await };
-        if let Err(error) = promptly("clearing the guard hangs", settle).await {
-            tracing::error!(unit = %record.key.name, "{error:#}");
-        }
-        report
-    }
-
-    async fn flush(&self, record: &Record) -> Result<Event> {
-        let run = Run::of(self.node(), record)?.flush();
-        // It was not admitted, so it must be the first to go if the budget runs out.
-        let limits = Limits {
-            memory_request: 0,
-            memory_limit: record.limits.memory_limit.max(self.node().defaults.memory_limit),
-            ..record.limits
-        };
-        let flush = async {
-            run.spawn(record, &record.spec.stop.flush, &limits).await.context("could not be started")?;
-            anyhow::Ok(tokio::select! {
-                cause = run.first_exit(|_| true) => cause,
-                cause = run.ended() => cause,
-            })
-        };
-        let result = tokio::select! {
-            cause = flush => match cause? {
-                Cause::Exited(0) => Event::Done,
-                cause => Event::Failed(cause.to_string()),
-            },
-            () = self.until(|timetable| timetable.terminate) => Event::Failed("did not finish in the grace period".to_owned()),
-        };
-        // It may hold the mount. Killing removes its cgroup.
-        run.cgroup.kill()?;
-        Ok(result)
-    }
-
-    async fn unmount(&self, record: &Record) -> Result<Event> {
-        if let Some(mount) = record.life.mount {
-            let job = Job::Unmount { target: self.site()?.target, mount };
-            self.hold_connection(mount, job).await?;
-        }
-        Ok(Event::Done)
-    }
-
-    async fn let_leave(&self, record: &Record) -> Result<Event> {
-        let run = Run::of(self.node(), record)?;
-        tokio::select! {
-            biased;
-            cause = run.ended() => return Ok(Event::Ended(cause)),
-            () = self.until(|timetable| timetable.terminate) => {}
-        }
-        let mut why = "the daemon did not leave after the unmount and was signalled".to_owned();
-        // Once nothing holds the connection, its number may be another volume's.
-        let released = lock(&self.connection).as_ref().is_some_and(|connection| !connection.is_held());
-        if let Some(MountId { device, .. }) = record.life.mount.filter(|_| !released) {
-            let holders: Vec<String> =
-                promptly("", self.ask(Job::Holders { device })).await.unwrap_or_default();
-            if !holders.is_empty() {
-                why +=
-                    &format!("; the mount was still held by {}", holders[..holders.len().min(10)].join(", "));
+            (Source::Kernel(mount), Some(path)) => {
+                Source::Kernel(KernelMount { source: path.to_string_lossy().into_owned(), ..mount })
             }
-        }
-        Ok(Event::Failed(why))
-    }
-
-    async fn terminate(&self, record: &Record) -> Result<Event> {
-        let run = Run::of(self.node(), record)?;
-        // A spawn that a stop has overtaken may still be on its way.
-        self.node().keeper.catch_up().await;
-        run.cgroup.terminate();
-        Ok(tokio::select! {
-            biased;
-            cause = run.ended() => Event::Ended(cause),
-            () = self.until(|timetable| timetable.kill) => Event::Failed("it was killed when the grace period ended".to_owned()),
-        })
-    }
-
-    async fn kill(&self, record: &Record) -> Result<Event> {
-        let mut mount = record.life.mount;
-        let Ok(run) = Run::of(self.node(), record) else { return Ok(Event::Killed(mount)) };
-        // First, so that no helper's trouble can delay it.
-        run.cgroup.kill()?;
-        let claim = async |target| self.ask::<Option<MountId>>(Job::Claim { target }).await;
-        let abort = async |mount: Option<MountId>| {
-            if let (Some(mount), Some(target)) = (mount, record.target.clone())
-                && lock(&self.connection).is_none()
-            {
-                self.hold_connection(mount, Job::Locate { target, mount }).await?;
-            }
-            lock(&self.connection).take().map_or(Ok(()), |connection| connection.abort())
+            (source, _) => source,
         };
-        promptly("aborting the mount hangs", abort(mount)).await?;
-        let runs = async { run.flush().kill().await.and(run.kill().await) };
-        promptly(
-            "processes remain after SIGKILL; they wait in the kernel, perhaps for another mount",
-            async {
-                // A process may be waiting for a mount that the run made and never reported.
-                if let (None, Some(target), true) =
-                    (mount, record.target.clone(), record.life.stuck.is_some())
-                {
-                    abort(claim(target).await?).await?;
-                }
-                runs.await
-            },
-        )
-        .await?;
-        if let (None, Some(target)) = (mount, record.target.clone()) {
-            mount = promptly("looking at the target hangs", claim(target)).await?;
-        }
-        Ok(Event::Killed(mount))
+        let job = Job::Mount {
+            target: self.site()?.target,
+            source,
+            flags: record.forced_flags,
+            timeout: record.spec.start_timeout(),
+        };
+        Ok(Event::Ready(Some(self.ask(job).await?)))
     }
 
     async fn cover(&self, record: &Record) -> Result<Event> {
@@ -216,34 +127,66 @@ impl Supervised {
         })
     }
 
-    async fn release(&self, record: &Record) -> Result<Event> {
-        if record.life.mount.is_some() || record.life.served {
-            self.ask::<()>(Job::Release { site: self.site()?, mount: record.life.mount }).await?;
-        }
-        Ok(Event::Done)
+    async fn back_off(&self, record: &Record) -> Result<Event> {
+        let unmounted =
+            timeout(record.life.restart_delay(&record.spec), self.until_unmounted(record.life.mount));
+        unmounted.await.unwrap_or(Ok(Event::Done))
     }
 
-    /// Opens the connection by its number, and keeps it if `job` then finds the mount still in place.
-    async fn hold_connection(&self, mount: MountId, job: Job) -> Result<()> {
-        let connection = Connection::open(mount.device).ok();
-        if self.ask::<Presence>(job).await? != Presence::Gone {
-            *lock(&self.connection) = connection;
-        }
-        Ok(())
+    async fn uncover(&self, record: &Record) -> Result<Event> {
+        Ok(match self.ask(Job::Uncover { site: self.site()?, mount: record.life.mount }).await? {
+            Uncovering::Bare => Event::Done,
+            Uncovering::TakenAway => Event::Ended(Cause::Unmounted),
+        })
     }
 
-    async fn until_unmounted(&self, mount: Option<MountId>) {
-        match mount {
-            Some(mount) => self.node().mount_changes.until_unlisted(mount).await,
-            None => pending().await,
+    async fn repair(&self, record: &Record) -> Result<Event> {
+        // The binds are among what it swaps.
+        let _turn = self.binding.lock().await;
+        let job =
+            Job::Repair { site: self.site()?, mount: record.life.mount.context("the unit has no mount")? };
+        let (report, still_held) =
+            match within(REPAIR_TIMEOUT, self.ask::<(RepairReport, Vec<u64>)>(job)).await {
+                Ok((report, still_held)) => (report, Some(still_held)),
+                Err(error) => {
+                    (RepairReport { repaired: 0, failures: vec![format!("any consumer: {error:#}")] }, None)
+                }
+            };
+        if let Err(error) = self.ask::<()>(Job::Settle { site: self.site()?, still_held }).await {
+            tracing::error!(unit = %record.key.name, "{error:#}");
         }
+        Ok(Event::Repaired(report))
+    }
+
+    async fn rebind(&self, record: &Record) -> Result<Event> {
+        let _turn = self.binding.lock().await;
+        let (mut binds, mut failures) = (self.read(|now| now.life.binds.clone()), Vec::new());
+        let mount = record.life.mount.context("the unit has no mount")?;
+        let job = Job::Bind { site: self.site()?, mount, binds: binds.clone(), insist: false };
+        let made = within(record.spec.start_timeout(), self.ask::<Vec<Result<MountId, String>>>(job)).await;
+        for (bound, made) in
+            binds.iter_mut().zip(made.unwrap_or_else(|error| vec![Err(format!("cannot bind: {error:#}"))]))
+        {
+            match made {
+                Ok(mount) => bound.mount = Some(mount),
+                Err(why) => failures.push(why),
+            }
+        }
+        Ok(Event::Rebound { binds, failures })
+    }
+
+    async fn until_unmounted(&self, mount: Option<MountId>) -> Result<Event> {
+        let Some(mount) = mount else { return pending().await };
+        self.node().mount_changes.until_unlisted(mount).await;
+        Ok(Event::Ended(Cause::Unmounted))
     }
 }
 
-async fn in_start_timeout(record: &Record, step: impl Future<Output = Result<Event>>) -> Result<Event> {
-    timeout(record.spec.start_timeout(), step).await.unwrap_or(Ok(Event::Ended(Cause::StartTimeout)))
+/// For what must not hold up a stop.
+pub async fn promptly<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    within(STUCK_AFTER, work).await
 }
 
-async fn promptly<T>(otherwise: &str, step: impl Future<Output = Result<T>>) -> Result<T> {
-    timeout(STUCK_AFTER, step).await.map_err(|_| anyhow!("{otherwise}"))?
+async fn within<T>(time: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(time, work).await.map_err(|_| anyhow!("it took too long"))?
 }

@@ -43,12 +43,7 @@ impl Subtree {
         cgroup.ancestors().nth(1).iter().try_for_each(|subtree| self.prepare(subtree))?;
         cgroup.make()?;
         limits::kill_whole_on_oom(cgroup)?;
-        limits::set_memory_limit(cgroup, limits.memory_limit)?;
-        limits::set_memory_request(cgroup, limits.memory_request)?;
-        limits::set_swap_limit(cgroup, limits.swap_limit)?;
-        limits::set_cpu_limit(cgroup, limits.cpu_limit)?;
-        limits::set_cpu_weight(cgroup, limits.cpu_weight())?;
-        limits::set_pids_limit(cgroup, limits.pids_limit)
+        crate::helper::set_limits(cgroup, limits)
     }
 
     /// Always a new one: many kernels kill a child that is cloned out of a cgroup that was once killed.

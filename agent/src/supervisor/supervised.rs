@@ -3,9 +3,9 @@
 
 use super::checkup::Probes;
 use super::{Node, Record, Supervisor, lock};
-use crate::helper::{Job, Site};
+use crate::helper::{Job, Making, Site};
 use crate::linux::fuse::Connection;
-use crate::unit::{Effect, Event, Life, News, Phase};
+use crate::unit::{Effect, Event, Life, News, Phase, Target};
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use std::sync::{Arc, Mutex};
@@ -22,6 +22,8 @@ pub struct Supervised {
     /// Taken before the unmount, after which the connection could no longer be told from others.
     pub connection: Mutex<Option<Connection>>,
     pub probes: Probes,
+    /// Held by whoever makes, swaps or removes its binds.
+    pub binding: tokio::sync::Mutex<()>,
 }
 
 /// When a stop sends SIGTERM, and when it kills.
@@ -40,6 +42,7 @@ impl Supervised {
             timetable: watch::Sender::default(),
             connection: Mutex::default(),
             probes: Probes::default(),
+            binding: tokio::sync::Mutex::default(),
         })
     }
 
@@ -78,8 +81,13 @@ impl Supervised {
 
     pub fn site(&self) -> Result<Site> {
         let (id, target) = self.read(|record| (record.id, record.target.clone()));
+        let making = self.read(|record| match record.spec.target {
+            Target::Chosen => Making::TargetAndParent,
+            Target::Path { create: true, .. } => Making::Target,
+            Target::Path { .. } | Target::None => Making::Nothing,
+        });
         let (pins, guard_journal) = (self.node().run_dir.pins(id), self.node().data_dir.guard(id));
-        Ok(Site { target: target.context("the unit has no target")?, pins, guard_journal })
+        Ok(Site { target: target.context("the unit has no target")?, making, pins, guard_journal })
     }
 
     /// Begins a new unit. Unlike any later step, this one does not go ahead without its record.
@@ -87,9 +95,20 @@ impl Supervised {
         let old = self.record();
         let (life, effects) = old.life.next(&old.spec, Event::Created);
         let record = self.advance(old, life);
-        record.save(&self.node().run_dir).inspect_err(|_| record.remove(&self.node().run_dir))?;
+        record.save(&self.node().run_dir)?;
         self.record.send_replace(record);
         self.carry_out(effects);
+        Ok(())
+    }
+
+    /// Changes what the state machine does not own, unless that cannot be saved.
+    pub fn edit(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let mut record = self.record();
+        change(&mut record);
+        if record.life.phase != Phase::Gone {
+            record.save(&self.node().run_dir)?;
+        }
+        self.record.send_replace(record);
         Ok(())
     }
 
@@ -174,7 +193,10 @@ impl Supervised {
             News::Settled | News::Removed => life.forced.as_ref().map(|why| format!("forced: {why}")),
             News::Starting | News::Stopping => None,
         };
-        tracing::info!(%unit, run = life.run, state = ?record.state(), detail, "{news:?}");
+        tracing::info!(%unit, owner = %record.key.owner, run = life.run, state = ?record.state(), detail, "{news:?}");
+        if news == News::Settled && record.runtime.is_some() {
+            self.supervisor.collect_runtimes();
+        }
         // No watcher is no error.
         let _ = self.supervisor.events.send((news, Arc::new(record)));
     }

@@ -1,6 +1,6 @@
 //! The state of one unit. Wanted, running and ready are separate facts; `machine` changes them.
 
-use super::Spec;
+use super::{Bound, Spec};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -16,6 +16,7 @@ pub struct Life {
     pub served: bool,
     /// The unit's mount at its target, alive or dead.
     pub mount: Option<MountId>,
+    pub binds: Vec<Bound>,
     pub health: Health,
     /// Failures since a run last stayed ready for long.
     pub failures: u32,
@@ -23,6 +24,8 @@ pub struct Life {
     /// Consumers of a dead mount that could not be pinned, which no repair may touch.
     pub stranded: Vec<String>,
     pub repair: Option<RepairReport>,
+    /// Whether the stop's flush command has succeeded.
+    pub flushed: bool,
     /// Why the stop may have cut an upload short.
     pub forced: Option<String>,
     /// Why the present phase cannot finish.
@@ -51,7 +54,10 @@ pub enum Phase {
     Starting,
     /// Swapping the new mount into consumers.
     Repairing,
+    /// Making the binds, or making them again.
+    Binding,
     Running,
+    Unbinding,
     Flushing,
     Unmounting,
     /// Waiting for the daemon to leave by itself.
@@ -63,7 +69,7 @@ pub enum Phase {
     /// Making sure that a dead mount covers the target.
     Covering,
     BackingOff,
-    /// Removing the dead mount, the pins and the guard.
+    /// Removing the dead mount, its binds, the pins and the guard.
     Releasing,
     Gone,
 }
@@ -136,10 +142,12 @@ impl Life {
             Idle if self.failed(spec) => State::Failed,
             Idle => State::Exited,
             Running => State::Ready,
-            Uncovering | Starting | Repairing if !self.established => State::Starting,
-            Uncovering | Starting | Repairing | BackingOff => State::Restarting,
+            Uncovering | Starting | Repairing | Binding if !self.established => State::Starting,
+            Uncovering | Starting | Repairing | Binding | BackingOff => State::Restarting,
             Killing | Covering if self.will_restart(spec) => State::Restarting,
-            Flushing | Unmounting | Leaving | Terminating | Killing | Covering | Releasing => State::Stopping,
+            Unbinding | Flushing | Unmounting | Leaving | Terminating | Killing | Covering | Releasing => {
+                State::Stopping
+            }
         }
     }
 
@@ -148,10 +156,30 @@ impl Life {
         self.phase == Phase::Idle && self.wanted == Wanted::Up
     }
 
+    /// Whether the unit is on its way to rest, and will not run again unless someone asks.
+    pub fn is_ending(&self, spec: &Spec) -> bool {
+        self.wanted != Wanted::Up || self.run_has_ended() && !self.will_restart(spec)
+    }
+
+    pub(super) fn run_has_ended(&self) -> bool {
+        self.ending.as_ref().is_some_and(|ending| ending.run == self.run)
+    }
+
     /// Whether the phase cannot do without a run.
     pub fn needs_run(&self) -> bool {
         use Phase::*;
-        matches!(self.phase, Starting | Repairing | Running | Flushing | Unmounting | Leaving | Terminating)
+        matches!(
+            self.phase,
+            Starting
+                | Repairing
+                | Binding
+                | Running
+                | Unbinding
+                | Flushing
+                | Unmounting
+                | Leaving
+                | Terminating
+        )
     }
 
     /// Whether the last run ended in failure. A daemon that exits 0 from under its mount has failed.

@@ -3,7 +3,7 @@
 //! A phase's step ends by reporting one event. Beginning a step cancels the one before it, so no
 //! report is ever stale.
 
-use super::{Cause, Ending, Health, Life, MountId, Phase, RepairReport, Spec, Wanted};
+use super::{Bound, Cause, Ending, Health, Life, MountId, Phase, RepairReport, Spec, Wanted};
 use std::time::Duration;
 
 /// A run that stays ready for this long wipes out the failures before it.
@@ -26,11 +26,19 @@ pub enum Event {
     },
     /// A new agent read this life from a record.
     Adopted,
+    /// A call has added or removed a bind.
+    BindsChanged(Vec<Bound>),
 
     Done,
     /// The step could not be done, or not in time, for this reason.
     Failed(String),
+    /// The step is taking too long, and goes on.
+    Overdue(String),
     Ready(Option<MountId>),
+    Rebound {
+        binds: Vec<Bound>,
+        failures: Vec<String>,
+    },
     Repaired(RepairReport),
     Steady,
     Checked(Health),
@@ -92,10 +100,11 @@ impl Change<'_> {
         match (phase, event) {
             (Gone, _) => {}
             (_, Stop { wanted, within }) => self.stop(wanted, within),
+            (_, BindsChanged(binds)) => self.life.binds = binds,
             (Idle, Adopted) => self.effects.push(Effect::Begin(Idle)),
             (_, Adopted) => {
                 // The clock starts over: time that no agent used must not be taken from an upload.
-                if matches!(phase, Flushing | Unmounting | Leaving | Terminating) {
+                if matches!(phase, Unbinding | Flushing | Unmounting | Leaving | Terminating) {
                     self.effects.push(Effect::StopWithin(self.spec.grace()));
                 }
                 self.enter(phase);
@@ -107,6 +116,7 @@ impl Change<'_> {
                     wanted: Wanted::Up,
                     established: false,
                     failures: 0,
+                    flushed: false,
                     forced: None,
                     ..self.life.clone()
                 };
@@ -119,12 +129,22 @@ impl Change<'_> {
             }
             (Starting, Ready(mount)) => {
                 self.life.mount = mount;
-                if self.life.served { self.enter(Repairing) } else { self.become_ready() }
+                if self.life.served { self.enter(Repairing) } else { self.bind() }
             }
             (Repairing, Repaired(mut report)) => {
                 report.failures.append(&mut self.life.stranded);
                 self.life.repair = Some(report);
-                self.become_ready();
+                self.bind();
+            }
+            (Binding, Rebound { binds, failures }) => {
+                self.life.binds = binds;
+                if failures.is_empty() || self.life.established {
+                    self.life.repair.iter_mut().for_each(|report| report.failures.extend(failures.clone()));
+                    self.become_ready();
+                } else {
+                    self.note_ending(Cause::NotStarted(failures.join("; ")));
+                    self.enter(Killing);
+                }
             }
 
             (Running, Steady) => self.life.failures = 0,
@@ -135,8 +155,13 @@ impl Change<'_> {
             }
             (Running, Ended(Cause::Unmounted)) => {
                 self.note_ending(Cause::Unmounted);
+                if self.spec.flushes() {
+                    self.force(
+                        "it was unmounted from outside, so the flush command could not run".to_owned(),
+                    );
+                }
                 self.effects.push(Effect::StopWithin(self.spec.grace()));
-                self.enter(Leaving);
+                self.enter(if self.life.binds.is_empty() { Leaving } else { Unbinding });
             }
             (Uncovering | Starting | Running, Ended(cause)) => {
                 self.note_ending(cause);
@@ -150,12 +175,17 @@ impl Change<'_> {
             // The dead mount of a failed unit was removed, which changes nothing about why it failed.
             (Idle, Ended(_)) => self.enter(Releasing),
 
-            (Flushing, Done) => self.unmount_or_terminate(),
+            // If a bind is still there, the daemon will not leave, and Releasing tries again.
+            (Unbinding, Done | Failed(_)) if self.life.run_has_ended() => self.enter(Leaving),
+            (Unbinding, Done | Failed(_)) => self.flush(),
+            (Flushing, Done) => {
+                self.life.flushed = true;
+                self.unmount_or_terminate();
+            }
             (Flushing, Failed(why)) => {
                 self.force(format!("the flush command {why}"));
                 self.unmount_or_terminate();
             }
-            // If the mount is still there, the daemon will not leave, and Releasing tries again.
             (Unmounting, Done | Failed(_)) => self.enter(Leaving),
             (Leaving, Ended(cause)) => {
                 if cause.is_crash() {
@@ -189,17 +219,22 @@ impl Change<'_> {
             }
             (Releasing, Done) => {
                 (self.life.mount, self.life.served, self.life.stranded) = (None, false, Vec::new());
+                // Undoing a drain makes them again, and the last event of a unit shows what it had.
+                self.life.binds.retain(|_| self.life.wanted != Wanted::Up);
+                self.life.binds.iter_mut().for_each(|bound| bound.mount = None);
                 self.advance(if self.life.wanted == Wanted::Removed { Gone } else { Idle });
             }
+            (Killing | Covering | Releasing, Overdue(why)) => self.stick(why),
             (Killing | Covering | Releasing, Failed(why)) => {
-                if self.life.stuck.replace(why).is_none() {
-                    self.announce(News::Stuck);
-                }
+                self.stick(why);
                 self.enter(phase);
             }
 
             // Spelled out, so that a new event cannot be ignored by accident.
-            (_, Created | Revived | Done | Failed(_) | Ready(_) | Repaired(_)) => {}
+            (
+                _,
+                Created | Revived | Done | Failed(_) | Overdue(_) | Ready(_) | Repaired(_) | Rebound { .. },
+            ) => {}
             (_, Steady | Checked(_) | Ended(_) | Killed(_) | Covered { .. }) => {}
         }
     }
@@ -208,8 +243,9 @@ impl Change<'_> {
         use Phase::*;
         let (phase, was_wanted) = (self.life.phase, self.life.wanted);
         // Undoing a drain must not start a unit that had already ended.
-        let stays_over = wanted == Wanted::Drained && self.life.is_over();
-        if was_wanted != Wanted::Removed && !stays_over {
+        if wanted == Wanted::Drained && was_wanted == Wanted::Up && self.life.is_ending(self.spec) {
+            self.life.served = false;
+        } else if was_wanted != Wanted::Removed {
             self.life.wanted = wanted;
         }
         if was_wanted == Wanted::Up && self.life.wanted != Wanted::Up {
@@ -223,13 +259,19 @@ impl Change<'_> {
         let grace = self.spec.grace();
         self.effects.push(Effect::StopWithin(within.map_or(grace, |within| within.min(grace))));
         match phase {
-            Repairing | Running if self.spec.flushes() => self.enter(Flushing),
-            Repairing | Running => self.unmount_or_terminate(),
-            Starting => self.enter(Terminating),
+            Repairing | Binding | Running if self.life.binds.is_empty() => self.flush(),
+            Repairing | Binding | Running => self.enter(Unbinding),
+            Starting => {
+                if self.life.served {
+                    self.force("the daemon was signalled while it was restarting".to_owned());
+                }
+                self.enter(Terminating);
+            }
             Uncovering | Covering | BackingOff => self.advance(Releasing),
-            Idle if self.life.served => self.enter(Releasing),
+            Idle if self.life.mount.is_some() => self.enter(Releasing),
             Idle if self.life.wanted == Wanted::Removed => self.enter(Gone),
-            Idle | Flushing | Unmounting | Leaving | Terminating | Killing | Releasing | Gone => {}
+            Idle | Unbinding | Flushing | Unmounting | Leaving | Terminating | Killing | Releasing | Gone => {
+            }
         }
     }
 
@@ -241,6 +283,10 @@ impl Change<'_> {
 
     fn begin_run_again(&mut self) {
         self.begin_run(if self.spec.mounts() { Phase::Uncovering } else { Phase::Starting });
+    }
+
+    fn bind(&mut self) {
+        if self.life.binds.is_empty() { self.become_ready() } else { self.enter(Phase::Binding) }
     }
 
     fn become_ready(&mut self) {
@@ -255,6 +301,16 @@ impl Change<'_> {
         self.life.failures = self.life.failures.saturating_add(1);
         self.life.stuck = None;
         self.announce(News::Ended);
+    }
+
+    fn flush(&mut self) {
+        if self.spec.flushes() { self.enter(Phase::Flushing) } else { self.unmount_or_terminate() }
+    }
+
+    fn stick(&mut self, why: String) {
+        if self.life.stuck.replace(why).is_none() {
+            self.announce(News::Stuck);
+        }
     }
 
     fn unmount_or_terminate(&mut self) {

@@ -16,6 +16,7 @@ enum Operation {
     Drain,
     Crash(Cause),
     Unmount,
+    Bind,
     StaysUp,
     /// Whether runs fail before they are ready, from now on.
     Breaks(bool),
@@ -37,7 +38,7 @@ fn operation() -> impl Strategy<Value = Operation> {
         4 => Just(Start),
         1 => prop::sample::select(vec![Stop, Drain, Unmount]),
         3 => prop::sample::select(causes.to_vec()).prop_map(Crash),
-        1 => prop::sample::select(vec![StaysUp, Jam, Breaks(true), Breaks(false), Hangs(true), Hangs(false)]),
+        1 => prop::sample::select(vec![Bind, Bind, StaysUp, Jam, Breaks(true), Breaks(false), Hangs(true), Hangs(false)]),
         6 => Just(Step),
         3 => any::<bool>().prop_map(|after_work| AgentIsKilled { after_work }),
     ]
@@ -48,6 +49,7 @@ fn operation() -> impl Strategy<Value = Operation> {
 struct Node {
     daemon: bool,
     mounted: bool,
+    bound: bool,
     guarded: bool,
     flushed: bool,
     /// Whether containers were given the mount, and whether they hold a dead one.
@@ -109,7 +111,16 @@ impl Agent {
                 (node.consumers_broken, node.guarded) = (false, false);
                 Event::Repaired(RepairReport::default())
             }
+            Phase::Binding => {
+                node.bound = true;
+                Event::Rebound { binds: self.life.binds.clone(), failures: Vec::new() }
+            }
+            Phase::Unbinding => {
+                node.bound = false;
+                Event::Done
+            }
             Phase::Flushing => {
+                assert!(!node.bound, "a pod can still write after the flush");
                 assert!(node.daemon && node.mounted == mounts, "the flush comes too late");
                 node.flushed = true;
                 Event::Done
@@ -139,9 +150,7 @@ impl Agent {
             Phase::BackingOff => Event::Done,
             Phase::Releasing => {
                 assert!(!node.daemon, "the mount is released under its daemon");
-                if self.life.mount.is_some() || self.life.served {
-                    (node.mounted, node.guarded) = (false, false);
-                }
+                (node.mounted, node.bound, node.guarded) = (false, false, false);
                 (node.consumers, node.consumers_broken) = (false, false);
                 Event::Done
             }
@@ -154,6 +163,7 @@ impl Agent {
                 let (state, node) = (self.life.state(&self.spec), &mut self.node);
                 assert_eq!(node.daemon, state == State::Ready);
                 assert!(!node.guarded, "the guard outlasts the restart");
+                assert_eq!(node.bound, node.mounted && !self.life.binds.is_empty());
                 match state {
                     State::Ready => assert!(!node.consumers_broken, "consumers were not repaired"),
                     State::Failed => assert_eq!(node.mounted, node.consumers),
@@ -186,8 +196,8 @@ fn play(spec: Spec, operations: Vec<Operation>) {
             operation,
             Operation::Stop | Operation::Step | Operation::Jam | Operation::AgentIsKilled { .. }
         );
-        // A drain leaves a unit that has ended as it is, so the model must know whether it has.
-        if !in_mid_step && (model.state != State::Ready || !matches!(operation, Operation::Drain)) {
+        // A start that is bound to fail is drained if it has not failed yet, which the model cannot know.
+        if !in_mid_step && (agent.node.breaks || !matches!(operation, Operation::Drain)) {
             assert_eq!(agent.settle(), model.state);
         }
         let (mounts, comes_up) =
@@ -228,6 +238,16 @@ fn play(spec: Spec, operations: Vec<Operation>) {
                 agent.apply(Event::Ended(Cause::Unmounted));
                 model.state = State::Exited;
             }
+            Operation::Bind if model.state == State::Ready && mounts => {
+                let bind =
+                    Bind { target: "/bind".into(), read_only: false, subpath: "".into(), create: false };
+                agent.node.bound = true;
+                agent.apply(Event::BindsChanged(vec![Bound {
+                    path: bind.target.clone(),
+                    bind,
+                    mount: Some(MOUNT),
+                }]));
+            }
             Operation::StaysUp if model.state == State::Ready => {
                 agent.apply(Event::Steady);
                 model.failures = 0;
@@ -249,7 +269,11 @@ fn play(spec: Spec, operations: Vec<Operation>) {
                 (agent.step, agent.has_deadline) = (Some(Phase::Gone), false);
                 agent.apply(Event::Adopted);
             }
-            Operation::Crash(_) | Operation::Unmount | Operation::StaysUp | Operation::Jam => {}
+            Operation::Crash(_)
+            | Operation::Unmount
+            | Operation::Bind
+            | Operation::StaysUp
+            | Operation::Jam => {}
         }
     }
     assert_eq!(agent.settle(), model.state);
@@ -259,11 +283,12 @@ fn spec(mounts: bool, restarts: bool, flushes: bool) -> Spec {
     let mode = Some(if restarts { RestartMode::OnFailure } else { RestartMode::No });
     Spec {
         source: Source::Program(Program::default()),
-        target: if mounts { Target::Path("/target".into()) } else { Target::None },
+        target: if mounts { Target::Chosen } else { Target::None },
         resources: Resources::default(),
         restart: Restart { mode, max_restarts: Some(MAX_RESTARTS), ..Restart::default() },
         stop: Stop { flush: Vec::from_iter(flushes.then(|| "flush".to_owned())), ..Stop::default() },
         start_timeout: None,
+        labels: Labels::new(),
     }
 }
 

@@ -79,6 +79,35 @@ impl Resources {
 }
 
 impl Limits {
+    /// What is absent stays, except that a request which equalled its limit follows it.
+    pub fn changed_by(&self, change: &Resources) -> Self {
+        let request = |request: u64, old_limit: Option<u64>, new_limit: Option<u64>| match new_limit {
+            Some(limit) if old_limit == Some(request) => limit,
+            limit => request.min(limit.unwrap_or(u64::MAX)),
+        };
+        Self {
+            memory_request: change.memory_request.unwrap_or(request(
+                self.memory_request,
+                Some(self.memory_limit),
+                change.memory_limit,
+            )),
+            memory_limit: change.memory_limit.unwrap_or(self.memory_limit),
+            swap_limit: change.swap_limit.unwrap_or(self.swap_limit),
+            cpu_request: change.cpu_request.unwrap_or(request(
+                self.cpu_request,
+                self.cpu_limit,
+                change.cpu_limit,
+            )),
+            cpu_limit: change.cpu_limit.or(self.cpu_limit),
+            pids_limit: change.pids_limit.unwrap_or(self.pids_limit),
+            open_files_limit: change.open_files_limit.unwrap_or(self.open_files_limit),
+        }
+    }
+
+    pub fn may_burst(&self) -> bool {
+        self.memory_request < self.memory_limit
+    }
+
     /// One core weighs 100, the kernel's default.
     pub fn cpu_weight(&self) -> u64 {
         (self.cpu_request / 10).clamp(1, 10_000)
@@ -88,7 +117,7 @@ impl Limits {
     /// and this many thousandths of the budget. So the victim is the unit that is furthest above its
     /// request, and never one whose request equals its limit. -1000 would make a unit unkillable.
     pub fn oom_score_adj(&self, budget: u64) -> i32 {
-        if self.memory_request == self.memory_limit {
+        if !self.may_burst() {
             return -998;
         }
         let share = u128::from(self.memory_request) * 1000 / u128::from(budget.max(1));

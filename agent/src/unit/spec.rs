@@ -1,22 +1,23 @@
-//! What an owner asks for, as sent: independent parts, their defaults, and the rules for each.
+//! What an owner asks for, as sent: independent parts, their defaults, and how they may be combined.
 
-use super::{Refusal, Resources};
+use super::checks::{
+    MAX_PATH_BYTES, check_argv, check_count, check_duration, check_path, check_text, refuse_any,
+};
+use super::{Program, Refusal, Resources, mount_options};
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
-const MAX_ARGUMENTS: usize = 4096;
-const MAX_VARIABLES: usize = 1024;
-/// The kernel's `MAX_ARG_STRLEN`, less the NUL.
-const MAX_STRING_BYTES: usize = (128 << 10) - 1;
-const MAX_PATH_BYTES: usize = 4095;
-const MAX_DURATION: Duration = Duration::from_secs(24 * 60 * 60);
+const MAX_LABELS: usize = 64;
+const MAX_LABEL_BYTES: usize = 512;
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(60);
 /// Less than kubelet's two minutes, so that the daemon's last lines reach it and not a bare timeout.
 const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(90);
 const DEFAULT_MAX_RESTARTS: u32 = 100;
+
+pub type Labels = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spec {
@@ -26,25 +27,28 @@ pub struct Spec {
     pub restart: Restart,
     pub stop: Stop,
     pub start_timeout: Option<Duration>,
+    pub labels: Labels,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
     Program(Program),
+    Kernel(KernelMount),
+    Directory { path: PathBuf, require_mount_point: bool },
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Program {
-    pub argv: Vec<String>,
-    pub env: BTreeMap<String, String>,
-    /// The only capabilities to keep; `None` keeps all.
-    pub capabilities: Option<BTreeSet<String>>,
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KernelMount {
+    pub kind: String,
+    pub source: String,
+    pub options: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Target {
     None,
-    Path(PathBuf),
+    Path { path: PathBuf, create: bool },
+    Chosen,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,11 +69,24 @@ pub struct Stop {
     pub grace: Option<Duration>,
     /// Empty if there is no flush command.
     pub flush: Vec<String>,
+    pub when_unbound: bool,
 }
 
 impl Spec {
+    pub fn program(&self) -> Option<&Program> {
+        match &self.source {
+            Source::Program(program) => Some(program),
+            Source::Kernel(_) | Source::Directory { .. } => None,
+        }
+    }
+
     pub fn mounts(&self) -> bool {
         self.target != Target::None
+    }
+
+    /// Whether the unit lasts only as long as its processes do.
+    pub fn has_daemon(&self) -> bool {
+        self.program().is_some_and(|program| !program.mount_helper)
     }
 
     pub fn flushes(&self) -> bool {
@@ -86,109 +103,95 @@ impl Spec {
 
     /// How many restarts in a row the unit gets.
     pub fn max_restarts(&self) -> u32 {
-        let restarts = self.restart.mode.map_or(self.mounts(), |mode| mode == RestartMode::OnFailure);
+        let by_default = self.mounts() && self.program().is_some();
+        let restarts = self.restart.mode.map_or(by_default, |mode| mode == RestartMode::OnFailure);
         if restarts { self.restart.max_restarts.unwrap_or(DEFAULT_MAX_RESTARTS) } else { 0 }
     }
 
     /// Checks all that can be known without looking at the host.
     pub fn check(&self) -> Result<(), Refusal> {
         match &self.source {
-            Source::Program(program) => program.check()?,
+            Source::Program(program) => program.check(self)?,
+            Source::Kernel(mount) => mount.check()?,
+            Source::Directory { path, .. } => check_path("spec.local_directory.path", path)?,
         }
-        if let Target::Path(path) = &self.target {
+        if let Target::Path { path, .. } = &self.target {
             check_path("spec.target.path", path)?;
         }
         self.resources.check("spec.resources.")?;
         if self.flushes() {
             check_argv("spec.stop.flush_argv", &self.stop.flush)?;
         }
+        let unresponsive_after = self.restart.unresponsive_after;
         check_duration("spec.stop.grace", self.stop.grace)?;
-        let waits = [
-            ("spec.start_timeout", self.start_timeout),
-            ("spec.restart.unresponsive_after", self.restart.unresponsive_after),
-        ];
-        for (field, wait) in waits {
-            check_duration(field, wait)?;
-            if wait == Some(Duration::ZERO) {
-                return Err(Refusal::invalid(field, "is zero; give it some time, or leave it out"));
-            }
-        }
-        if self.restart.unresponsive_after.is_some() && !self.mounts() {
-            return Err(Refusal::invalid(
+        check_duration("spec.start_timeout", self.start_timeout)?;
+        check_duration("spec.restart.unresponsive_after", unresponsive_after)?;
+        check_count("spec.labels", self.labels.len(), MAX_LABELS)?;
+        let mut texts = self.labels.iter().flat_map(|(key, value)| [key, value]);
+        texts.try_for_each(|text| check_text("spec.labels", text, MAX_LABEL_BYTES))?;
+
+        let (no_program, no_mount) = (self.program().is_none(), !self.mounts());
+        let (zero, needs_program) =
+            ("is zero; give it some time, or leave it out", "needs a program; leave it out");
+        refuse_any([
+            (self.labels.contains_key(""), "spec.labels", "has an empty key"),
+            (self.start_timeout == Some(Duration::ZERO), "spec.start_timeout", zero),
+            (unresponsive_after == Some(Duration::ZERO), "spec.restart.unresponsive_after", zero),
+            (no_mount && !self.has_daemon(), "spec.target", "is missing; say where to mount"),
+            (no_mount && self.stop.when_unbound, "spec.stop.when_unbound", "needs a mount; leave it out"),
+            (
+                unresponsive_after.is_some() && (no_mount || !self.has_daemon()),
                 "spec.restart.unresponsive_after",
-                "only a mount is probed; leave it out",
-            ));
-        }
-        Ok(())
+                "needs a FUSE daemon to restart; leave it out",
+            ),
+            (no_program && self.resources != Resources::default(), "spec.resources", needs_program),
+            (
+                no_program && self.restart.mode == Some(RestartMode::OnFailure),
+                "spec.restart.mode",
+                needs_program,
+            ),
+            (no_program && self.flushes(), "spec.stop.flush_argv", needs_program),
+        ])
     }
 }
 
-impl Program {
+impl KernelMount {
+    pub fn is_nfs(&self) -> bool {
+        matches!(self.kind.as_str(), "nfs" | "nfs4")
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        !self.is_nfs() && self.kind != "tmpfs"
+    }
+
+    /// The server's name or address, without the brackets of an IPv6 one.
+    pub fn nfs_host(&self) -> Option<&str> {
+        self.source
+            .split_once(":/")
+            .map(|(host, _)| host.trim_matches(['[', ']']))
+            .filter(|host| !host.is_empty())
+    }
+
     fn check(&self) -> Result<(), Refusal> {
-        check_argv("spec.program.argv", &self.argv)?;
-        let field = "spec.program.env";
-        check_count(field, self.env.len(), MAX_VARIABLES)?;
-        for (name, value) in &self.env {
-            if name.is_empty() || name.contains(['=', '\0']) {
-                return Err(Refusal::invalid(field, format!("{name:?} is no name for a variable")));
-            }
-            check_text(&format!("{field}[{name:?}]"), &format!("{name}={value}"), MAX_STRING_BYTES)?;
-        }
-        match self.capabilities.iter().flatten().find(|name| name.parse::<caps::Capability>().is_err()) {
-            Some(name) => Err(Refusal::invalid(
-                "spec.program.capabilities.keep",
-                format!("{name:?} is no capability; write it like CAP_SYS_ADMIN"),
-            )),
-            None => Ok(()),
-        }
+        let [kind, source, options] =
+            ["type", "source", "options"].map(|name| format!("spec.kernel_mount.{name}"));
+        check_text(&kind, &self.kind, 64)?;
+        check_text(&source, &self.source, mount_options::MAX_VALUE_BYTES)?;
+        check_text(&options, &self.options, MAX_PATH_BYTES)?;
+        mount_options::for_kernel(&self.options).map_err(|why| Refusal::invalid(&options, why))?;
+        let is_word = !self.kind.is_empty() && self.kind.chars().all(|c| c.is_ascii_alphanumeric());
+        refuse_any([
+            (
+                !is_word || self.kind.starts_with("fuse"),
+                &kind,
+                "is not tmpfs, nfs, nfs4 or the file system of a block device",
+            ),
+            (self.is_nfs() && self.nfs_host().is_none(), &source, "is not like HOST:/PATH"),
+            (
+                self.is_on_device() && !self.source.starts_with('/'),
+                &source,
+                "is not the absolute path of a block device",
+            ),
+        ])
     }
-}
-
-pub fn check_duration(field: &str, duration: Option<Duration>) -> Result<(), Refusal> {
-    match duration {
-        Some(duration) if duration > MAX_DURATION => {
-            Err(Refusal::invalid(field, "is too long; give at most 24h"))
-        }
-        _ => Ok(()),
-    }
-}
-
-fn check_argv(field: &str, argv: &[String]) -> Result<(), Refusal> {
-    check_count(field, argv.len(), MAX_ARGUMENTS)?;
-    for (index, argument) in argv.iter().enumerate() {
-        check_text(&format!("{field}[{index}]"), argument, MAX_STRING_BYTES)?;
-    }
-    match argv.first().filter(|program| !program.is_empty()) {
-        None => Err(Refusal::invalid(field, "names no program")),
-        Some(program) if program.contains('/') && !program.starts_with('/') => Err(Refusal::invalid(
-            field,
-            format!("{program:?} is relative; give an absolute path, or a bare name to look up in PATH"),
-        )),
-        Some(_) => Ok(()),
-    }
-}
-
-fn check_path(field: &str, path: &Path) -> Result<(), Refusal> {
-    check_text(field, &path.to_string_lossy(), MAX_PATH_BYTES)?;
-    if !path.is_absolute() {
-        return Err(Refusal::invalid(field, format!("{path:?} is not absolute; start it with /")));
-    }
-    Ok(())
-}
-
-fn check_text(field: &str, text: &str, max_bytes: usize) -> Result<(), Refusal> {
-    if text.contains('\0') {
-        return Err(Refusal::invalid(field, "contains a NUL byte; remove it"));
-    }
-    if text.len() > max_bytes {
-        return Err(Refusal::invalid(field, format!("has {} bytes; the most is {max_bytes}", text.len())));
-    }
-    Ok(())
-}
-
-fn check_count(field: &str, count: usize, max: usize) -> Result<(), Refusal> {
-    if count > max {
-        return Err(Refusal::invalid(field, format!("has {count} entries; the most is {max}")));
-    }
-    Ok(())
 }

@@ -1,9 +1,8 @@
 //! The commands and their flags.
 
+use super::unit_arguments::{MountArguments, ResourceArguments, UnitArguments, duration, pair};
 use crate::supervisor::{MountRoots, Settings};
-use crate::unit::quantity::{parse_bytes, parse_millis};
-use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
-use mountwarden_api::v1;
+use clap::{Parser, Subcommand, ValueEnum, ValueHint};
 use std::path::PathBuf;
 
 /// Runs FUSE daemons and other programs under cgroup limits, and keeps their mounts alive
@@ -46,18 +45,10 @@ pub enum Command {
 
 #[derive(Subcommand)]
 pub enum Call {
-    /// Start a FUSE daemon, and return when its mount answers
-    Mount {
-        /// The directory that the daemon mounts on
-        #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
-        target: String,
-        /// Treat the mount as crashed once it has been unresponsive for this long [default: never]
-        #[arg(long, value_name = "TIME", value_parser = duration)]
-        unresponsive_after: Option<prost_types::Duration>,
-        #[command(flatten)]
-        unit: Box<UnitArguments>,
-    },
+    /// Start a FUSE daemon or a kernel mount, and return when the mount answers
+    Mount(Box<MountArguments>),
     /// Start a plain process, and return when it is executing
+    #[command(mut_arg("argv", |argv| argv.required(true)))]
     Run(Box<UnitArguments>),
     /// Stop a unit, and return when nothing is left of it
     Stop {
@@ -66,8 +57,51 @@ pub enum Call {
         #[arg(long, value_name = "TIME", value_parser = duration)]
         grace: Option<prost_types::Duration>,
     },
+    /// Show a unit's mount at a further target
+    Bind {
+        name: String,
+        #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+        target: String,
+        #[arg(long)]
+        read_only: bool,
+        /// Show only this directory of the mount
+        #[arg(long, value_name = "DIR")]
+        subpath: Option<String>,
+        /// Make the target if it is missing, and remove it at the unbind
+        #[arg(long)]
+        create_target: bool,
+    },
+    /// Remove a bind, and wait for the stop if it is the last of a unit that stops when unbound
+    Unbind {
+        #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+        target: String,
+    },
+    /// Change a unit's limits without a restart
+    SetLimits {
+        name: String,
+        #[command(flatten)]
+        resources: ResourceArguments,
+    },
+    /// Replace all of a unit's secrets
+    SetSecrets {
+        name: String,
+        #[arg(long = "secret", value_name = "KEY=@FILE", required = true)]
+        secrets: Vec<String>,
+    },
+    /// Show a mount's file system statistics, and the size of its cache
+    Stats { name: String },
+    /// Manage the file trees that daemons run from
+    #[command(subcommand)]
+    Runtime(RuntimeCall),
+    /// Manage cache folders
+    #[command(subcommand)]
+    Cache(CacheCall),
     /// List the units
-    List,
+    List {
+        /// Only those with this label
+        #[arg(short, long = "label", value_name = "KEY=VALUE", value_parser = pair)]
+        labels: Vec<(String, String)>,
+    },
     /// Show one unit
     Status { name: String },
     /// Print what a unit's programs wrote
@@ -104,130 +138,22 @@ pub enum Call {
     },
 }
 
-#[derive(Args)]
-pub struct UnitArguments {
-    /// Letters, digits and :_.@\-
-    name: String,
-    /// The memory limit, like 64Mi; alone, it is also the request
-    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
-    memory: Option<u64>,
-    /// The memory that is set aside from the node's budget
-    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
-    memory_request: Option<u64>,
-    /// Swap on top of the memory limit [default: none]
-    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
-    swap: Option<u64>,
-    /// The CPU quota, like 500m or 0.5; alone, it is also the request
-    #[arg(long, value_name = "CORES", value_parser = parse_millis)]
-    cpu: Option<u64>,
-    /// The unit's share of CPU when it is scarce
-    #[arg(long, value_name = "CORES", value_parser = parse_millis)]
-    cpu_request: Option<u64>,
-    /// The most processes and threads
-    #[arg(long, value_name = "N")]
-    pids: Option<u64>,
-    /// The most open files of each process
-    #[arg(long, value_name = "N")]
-    open_files: Option<u64>,
-    /// Whether to restart after a crash [default: on-failure for mount, no for run]
-    #[arg(long, value_name = "WHEN")]
-    restart: Option<Restart>,
-    /// Give up after this many restarts in a row [default: 100]
-    #[arg(long, value_name = "N")]
-    max_restarts: Option<u32>,
-    /// How long each run may take to become ready [default: 90s]
-    #[arg(long, value_name = "TIME", value_parser = duration)]
-    start_timeout: Option<prost_types::Duration>,
-    /// The time from the start of a stop to SIGKILL [default: 60s]
-    #[arg(long, value_name = "TIME", value_parser = duration)]
-    grace: Option<prost_types::Duration>,
-    /// A command that a stop runs first, to finish uploads; quotes group words, and no shell runs
-    #[arg(long, value_name = "COMMAND", value_parser = words)]
-    flush: Option<Words>,
-    /// A variable for the program; NAME alone takes this shell's value
-    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
-    env: Vec<(String, String)>,
-    /// Keep only these capabilities, like SYS_ADMIN,DAC_OVERRIDE, or none
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
-    capabilities: Option<Vec<String>>,
-    /// The program and its arguments
-    #[arg(last = true, required = true, value_name = "PROGRAM")]
-    argv: Vec<String>,
+#[derive(Subcommand)]
+pub enum RuntimeCall {
+    /// Store an uncompressed tar, and make it the current version under a name
+    Import { name: String, archive: PathBuf },
+    /// List the current versions
+    List,
+    /// Forget a name; its files go once no unit uses them
+    Remove { name: String },
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Restart {
-    No,
-    OnFailure,
-}
-
-#[derive(Clone, Default)]
-struct Words(Vec<String>);
-
-impl UnitArguments {
-    pub fn into_request(
-        self,
-        target: Option<String>,
-        unresponsive_after: Option<prost_types::Duration>,
-    ) -> v1::StartRequest {
-        let capabilities = self.capabilities.map(|names| {
-            let names = names.into_iter().filter(|name| name != "none");
-            v1::Capabilities { keep: names.map(|name| caps::to_canonical(&name)).collect() }
-        });
-        let mode = match self.restart {
-            None => v1::RestartMode::Unspecified,
-            Some(Restart::No) => v1::RestartMode::No,
-            Some(Restart::OnFailure) => v1::RestartMode::OnFailure,
-        };
-        let spec = v1::Spec {
-            source: Some(v1::spec::Source::Program(v1::Program {
-                argv: self.argv,
-                env: self.env.into_iter().collect(),
-                capabilities,
-            })),
-            target: target.map(|path| v1::Target { location: Some(v1::target::Location::Path(path)) }),
-            resources: Some(v1::Resources {
-                memory_request_bytes: self.memory_request,
-                memory_limit_bytes: self.memory,
-                swap_limit_bytes: self.swap,
-                cpu_request_millis: self.cpu_request,
-                cpu_limit_millis: self.cpu,
-                pids_limit: self.pids,
-                open_files_limit: self.open_files,
-            }),
-            restart: Some(v1::RestartPolicy {
-                mode: mode.into(),
-                max_restarts: self.max_restarts,
-                unresponsive_after,
-            }),
-            stop: Some(v1::StopPolicy { grace: self.grace, flush_argv: self.flush.unwrap_or_default().0 }),
-            start_timeout: self.start_timeout,
-        };
-        v1::StartRequest::new(self.name, spec)
-    }
-}
-
-fn duration(text: &str) -> Result<prost_types::Duration, String> {
-    let duration =
-        humantime::parse_duration(text).map_err(|error| format!("{error}; write it like 20s or 2m"))?;
-    duration.try_into().map_err(|_| "it is too long".to_owned())
-}
-
-fn words(text: &str) -> Result<Words, &'static str> {
-    shlex::split(text)
-        .filter(|words| !words.is_empty())
-        .map(Words)
-        .ok_or("it is empty, or a quote is not closed")
-}
-
-fn variable(text: &str) -> Result<(String, String), String> {
-    match text.split_once('=') {
-        Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
-        None => match std::env::var(text) {
-            Ok(value) => Ok((text.to_owned(), value)),
-            Err(error) => Err(format!("{error}; export it, or write NAME=VALUE")),
-        },
-    }
+#[derive(Subcommand)]
+pub enum CacheCall {
+    /// List the cache folders, in use and left over
+    List,
+    /// Delete the cache that a unit left, with whatever was not uploaded
+    Prune { name: String },
 }
 
 #[cfg(test)]

@@ -1,22 +1,32 @@
 //! The commands that call the agent.
 
-use super::arguments::{Call, Output};
+use super::arguments::{CacheCall, Call, Output, RuntimeCall};
 use super::progress::with_progress;
+use super::unit_arguments::read_secrets;
 use super::{complain, json, text, top};
-use anyhow::Result;
+use crate::unit::Digest;
+use anyhow::{Context, Result};
+use mountwarden_api::v1::import_runtime_request::Part;
 use mountwarden_api::{Client, v1};
 use serde_json::Value;
-use std::io::Write;
+use sha2::{Digest as _, Sha256};
+use std::io::{Read, Write};
 use std::path::Path;
 use std::time::Duration;
 use tonic::{Code, Status};
 
+const CHUNK_BYTES: u64 = 256 << 10;
 const RECONNECT_DELAY: Duration = Duration::from_millis(500);
 
 impl Output {
     pub fn print(self, text: impl FnOnce() -> String, json: impl FnOnce() -> Value) -> Result<()> {
         let page = if self == Self::Json { json().to_string() } else { text() };
         Ok(writeln!(std::io::stdout(), "{}", page.trim_end())?)
+    }
+
+    /// For a call whose reply is empty.
+    fn done(self, text: String) -> Result<()> {
+        self.print(|| text, || serde_json::json!({}))
     }
 }
 
@@ -39,10 +49,8 @@ fn transport_fault(status: &Status) -> Option<String> {
 
 async fn dispatch(call: Call, mut agent: Client, output: Output) -> Result<()> {
     match call {
-        Call::Mount { target, unresponsive_after, unit } => {
-            start(agent, unit.into_request(Some(target), unresponsive_after), output).await
-        }
-        Call::Run(unit) => start(agent, unit.into_request(None, None), output).await,
+        Call::Mount(mount) => start(agent, mount.into_request()?, output).await,
+        Call::Run(unit) => start(agent, unit.into_request()?, output).await,
         Call::Stop { name, grace } => {
             let stop = agent.stop(v1::StopRequest { name: name.clone(), grace });
             let result = with_progress(&format!("stopping {name}"), stop)
@@ -55,8 +63,72 @@ async fn dispatch(call: Call, mut agent: Client, output: Output) -> Result<()> {
                 || json::stop_result(&result),
             )
         }
-        Call::List => {
-            let units = agent.list(v1::ListRequest {}).await?.into_inner().units;
+        Call::Bind { name, target, read_only, subpath, create_target } => {
+            let done = format!("{name} is bound on {target:?}");
+            let bind =
+                v1::Bind { target, read_only, subpath: subpath.unwrap_or_default(), create: create_target };
+            agent.bind(v1::BindRequest { name, bind: Some(bind) }).await?;
+            output.done(done)
+        }
+        Call::Unbind { target } => {
+            let unbind = agent.unbind(v1::UnbindRequest { target: target.clone() });
+            let stopped =
+                with_progress(&format!("unbinding {target}"), unbind).await?.into_inner().stop_result;
+            let rest = stopped
+                .as_ref()
+                .map(|result| format!(", and its unit is stopped: {}", text::stop_result(result)));
+            output.print(
+                || format!("{target:?} is unbound{}", rest.unwrap_or_default()),
+                || serde_json::json!({ "stop_result": stopped.as_ref().map(json::stop_result) }),
+            )
+        }
+        Call::SetLimits { name, resources } => {
+            let request = v1::SetLimitsRequest { name, resources: Some(resources.into()) };
+            let unit = agent.set_limits(request).await?.into_inner().unit.unwrap_or_default();
+            output.print(|| text::resources(&unit.resources.unwrap_or_default()), || json::unit(&unit))
+        }
+        Call::SetSecrets { name, secrets } => {
+            agent
+                .set_secrets(v1::SetSecretsRequest { name: name.clone(), secrets: read_secrets(&secrets)? })
+                .await?;
+            output.done(format!("{name} has its new secrets"))
+        }
+        Call::Stats { name } => {
+            let stats = agent.stats(v1::StatsRequest { name }).await?.into_inner();
+            output.print(|| text::stats(&stats), || json::stats(&stats))
+        }
+        Call::Runtime(RuntimeCall::Import { name, archive }) => {
+            let runtime =
+                with_progress(&format!("importing {name}"), import_runtime(agent, name.clone(), &archive))
+                    .await?;
+            output.print(|| format!("{name} is {}", runtime.digest), || json::runtime(&runtime))
+        }
+        Call::Runtime(RuntimeCall::List) => {
+            let runtimes = agent.list_runtimes(v1::ListRuntimesRequest {}).await?.into_inner().runtimes;
+            output.print(|| text::runtimes(&runtimes), || runtimes.iter().map(json::runtime).collect())
+        }
+        Call::Runtime(RuntimeCall::Remove { name }) => {
+            agent.remove_runtime(v1::RemoveRuntimeRequest { name: name.clone() }).await?;
+            output.done(format!("{name} is removed"))
+        }
+        Call::Cache(CacheCall::List) => {
+            let caches = agent.list_caches(v1::ListCachesRequest {}).await?.into_inner().caches;
+            output.print(|| text::caches(&caches), || caches.iter().map(json::cache).collect())
+        }
+        Call::Cache(CacheCall::Prune { name }) => {
+            with_progress(
+                &format!("pruning {name}"),
+                agent.prune_cache(v1::PruneCacheRequest { name: name.clone() }),
+            )
+            .await?;
+            output.done(format!("the cache of {name} is gone"))
+        }
+        Call::List { labels } => {
+            let units = agent
+                .list(v1::ListRequest { labels: labels.into_iter().collect(), all_owners: true })
+                .await?
+                .into_inner()
+                .units;
             output.print(|| text::list(&units), || units.iter().map(json::unit).collect())
         }
         Call::Status { name } => {
@@ -65,7 +137,7 @@ async fn dispatch(call: Call, mut agent: Client, output: Output) -> Result<()> {
         }
         Call::Logs { name, tail, follow } => logs(agent, v1::LogsRequest { name, tail, follow }).await,
         Call::Watch { name } => {
-            watch(agent, v1::WatchRequest { name: name.unwrap_or_default() }, output).await
+            watch(agent, v1::WatchRequest { name: name.unwrap_or_default(), all_owners: true }, output).await
         }
         Call::Top { interval, once } => top::run(agent, interval, once, output).await,
         Call::Info => {
@@ -77,14 +149,14 @@ async fn dispatch(call: Call, mut agent: Client, output: Output) -> Result<()> {
                 .await?
                 .into_inner()
                 .units;
-            report(&units, v1::State::Stuck, output)
+            report(&units, &[v1::State::Stuck], output)
         }
         Call::Drain { undo: true, .. } => {
             let units = with_progress("starting the drained units", agent.undrain(v1::UndrainRequest {}))
                 .await?
                 .into_inner()
                 .units;
-            report(&units, v1::State::Failed, output)
+            report(&units, &[v1::State::Failed, v1::State::Stuck], output)
         }
     }
 }
@@ -95,17 +167,39 @@ async fn start(mut agent: Client, request: v1::StartRequest, output: Output) -> 
     output.print(|| text::started(&unit), || json::unit(&unit))
 }
 
-/// Prints what became of each unit, and fails if any is in the state `bad`.
-fn report(units: &[v1::Unit], bad: v1::State, output: Output) -> Result<()> {
+/// Prints what became of each unit, and fails if any is in a state that is `bad`.
+fn report(units: &[v1::Unit], bad: &[v1::State], output: Output) -> Result<()> {
     output.print(|| text::outcomes(units), || units.iter().map(json::unit).collect())?;
-    match units.iter().filter(|unit| unit.state() == bad).count() {
+    match units.iter().filter(|unit| bad.contains(&unit.state())).count() {
         0 => Ok(()),
-        count => Err(Status::failed_precondition(format!(
-            "{count} of the units are {}",
-            text::word(bad.as_str_name())
-        ))
-        .into()),
+        count => Err(Status::failed_precondition(format!("{count} of the units failed or are stuck")).into()),
     }
+}
+
+/// Sends the archive only if the agent lacks it.
+async fn import_runtime(mut agent: Client, name: String, archive: &Path) -> Result<v1::Runtime> {
+    let chunks = || {
+        let file = std::fs::File::open(archive).with_context(|| format!("cannot open {archive:?}"))?;
+        anyhow::ensure!(file.metadata()?.is_file(), "{archive:?} is not a file; it is read twice");
+        // A read that fails cuts the archive short, which the agent finds by the digest.
+        Ok(std::iter::from_fn(move || {
+            let mut chunk = Vec::new();
+            (&file).take(CHUNK_BYTES).read_to_end(&mut chunk).is_ok_and(|length| length > 0).then_some(chunk)
+        }))
+    };
+    let digest = Digest::of(chunks()?.fold(Sha256::new(), Sha256::chain_update)).to_string();
+    let header = v1::Runtime { name, digest, ..Default::default() };
+    let messages = |count| {
+        let parts = [Part::Header(header.clone())].into_iter().chain(chunks()?.map(Part::Data)).take(count);
+        anyhow::Ok(futures_util::stream::iter(
+            parts.map(|part| v1::ImportRuntimeRequest { part: Some(part) }),
+        ))
+    };
+    match agent.import_runtime(messages(1)?).await {
+        Err(status) if status.code() == Code::NotFound => agent.import_runtime(messages(usize::MAX)?).await?,
+        stored => stored?,
+    };
+    Ok(header)
 }
 
 async fn logs(mut agent: Client, request: v1::LogsRequest) -> Result<()> {

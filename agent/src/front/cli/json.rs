@@ -5,7 +5,11 @@ use mountwarden_api::v1;
 use serde_json::{Value, json};
 
 pub fn unit(unit: &v1::Unit) -> Value {
-    let program = unit.spec.as_ref().and_then(|spec| spec.source.as_ref());
+    let argv = match unit.spec.as_ref().and_then(|spec| spec.source.as_ref()) {
+        Some(v1::spec::Source::Program(program)) => Some(&program.argv),
+        _ => None,
+    };
+    let bind = |bind: &v1::Bind| json!({ "target": bind.target, "read_only": bind.read_only, "subpath": given(&bind.subpath) });
     json!({
         "name": unit.name,
         "state": word(unit.state().as_str_name()),
@@ -14,7 +18,11 @@ pub fn unit(unit: &v1::Unit) -> Value {
         "problem": given(&unit.problem),
         "run": unit.run,
         "target": given(&unit.target),
-        "argv": program.map(|v1::spec::Source::Program(program)| &program.argv),
+        "argv": argv,
+        "owner": unit.owner,
+        "labels": unit.spec.as_ref().map(|spec| &spec.labels),
+        "binds": unit.binds.iter().map(bind).collect::<Value>(),
+        "runtime_digest": given(&unit.runtime_digest),
         "resources": unit.resources.as_ref().map(resources),
         "cgroup": given(&unit.cgroup),
         "usage": unit.usage.as_ref().map(|usage| json!({
@@ -54,7 +62,9 @@ pub fn info(info: &v1::InfoResponse) -> Value {
         "version": info.version,
         "kernel": info.kernel,
         "cgroup": info.cgroup,
+        "owner": info.owner,
         "mount_roots": info.mount_roots,
+        "source_roots": info.source_roots,
         "memory_budget_bytes": info.memory_budget_bytes,
         "memory_requested_bytes": info.memory_requested_bytes,
         "units": info.units,
@@ -62,6 +72,32 @@ pub fn info(info: &v1::InfoResponse) -> Value {
         "defaults": info.defaults.as_ref().map(resources),
         "draining": info.draining,
         "warnings": info.warnings,
+    })
+}
+
+pub fn stats(stats: &v1::StatsResponse) -> Value {
+    json!({
+        "total_bytes": stats.total_bytes,
+        "used_bytes": stats.used_bytes,
+        "available_bytes": stats.available_bytes,
+        "total_inodes": stats.total_inodes,
+        "used_inodes": stats.used_inodes,
+        "available_inodes": stats.available_inodes,
+        "cache_bytes": stats.cache_bytes,
+    })
+}
+
+pub fn runtime(runtime: &v1::Runtime) -> Value {
+    json!({ "name": runtime.name, "digest": runtime.digest, "owner": given(&runtime.owner) })
+}
+
+pub fn cache(cache: &v1::CacheFolder) -> Value {
+    json!({
+        "name": cache.name,
+        "owner": cache.owner,
+        "path": cache.path,
+        "used_bytes": cache.used_bytes,
+        "left_over": cache.left_over,
     })
 }
 

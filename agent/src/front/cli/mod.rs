@@ -7,6 +7,7 @@ mod json;
 mod progress;
 mod text;
 mod top;
+mod unit_arguments;
 
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;

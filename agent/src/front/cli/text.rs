@@ -1,7 +1,7 @@
 //! Replies as tables and lines, for people. Scripts use `json`, so this may change freely.
 
 use crate::unit::quantity::{show_bytes, show_millis};
-use mountwarden_api::v1;
+use mountwarden_api::v1::{self, spec::Source};
 use std::io::Write;
 use std::time::{Duration, SystemTime};
 
@@ -9,7 +9,7 @@ const NONE: &str = "-";
 
 /// An enum's value without its prefix: `STATE_READY` is `ready`.
 pub fn word(name: &str) -> String {
-    let prefixes = ["EVENT_KIND_", "HEALTH_", "REASON_", "RESTART_MODE_", "STATE_", "STOP_OUTCOME_"];
+    let prefixes = ["EVENT_KIND_", "HEALTH_", "REASON_", "STATE_", "STOP_OUTCOME_"];
     prefixes
         .iter()
         .find_map(|prefix| name.strip_prefix(prefix))
@@ -46,7 +46,7 @@ pub fn list(units: &[v1::Unit]) -> String {
         });
         let target = Some(unit.target.clone()).filter(|target| !target.is_empty());
         let cells = [
-            Some(unit.name.clone()),
+            Some(name(&unit.owner, &unit.name)),
             Some(state(unit)),
             Some(unit.run.to_string()),
             memory(unit),
@@ -61,17 +61,29 @@ pub fn list(units: &[v1::Unit]) -> String {
 
 pub fn status(unit: &v1::Unit) -> String {
     let given = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
-    let (limits, usage) = (unit.resources.unwrap_or_default(), unit.usage.as_ref());
-    let program =
-        unit.spec.as_ref().and_then(|spec| spec.source.as_ref()).map(|v1::spec::Source::Program(program)| {
+    let usage = unit.usage.as_ref();
+    let spec = unit.spec.clone().unwrap_or_default();
+    let source = spec.source.map(|source| match source {
+        Source::Program(program) => {
             shlex::try_join(program.argv.iter().map(String::as_str)).unwrap_or_default()
-        });
-    fields([
-        ("Name", Some(unit.name.clone())),
+        }
+        Source::KernelMount(mount) => format!("{} {} {}", mount.r#type, mount.source, mount.options),
+        Source::LocalDirectory(directory) => directory.path,
+    });
+    let labels =
+        spec.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ");
+    let binds = unit.binds.iter().map(|bind| {
+        let subpath = given(&bind.subpath).map(|subpath| format!(", showing {subpath}")).unwrap_or_default();
+        ("Bind", Some(format!("{}{subpath}{}", bind.target, if bind.read_only { ", read-only" } else { "" })))
+    });
+    let facts = [
+        ("Name", Some(name(&unit.owner, &unit.name))),
+        ("Labels", given(&labels)),
         ("State", Some(format!("{}, for {}", state(unit), age(unit.since)))),
         ("Problem", given(&unit.problem)),
         ("Target", given(&unit.target)),
-        ("Program", program),
+        ("Source", source),
+        ("Runtime", given(&unit.runtime_digest)),
         ("Run", Some(unit.run.to_string())),
         ("Cgroup", given(&unit.cgroup)),
         ("Pids", usage.map(|usage| usage.pids.iter().map(u32::to_string).collect::<Vec<_>>().join(" "))),
@@ -79,7 +91,7 @@ pub fn status(unit: &v1::Unit) -> String {
             "Using",
             usage.map(|usage| format!("{} of memory, {} tasks", show_bytes(usage.memory_bytes), usage.tasks)),
         ),
-        ("Limits", Some(resources(&limits))),
+        ("Limits", unit.resources.as_ref().map(resources)),
         (
             "Last end",
             unit.last_ending
@@ -88,7 +100,8 @@ pub fn status(unit: &v1::Unit) -> String {
         ),
         ("Last repair", unit.last_repair.as_ref().map(|repair| repair.message.clone())),
         ("Stop", unit.stop_result.as_ref().map(stop_result)),
-    ])
+    ];
+    fields(facts.into_iter().chain(binds))
 }
 
 pub fn info(info: &v1::InfoResponse) -> String {
@@ -98,12 +111,48 @@ pub fn info(info: &v1::InfoResponse) -> String {
         ("Kernel", Some(info.kernel.clone())),
         ("Cgroup", Some(info.cgroup.clone())),
         ("Mount roots", Some(info.mount_roots.join(" "))),
+        ("Source roots", (!info.source_roots.is_empty()).then(|| info.source_roots.join(" "))),
+        ("Owner", Some(info.owner.clone())),
         ("Memory budget", Some(format!("{requested} requested of {budget}"))),
         ("Units", Some(format!("{} of at most {}", info.units, info.max_units))),
         ("Defaults", info.defaults.as_ref().map(resources)),
         ("Drained", info.draining.then(|| "yes; `mountwarden drain --undo` accepts units again".to_owned())),
     ];
     fields(facts.into_iter().chain(info.warnings.iter().map(|warning| ("Warning", Some(warning.clone())))))
+}
+
+pub fn stats(stats: &v1::StatsResponse) -> String {
+    let [used, total, available] =
+        [stats.used_bytes, stats.total_bytes, stats.available_bytes].map(show_bytes);
+    fields([
+        ("Space", Some(format!("{used} used of {total}, {available} available"))),
+        ("Inodes", Some(format!("{} used of {}", stats.used_inodes, stats.total_inodes))),
+        ("Cache", stats.cache_bytes.map(show_bytes)),
+    ])
+}
+
+pub fn runtimes(runtimes: &[v1::Runtime]) -> String {
+    with_header(
+        ["NAME", "DIGEST"],
+        runtimes.iter().map(|runtime| [name(&runtime.owner, &runtime.name), runtime.digest.clone()]),
+    )
+}
+
+pub fn caches(caches: &[v1::CacheFolder]) -> String {
+    let row = |cache: &v1::CacheFolder| {
+        let state = if cache.left_over { "left-over" } else { "in-use" };
+        [name(&cache.owner, &cache.name), state.to_owned(), show_bytes(cache.used_bytes), cache.path.clone()]
+    };
+    with_header(["NAME", "STATE", "SIZE", "PATH"], caches.iter().map(row))
+}
+
+/// As the operator writes it.
+pub fn name(owner: &str, name: &str) -> String {
+    if owner == crate::unit::Owner::default().to_string() {
+        name.to_owned()
+    } else {
+        format!("{owner}/{name}")
+    }
 }
 
 pub fn started(unit: &v1::Unit) -> String {
@@ -126,7 +175,7 @@ pub fn stop_result(result: &v1::StopResult) -> String {
 pub fn outcomes(units: &[v1::Unit]) -> String {
     with_header(
         ["NAME", "STATE", "DETAIL"],
-        units.iter().map(|unit| [unit.name.clone(), state(unit), detail(unit)]),
+        units.iter().map(|unit| [name(&unit.owner, &unit.name), state(unit), detail(unit)]),
     )
 }
 
@@ -135,7 +184,7 @@ pub fn event(event: &v1::WatchResponse) -> String {
     let Some(unit) = &event.unit else { return format!("{time}  {kind}") };
     printable(&format!(
         "{time}  {kind:<14}  {}  run {}  {}  {}",
-        unit.name,
+        name(&unit.owner, &unit.name),
         unit.run,
         state(unit),
         detail(unit)
@@ -171,7 +220,7 @@ fn detail(unit: &v1::Unit) -> String {
     problem.or_else(|| unit.stop_result.as_ref().map(stop_result)).or(ending).or(repair).unwrap_or_default()
 }
 
-fn resources(limits: &v1::Resources) -> String {
+pub fn resources(limits: &v1::Resources) -> String {
     format!(
         "memory {} (requests {}), swap {}, CPU {} (requests {}), {} pids, {} open files",
         show_bytes(limits.memory_limit_bytes()),

@@ -12,8 +12,12 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 pub async fn run(mut agent: Client, interval: Duration, once: bool, output: Output) -> Result<()> {
     let live = !once && output == Output::Text && std::io::stdout().is_terminal();
-    let mut sample =
-        async || anyhow::Ok((agent.list(v1::ListRequest {}).await?.into_inner().units, Instant::now()));
+    let mut sample = async || {
+        anyhow::Ok((
+            agent.list(v1::ListRequest { all_owners: true, ..Default::default() }).await?.into_inner().units,
+            Instant::now(),
+        ))
+    };
     let (mut before, mut then) = sample().await?;
     loop {
         tokio::time::sleep(interval.max(Duration::from_millis(100))).await;
@@ -36,7 +40,7 @@ pub async fn run(mut agent: Client, interval: Duration, once: bool, output: Outp
             let limit =
                 unit.resources.and_then(|limits| limits.cpu_limit_millis).map_or("-".to_owned(), show_millis);
             [
-                unit.name.clone(),
+                text::name(&unit.owner, &unit.name),
                 format!("{cpu}m/{limit}"),
                 text::memory(unit).unwrap_or_default(),
                 usage.tasks.to_string(),

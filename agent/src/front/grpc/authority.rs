@@ -5,12 +5,6 @@
 
 use loona_hpack::Decoder;
 use loona_hpack::encoder::encode_integer;
-use std::io::{self, ErrorKind};
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::UnixStream;
-use tonic::transport::server::Connected;
 
 const PREFACE_BYTES: usize = 24;
 const FRAME_HEADER_BYTES: usize = 9;
@@ -25,14 +19,9 @@ const END_HEADERS: u8 = 4;
 const PADDED: u8 = 8;
 const PRIORITY: u8 = 0x20;
 
-pub struct Connection {
-    stream: UnixStream,
-    rewriter: Rewriter,
-}
-
-struct Rewriter {
+pub struct Rewriter {
     input: Vec<u8>,
-    output: Vec<u8>,
+    pub output: Vec<u8>,
     /// How many more bytes pass unchanged.
     verbatim: usize,
     /// The first frame's header, and the fragments so far, of a block that has not ended.
@@ -41,14 +30,14 @@ struct Rewriter {
 }
 
 impl Rewriter {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let mut decoder = Decoder::new();
         decoder.set_max_allowed_table_size(HPACK_TABLE_BYTES);
         Self { input: Vec::new(), output: Vec::new(), verbatim: PREFACE_BYTES, open_block: None, decoder }
     }
 
     /// `None` if the bytes are not HTTP/2.
-    fn feed(&mut self, bytes: &[u8]) -> Option<()> {
+    pub fn feed(&mut self, bytes: &[u8]) -> Option<()> {
         self.input.extend_from_slice(bytes);
         loop {
             let passed = self.verbatim.min(self.input.len());
@@ -105,60 +94,6 @@ impl Rewriter {
         first[4] = first[4] & END_STREAM | END_HEADERS;
         self.output.extend(first.into_iter().chain(literals));
         Some(())
-    }
-}
-
-impl Connection {
-    pub fn new(stream: UnixStream) -> Self {
-        Self { stream, rewriter: Rewriter::new() }
-    }
-}
-
-impl AsyncRead for Connection {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        into: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let Self { stream, rewriter } = self.get_mut();
-        while rewriter.output.is_empty() {
-            let mut space = [0; 2048];
-            let mut bytes = ReadBuf::new(&mut space);
-            ready!(Pin::new(&mut *stream).poll_read(context, &mut bytes))?;
-            if bytes.filled().is_empty() {
-                break;
-            }
-            rewriter.feed(bytes.filled()).ok_or(ErrorKind::InvalidData)?;
-        }
-        let length = rewriter.output.len().min(into.remaining());
-        into.put_slice(rewriter.output.drain(..length).as_slice());
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Connection {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
-    }
-}
-
-impl Connected for Connection {
-    type ConnectInfo = <UnixStream as Connected>::ConnectInfo;
-
-    fn connect_info(&self) -> Self::ConnectInfo {
-        self.stream.connect_info()
     }
 }
 

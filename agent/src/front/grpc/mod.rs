@@ -1,15 +1,24 @@
-//! The gRPC front: `mountwarden.v1`, with the standard health and reflection services.
+//! The gRPC front: `mountwarden.v1`, with the standard health and reflection services, on the
+//! operator's socket and on one for each owner.
 
 mod authority;
+mod caller;
+mod connection;
+mod events;
 mod replies;
 mod requests;
 mod service;
 
 use crate::linux::files;
 use crate::supervisor::Supervisor;
+use crate::unit::Grant;
 use anyhow::{Context, Result};
+use connection::Connection;
+use futures_util::stream::{self, BoxStream, StreamExt};
 use mountwarden_api::v1::{self, agent_service_server::AgentServiceServer};
 use service::Service;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::net::UnixListener;
@@ -18,21 +27,17 @@ use tonic::transport::Server;
 const MAX_REQUEST_BYTES: usize = 1 << 20;
 
 pub async fn serve(supervisor: Arc<Supervisor>) -> Result<()> {
-    let path = supervisor.node.run_dir.api_socket();
-    files::remove(&path)?;
-    // The agent's umask keeps it to root.
-    let listener = UnixListener::bind(&path).with_context(|| format!("cannot listen on {path:?}"))?;
-    let connections = futures_util::stream::unfold(listener, async |listener| {
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => {
-                    return Some((std::io::Result::Ok(authority::Connection::new(stream)), listener));
-                }
-                // Out of descriptors, most likely. Those who are connected are still served.
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
-        }
-    });
+    let dir = &supervisor.node.run_dir;
+    // An owner may have left the policy. Its folder stays, since a driver may have it mounted.
+    files::list(&dir.owners())
+        .iter()
+        .flat_map(|folder| files::list(folder))
+        .try_for_each(|socket| files::remove(&socket))?;
+    // The operator's comes last, so that whoever finds it finds them all.
+    let socket =
+        |grant: &Grant| if grant.is_operator() { dir.api_socket() } else { dir.owner_socket(&grant.owner) };
+    let listeners = supervisor.node.grants.iter().rev().map(|grant| listen(&socket(grant), grant));
+    let connections = stream::select_all(listeners.collect::<Result<Vec<_>>>()?);
 
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_serving::<AgentServiceServer<Service>>().await;
@@ -41,7 +46,7 @@ pub async fn serve(supervisor: Arc<Supervisor>) -> Result<()> {
             .register_encoded_file_descriptor_set(v1::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    tracing::info!(socket = ?path, version = env!("CARGO_PKG_VERSION"), "serving");
+    tracing::info!(socket = ?dir.api_socket(), version = env!("CARGO_PKG_VERSION"), "serving");
     Server::builder()
         .add_service(
             AgentServiceServer::new(Service(supervisor)).max_decoding_message_size(MAX_REQUEST_BYTES),
@@ -49,7 +54,25 @@ pub async fn serve(supervisor: Arc<Supervisor>) -> Result<()> {
         .add_service(health_service)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
-        .serve_with_incoming(connections)
+        .serve_with_incoming(connections.map(std::io::Result::Ok))
         .await
         .context("cannot serve the API")
+}
+
+fn listen(path: &Path, grant: &Arc<Grant>) -> Result<BoxStream<'static, Connection>> {
+    files::make_folder(path.parent().context("the socket has no folder")?, 0o755)?;
+    files::remove(path)?;
+    let listener = UnixListener::bind(path).with_context(|| format!("cannot listen on {path:?}"))?;
+    // The agent's umask has kept it to root. Each call's peer credentials are checked in any case.
+    if grant.uids.iter().any(|uid| *uid != 0) {
+        std::fs::set_permissions(path, PermissionsExt::from_mode(0o666))?;
+    }
+    let accept = async |(listener, grant): (UnixListener, Arc<Grant>)| loop {
+        match listener.accept().await.and_then(|(stream, _)| Connection::new(stream, &grant)) {
+            Ok(connection) => return Some((connection, (listener, grant))),
+            // Out of descriptors, most likely. Those who are connected are still served.
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    };
+    Ok(stream::unfold((listener, Arc::clone(grant)), accept).boxed())
 }

@@ -1,9 +1,10 @@
 //! From the agent's own types to the API's messages.
 
+use crate::helper::Statistics;
 use crate::linux::cgroup::Usage;
 use crate::supervisor::Record;
 use crate::unit::{
-    Cause, Code, Ending, Health, News, Refusal, Resources, RestartMode, Source, Spec, State, Target,
+    Bound, Cause, Code, Ending, Health, News, Refusal, Resources, RestartMode, Source, Spec, State, Target,
 };
 use mountwarden_api::v1;
 use std::path::Path;
@@ -52,6 +53,9 @@ pub fn unit(record: &Record, detail: Detail) -> v1::Unit {
         Health::Degraded(why) => (v1::Health::Degraded, Some(why.as_str())),
         Health::Unresponsive => (v1::Health::Unresponsive, Some("the mount did not answer its latest probe")),
     };
+    let cgroup = record.cgroup.as_ref().filter(|_| record.spec.program().is_some());
+    let has_stopped =
+        matches!(state, State::Stopped | State::Drained) || life.is_over() && life.forced.is_some();
     v1::Unit {
         name: record.key.name.to_string(),
         spec: Some(spec(&record.spec, detail)),
@@ -61,22 +65,28 @@ pub fn unit(record: &Record, detail: Detail) -> v1::Unit {
         problem: life.stuck.as_deref().or(trouble).unwrap_or_default().to_owned(),
         run: life.run,
         target: record.target.as_deref().map(text).unwrap_or_default(),
-        resources: Some(resources(record.limits.into())),
-        cgroup: record.cgroup.as_ref().map(|cgroup| text(cgroup.path())).unwrap_or_default(),
-        usage: record
-            .cgroup
-            .as_ref()
-            .filter(|_| detail != Detail::Event)
-            .and_then(|cgroup| cgroup.usage())
-            .map(usage),
+        resources: record.spec.program().map(|_| resources(record.limits.into())),
+        cgroup: cgroup.map(|cgroup| text(cgroup.path())).unwrap_or_default(),
+        usage: cgroup.filter(|_| detail != Detail::Event).and_then(|cgroup| cgroup.usage()).map(usage),
         last_ending: life.ending.as_ref().map(|last| ending(last, record.ended_at)),
         last_repair: life.repair.as_ref().map(|report| v1::Repair {
             repaired: report.repaired,
             failed: count(report.failures.len()),
             message: report.to_string(),
         }),
-        stop_result: matches!(state, State::Stopped | State::Drained)
-            .then(|| stop_result(life.forced.clone())),
+        stop_result: has_stopped.then(|| stop_result(life.forced.clone())),
+        owner: record.key.owner.to_string(),
+        binds: life
+            .binds
+            .iter()
+            .map(|Bound { bind, .. }| v1::Bind {
+                target: text(&bind.target),
+                read_only: bind.read_only,
+                subpath: text(&bind.subpath),
+                create: bind.create,
+            })
+            .collect(),
+        runtime_digest: record.runtime.as_ref().map(ToString::to_string).unwrap_or_default(),
     }
 }
 
@@ -101,6 +111,18 @@ pub fn event_kind(news: News) -> v1::EventKind {
 pub fn stop_result(forced: Option<String>) -> v1::StopResult {
     let outcome = if forced.is_some() { v1::StopOutcome::Forced } else { v1::StopOutcome::Clean };
     v1::StopResult { outcome: outcome.into(), message: forced.unwrap_or_default() }
+}
+
+pub fn statistics(statistics: Statistics, cache_bytes: Option<u64>) -> v1::StatsResponse {
+    v1::StatsResponse {
+        total_bytes: statistics.total_bytes,
+        used_bytes: statistics.total_bytes.saturating_sub(statistics.free_bytes),
+        available_bytes: statistics.available_bytes,
+        total_inodes: statistics.total_inodes,
+        used_inodes: statistics.total_inodes.saturating_sub(statistics.free_inodes),
+        available_inodes: statistics.free_inodes,
+        cache_bytes,
+    }
 }
 
 pub fn resources(resources: Resources) -> v1::Resources {
@@ -142,11 +164,35 @@ fn spec(spec: &Spec, detail: Detail) -> v1::Spec {
                     .capabilities
                     .as_ref()
                     .map(|keep| v1::Capabilities { keep: keep.iter().cloned().collect() }),
+                mount_helper: program.mount_helper,
+                runtime: program.runtime.as_ref().map(ToString::to_string).unwrap_or_default(),
+                resolv_conf: program.resolv_conf.clone().unwrap_or_default(),
+                secret_env: program.secret_env.clone(),
+                cache: program
+                    .cache
+                    .map(|cache| v1::Cache { size_bytes: cache.size, disposable: cache.disposable }),
+                expand: program.expand,
             }),
+            Source::Kernel(mount) => v1::spec::Source::KernelMount(v1::KernelMount {
+                r#type: mount.kind.clone(),
+                source: mount.source.clone(),
+                options: mount.options.clone(),
+            }),
+            Source::Directory { path, require_mount_point } => {
+                v1::spec::Source::LocalDirectory(v1::LocalDirectory {
+                    path: text(path),
+                    require_mount_point: *require_mount_point,
+                })
+            }
         }),
         target: match &spec.target {
             Target::None => None,
-            Target::Path(path) => Some(v1::Target { location: Some(v1::target::Location::Path(text(path))) }),
+            Target::Path { path, create } => {
+                Some(v1::Target { location: Some(v1::target::Location::Path(text(path))), create: *create })
+            }
+            Target::Chosen => {
+                Some(v1::Target { location: Some(v1::target::Location::ChosenByAgent(true)), create: false })
+            }
         },
         resources: Some(resources(spec.resources)),
         restart: Some(v1::RestartPolicy {
@@ -154,7 +200,12 @@ fn spec(spec: &Spec, detail: Detail) -> v1::Spec {
             max_restarts: spec.restart.max_restarts,
             unresponsive_after: duration(spec.restart.unresponsive_after),
         }),
-        stop: Some(v1::StopPolicy { grace: duration(spec.stop.grace), flush_argv: argv(&spec.stop.flush) }),
+        stop: Some(v1::StopPolicy {
+            grace: duration(spec.stop.grace),
+            flush_argv: argv(&spec.stop.flush),
+            when_unbound: spec.stop.when_unbound,
+        }),
+        labels: spec.labels.clone(),
         start_timeout: duration(spec.start_timeout),
     }
 }

@@ -1,6 +1,9 @@
 //! From the API's messages to the agent's own types.
 
-use crate::unit::{Program, Refusal, Resources, Restart, RestartMode, Source, Spec, Stop, Target};
+use crate::unit::{
+    Bind, Cache, KernelMount, Name, Program, Refusal, Resources, Restart, RestartMode, Source, Spec, Stop,
+    Target,
+};
 use mountwarden_api::v1;
 use std::time::Duration;
 
@@ -9,24 +12,66 @@ pub fn spec(spec: Option<v1::Spec>) -> Result<Spec, Refusal> {
     let stop = spec.stop.unwrap_or_default();
     Ok(Spec {
         source: match spec.source {
-            Some(v1::spec::Source::Program(program)) => Source::Program(Program {
-                argv: program.argv,
-                env: program.env,
-                capabilities: program
-                    .capabilities
-                    .map(|capabilities| capabilities.keep.into_iter().collect()),
-            }),
-            None => return Err(Refusal::invalid("spec.source", "is missing; give a program")),
+            Some(v1::spec::Source::Program(given)) => Source::Program(program(given)?),
+            Some(v1::spec::Source::KernelMount(v1::KernelMount { r#type, source, options })) => {
+                Source::Kernel(KernelMount { kind: r#type, source, options })
+            }
+            Some(v1::spec::Source::LocalDirectory(v1::LocalDirectory { path, require_mount_point })) => {
+                Source::Directory { path: path.into(), require_mount_point }
+            }
+            None => {
+                return Err(Refusal::invalid(
+                    "spec.source",
+                    "is missing; give a program, a kernel mount or a directory",
+                ));
+            }
         },
-        target: match spec.target.map(|target| target.location) {
+        target: match spec.target.map(|target| (target.location, target.create)) {
             None => Target::None,
-            Some(Some(v1::target::Location::Path(path))) => Target::Path(path.into()),
-            Some(None) => return Err(Refusal::invalid("spec.target", "names no location; give a path")),
+            Some((Some(v1::target::Location::Path(path)), create)) => {
+                Target::Path { path: path.into(), create }
+            }
+            Some((Some(v1::target::Location::ChosenByAgent(true)), _)) => Target::Chosen,
+            Some(_) => {
+                return Err(Refusal::invalid(
+                    "spec.target",
+                    "names no location; give a path, or set chosen_by_agent",
+                ));
+            }
         },
         resources: resources(spec.resources.unwrap_or_default()),
         restart: restart(spec.restart.unwrap_or_default())?,
-        stop: Stop { grace: duration("spec.stop.grace", stop.grace)?, flush: stop.flush_argv },
+        stop: Stop {
+            grace: duration("spec.stop.grace", stop.grace)?,
+            flush: stop.flush_argv,
+            when_unbound: stop.when_unbound,
+        },
         start_timeout: duration("spec.start_timeout", spec.start_timeout)?,
+        labels: spec.labels,
+    })
+}
+
+pub fn bind(bind: v1::Bind) -> Bind {
+    Bind {
+        target: bind.target.into(),
+        read_only: bind.read_only,
+        subpath: bind.subpath.into(),
+        create: bind.create,
+    }
+}
+
+fn program(program: v1::Program) -> Result<Program, Refusal> {
+    let given = |text: String| Some(text).filter(|text| !text.is_empty());
+    Ok(Program {
+        argv: program.argv,
+        env: program.env,
+        secret_env: program.secret_env,
+        capabilities: program.capabilities.map(|capabilities| capabilities.keep.into_iter().collect()),
+        mount_helper: program.mount_helper,
+        runtime: given(program.runtime).map(|name| Name::parse("spec.program.runtime", &name)).transpose()?,
+        resolv_conf: given(program.resolv_conf),
+        cache: program.cache.map(|cache| Cache { size: cache.size_bytes, disposable: cache.disposable }),
+        expand: program.expand,
     })
 }
 
@@ -40,7 +85,7 @@ pub fn duration(field: &str, duration: Option<prost_types::Duration>) -> Result<
         .transpose()
 }
 
-fn resources(resources: v1::Resources) -> Resources {
+pub fn resources(resources: v1::Resources) -> Resources {
     Resources {
         memory_request: resources.memory_request_bytes,
         memory_limit: resources.memory_limit_bytes,

@@ -1,35 +1,49 @@
 //! The calls of `AgentService`.
 
+use super::caller::Caller;
 use super::replies::{self, Detail};
-use super::requests;
+use super::{events, requests};
 use crate::linux::host;
-use crate::supervisor::{DEFAULT_DRAIN_TIMEOUT, Record, Supervisor};
-use crate::unit::{Key, Name, Owner, Refusal};
+use crate::supervisor::{DEFAULT_DRAIN_TIMEOUT, Record, Start, Supervisor};
+use crate::unit::{Code, Digest, Key, Labels, Refusal, Secrets};
 use futures_util::stream::{self, BoxStream, StreamExt};
-use mountwarden_api::v1::{self, EventKind, agent_service_server::AgentService};
+use mountwarden_api::v1::{self, agent_service_server::AgentService, import_runtime_request::Part};
+use std::path::Path;
 use std::sync::Arc;
-use tokio::sync::broadcast::error::RecvError;
-use tonic::transport::server::UdsConnectInfo;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Service(pub Arc<Supervisor>);
 
-/// Lets a caller in by its peer credentials, which back up the socket's mode.
-fn admit<T>(request: Request<T>) -> Result<(Owner, T), Status> {
-    match request.extensions().get::<UdsConnectInfo>().and_then(|connection| connection.peer_cred) {
-        Some(caller) if caller.uid() == 0 => Ok((Owner::default(), request.into_inner())),
-        _ => Err(Status::permission_denied("only root may call this socket")),
+impl Service {
+    /// A change to a unit that may exist, logged with that unit's labels.
+    async fn change_unit<T, F>(
+        &self,
+        caller: &Caller,
+        call: &str,
+        name: &str,
+        work: impl FnOnce(Key) -> F,
+    ) -> Reply<T>
+    where
+        F: Future<Output = Result<T, Status>>,
+    {
+        let key = self.0.key(&caller.grant, name);
+        let labels = key
+            .iter()
+            .flat_map(|key| self.0.get(key))
+            .flat_map(|record| record.spec.labels.clone())
+            .collect();
+        caller.change(call, name, &labels, async { work(key?).await }).await
     }
-}
-
-fn key(owner: Owner, name: &str) -> Result<Key, Refusal> {
-    Ok(Key { owner, name: Name::parse(name)? })
 }
 
 fn summaries(records: &[Record]) -> Vec<v1::Unit> {
     records.iter().map(|record| replies::unit(record, Detail::Summary)).collect()
+}
+
+fn is_shown(caller: &Caller, all_owners: bool, record: &Record) -> bool {
+    record.key.owner == caller.grant.owner || all_owners && caller.grant.may_see(&record.key.owner)
 }
 
 #[tonic::async_trait]
@@ -38,69 +52,182 @@ impl AgentService for Service {
     type LogsStream = BoxStream<'static, Result<v1::LogsResponse, Status>>;
 
     async fn start(&self, request: Request<v1::StartRequest>) -> Reply<v1::StartResponse> {
-        let (owner, request) = admit(request)?;
-        let record = self.0.start(key(owner, &request.name)?, requests::spec(request.spec)?).await?;
-        Ok(Response::new(v1::StartResponse { unit: Some(replies::unit(&record, Detail::Whole)) }))
+        let (caller, v1::StartRequest { name, spec, secrets, binds }) = Caller::of(request)?;
+        let labels = spec.as_ref().map(|spec| spec.labels.clone()).unwrap_or_default();
+        let start = async {
+            let (key, spec) = (caller.grant.key(&name)?, Arc::new(requests::spec(spec)?));
+            let request = Start {
+                key,
+                spec,
+                secrets: Secrets(secrets),
+                binds: binds.into_iter().map(requests::bind).collect(),
+            };
+            Ok(v1::StartResponse {
+                unit: Some(replies::unit(&self.0.start(&caller.grant, request).await?, Detail::Whole)),
+            })
+        };
+        caller.change("Start", &name, &labels, start).await
     }
 
     async fn stop(&self, request: Request<v1::StopRequest>) -> Reply<v1::StopResponse> {
-        let (owner, request) = admit(request)?;
-        let forced =
-            self.0.stop(&key(owner, &request.name)?, requests::duration("grace", request.grace)?).await?;
-        Ok(Response::new(v1::StopResponse { result: Some(replies::stop_result(forced)) }))
+        let (caller, v1::StopRequest { name, grace }) = Caller::of(request)?;
+        let stop = |key| async move {
+            let forced = self.0.stop(&key, requests::duration("grace", grace)?).await?;
+            Ok(v1::StopResponse { result: Some(replies::stop_result(forced)) })
+        };
+        self.change_unit(&caller, "Stop", &name, stop).await
+    }
+
+    async fn bind(&self, request: Request<v1::BindRequest>) -> Reply<v1::BindResponse> {
+        let (caller, v1::BindRequest { name, bind }) = Caller::of(request)?;
+        let (bind, grant) = (requests::bind(bind.unwrap_or_default()), &caller.grant);
+        let call = format!("Bind {:?} of", bind.target);
+        let bind =
+            |key| async move { Ok(self.0.bind(grant, &key, bind).await.map(|()| v1::BindResponse {})?) };
+        self.change_unit(&caller, &call, &name, bind).await
+    }
+
+    async fn unbind(&self, request: Request<v1::UnbindRequest>) -> Reply<v1::UnbindResponse> {
+        let (caller, v1::UnbindRequest { target }) = Caller::of(request)?;
+        let path = Path::new(&target);
+        let units = self.0.list(|record| {
+            is_shown(&caller, true, record) && record.life.binds.iter().any(|bound| bound.is_at(path))
+        });
+        let labels = units.iter().flat_map(|record| record.spec.labels.clone()).collect();
+        let unbind = async {
+            Ok(v1::UnbindResponse {
+                stop_result: self.0.unbind(&caller.grant, path).await?.map(replies::stop_result),
+            })
+        };
+        caller.change("Unbind", &target, &labels, unbind).await
+    }
+
+    async fn set_limits(&self, request: Request<v1::SetLimitsRequest>) -> Reply<v1::SetLimitsResponse> {
+        let (caller, v1::SetLimitsRequest { name, resources }) = Caller::of(request)?;
+        let set = |key| async move {
+            let record = self.0.set_limits(&key, requests::resources(resources.unwrap_or_default())).await?;
+            Ok(v1::SetLimitsResponse { unit: Some(replies::unit(&record, Detail::Whole)) })
+        };
+        self.change_unit(&caller, "SetLimits", &name, set).await
+    }
+
+    async fn set_secrets(&self, request: Request<v1::SetSecretsRequest>) -> Reply<v1::SetSecretsResponse> {
+        let (caller, v1::SetSecretsRequest { name, secrets }) = Caller::of(request)?;
+        let set = |key| async move {
+            Ok(self.0.set_secrets(&key, &Secrets(secrets)).map(|()| v1::SetSecretsResponse {})?)
+        };
+        self.change_unit(&caller, "SetSecrets", &name, set).await
+    }
+
+    async fn stats(&self, request: Request<v1::StatsRequest>) -> Reply<v1::StatsResponse> {
+        let (caller, request) = Caller::of(request)?;
+        let (statistics, cache_bytes) = self.0.statistics(&self.0.key(&caller.grant, &request.name)?).await?;
+        Ok(Response::new(replies::statistics(statistics, cache_bytes)))
+    }
+
+    async fn import_runtime(
+        &self,
+        request: Request<Streaming<v1::ImportRuntimeRequest>>,
+    ) -> Reply<v1::ImportRuntimeResponse> {
+        let (caller, mut parts) = Caller::of(request)?;
+        let Some(Part::Header(header)) = parts.message().await?.and_then(|message| message.part) else {
+            return Err(Refusal::invalid("header", "must be the first message").into());
+        };
+        let import = async {
+            let (key, digest) =
+                (caller.grant.key(&header.name)?, Digest::parse("header.digest", &header.digest)?);
+            caller.grant.check_runtime(&key.name)?;
+            let archive = parts.map(|message| match message.map(|message| message.part) {
+                Ok(Some(Part::Data(data))) => Ok(data),
+                Ok(_) => Err(Refusal::invalid("data", "must be all that follows the header")),
+                Err(status) => {
+                    Err(Code::Aborted.because(format!("the upload broke off: {}", status.message())))
+                }
+            });
+            Ok(self.0.import_runtime(key, digest, archive).await.map(|()| v1::ImportRuntimeResponse {})?)
+        };
+        caller
+            .change("ImportRuntime", &format!("{}@{}", header.name, header.digest), &Labels::new(), import)
+            .await
+    }
+
+    async fn list_runtimes(
+        &self,
+        request: Request<v1::ListRuntimesRequest>,
+    ) -> Reply<v1::ListRuntimesResponse> {
+        let (caller, _) = Caller::of(request)?;
+        let runtimes = self.0.list_runtimes(&caller.grant).into_iter().map(|runtime| v1::Runtime {
+            name: runtime.key.name.to_string(),
+            owner: runtime.key.owner.to_string(),
+            digest: runtime.digest.to_string(),
+        });
+        Ok(Response::new(v1::ListRuntimesResponse { runtimes: runtimes.collect() }))
+    }
+
+    async fn remove_runtime(
+        &self,
+        request: Request<v1::RemoveRuntimeRequest>,
+    ) -> Reply<v1::RemoveRuntimeResponse> {
+        let (caller, v1::RemoveRuntimeRequest { name }) = Caller::of(request)?;
+        let remove = async {
+            Ok(self
+                .0
+                .remove_runtime(&caller.grant.qualified_key(&name)?)
+                .map(|()| v1::RemoveRuntimeResponse {})?)
+        };
+        caller.change("RemoveRuntime", &name, &Labels::new(), remove).await
+    }
+
+    async fn list_caches(&self, request: Request<v1::ListCachesRequest>) -> Reply<v1::ListCachesResponse> {
+        let (caller, _) = Caller::of(request)?;
+        let caches = self.0.list_caches(&caller.grant).await?.into_iter().map(|cache| v1::CacheFolder {
+            name: cache.key.name.to_string(),
+            owner: cache.key.owner.to_string(),
+            path: replies::text(&cache.path),
+            used_bytes: cache.used_bytes,
+            left_over: cache.left_over,
+        });
+        Ok(Response::new(v1::ListCachesResponse { caches: caches.collect() }))
+    }
+
+    async fn prune_cache(&self, request: Request<v1::PruneCacheRequest>) -> Reply<v1::PruneCacheResponse> {
+        let (caller, v1::PruneCacheRequest { name }) = Caller::of(request)?;
+        let prune = async {
+            Ok(self
+                .0
+                .prune_cache(&caller.grant.qualified_key(&name)?)
+                .await
+                .map(|()| v1::PruneCacheResponse {})?)
+        };
+        caller.change("PruneCache", &name, &Labels::new(), prune).await
     }
 
     async fn get(&self, request: Request<v1::GetRequest>) -> Reply<v1::GetResponse> {
-        let (owner, request) = admit(request)?;
-        let record = self.0.get(&key(owner, &request.name)?)?;
+        let (caller, request) = Caller::of(request)?;
+        let record = self.0.get(&self.0.key(&caller.grant, &request.name)?)?;
         Ok(Response::new(v1::GetResponse { unit: Some(replies::unit(&record, Detail::Whole)) }))
     }
 
     async fn list(&self, request: Request<v1::ListRequest>) -> Reply<v1::ListResponse> {
-        let (owner, _) = admit(request)?;
-        Ok(Response::new(v1::ListResponse { units: summaries(&self.0.list(&owner)) }))
+        let (caller, v1::ListRequest { labels, all_owners }) = Caller::of(request)?;
+        let has_labels =
+            |record: &Record| labels.iter().all(|(key, value)| record.spec.labels.get(key) == Some(value));
+        let records = self.0.list(|record| is_shown(&caller, all_owners, record) && has_labels(record));
+        Ok(Response::new(v1::ListResponse { units: summaries(&records) }))
     }
 
     async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<Self::WatchStream> {
-        let (owner, request) = admit(request)?;
-        let name = (!request.name.is_empty()).then(|| Name::parse(&request.name)).transpose()?;
-        let supervisor = Arc::clone(&self.0);
-        let concerns = {
-            let owner = owner.clone();
-            move |record: &Record| {
-                record.key.owner == owner && name.as_ref().is_none_or(|name| record.key.name == *name)
-            }
+        let (caller, v1::WatchRequest { name, all_owners }) = Caller::of(request)?;
+        let key = (!name.is_empty()).then(|| self.0.key(&caller.grant, &name)).transpose()?;
+        let concerns = move |record: &Record| {
+            key.as_ref().map_or_else(|| is_shown(&caller, all_owners, record), |key| record.key == *key)
         };
-        // The subscription and the snapshot are of one moment, at first and after each gap.
-        let events = stream::unfold(None, move |subscription| {
-            let (supervisor, owner, concerns) = (Arc::clone(&supervisor), owner.clone(), concerns.clone());
-            async move {
-                let Some(mut events) = subscription else {
-                    let records = supervisor.list(&owner);
-                    let current = records.iter().filter(|record| concerns(record));
-                    let mut batch: Vec<_> =
-                        current.map(|record| replies::event(EventKind::Current, Some(record))).collect();
-                    batch.push(replies::event(EventKind::Synced, None));
-                    return Some((batch, Some(supervisor.watch())));
-                };
-                match tokio::sync::broadcast::Receiver::recv(&mut events).await {
-                    Ok((news, record)) => {
-                        let record: Arc<Record> = record;
-                        let event = concerns(&record)
-                            .then(|| replies::event(replies::event_kind(news), Some(&record)));
-                        Some((Vec::from_iter(event), Some(events)))
-                    }
-                    Err(RecvError::Lagged(_)) => Some((vec![replies::event(EventKind::Gap, None)], None)),
-                    Err(RecvError::Closed) => None,
-                }
-            }
-        });
-        Ok(Response::new(events.flat_map(stream::iter).map(Ok).boxed()))
+        Ok(Response::new(events::stream(Arc::clone(&self.0), concerns).map(Ok).boxed()))
     }
 
     async fn logs(&self, request: Request<v1::LogsRequest>) -> Reply<Self::LogsStream> {
-        let (owner, request) = admit(request)?;
-        let reader = self.0.logs(&key(owner, &request.name)?, request.tail, request.follow)?;
+        let (caller, request) = Caller::of(request)?;
+        let reader = self.0.logs(&self.0.key(&caller.grant, &request.name)?, request.tail, request.follow)?;
         let chunks = stream::try_unfold(reader, async |mut reader| {
             let chunk = reader.next().await.map_err(Refusal::from)?;
             Ok(chunk
@@ -110,14 +237,16 @@ impl AgentService for Service {
     }
 
     async fn info(&self, request: Request<v1::InfoRequest>) -> Reply<v1::InfoResponse> {
-        admit(request)?;
-        let (info, node) = (self.0.info(), &self.0.node);
+        let (Caller { grant, .. }, _) = Caller::of(request)?;
+        let (info, node) = (self.0.info(&grant), &self.0.node);
         Ok(Response::new(v1::InfoResponse {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             kernel: host::kernel_release(),
             cgroup: replies::text(info.cgroup.path()),
-            mount_roots: node.settings.roots.mount_roots.iter().map(|root| replies::text(root)).collect(),
-            memory_budget_bytes: node.budget(),
+            owner: grant.owner.to_string(),
+            mount_roots: grant.mount_roots.iter().map(|root| replies::text(root)).collect(),
+            source_roots: grant.source_roots.iter().map(|root| replies::text(root)).collect(),
+            memory_budget_bytes: info.memory_budget,
             memory_requested_bytes: info.memory_requested,
             units: replies::count(info.units),
             max_units: node.settings.max_units,
@@ -128,13 +257,21 @@ impl AgentService for Service {
     }
 
     async fn drain(&self, request: Request<v1::DrainRequest>) -> Reply<v1::DrainResponse> {
-        let (_, request) = admit(request)?;
-        let timeout = requests::duration("timeout", request.timeout)?.unwrap_or(DEFAULT_DRAIN_TIMEOUT);
-        Ok(Response::new(v1::DrainResponse { units: summaries(&self.0.drain(timeout).await?) }))
+        let (caller, request) = Caller::of(request)?;
+        let drain = async {
+            caller.grant.check_operator()?;
+            let timeout = requests::duration("timeout", request.timeout)?.unwrap_or(DEFAULT_DRAIN_TIMEOUT);
+            Ok(v1::DrainResponse { units: summaries(&self.0.drain(timeout).await?) })
+        };
+        caller.change("Drain", "", &Labels::new(), drain).await
     }
 
     async fn undrain(&self, request: Request<v1::UndrainRequest>) -> Reply<v1::UndrainResponse> {
-        admit(request)?;
-        Ok(Response::new(v1::UndrainResponse { units: summaries(&self.0.undrain().await?) }))
+        let (caller, _) = Caller::of(request)?;
+        let undrain = async {
+            caller.grant.check_operator()?;
+            Ok(v1::UndrainResponse { units: summaries(&self.0.undrain().await?) })
+        };
+        caller.change("Undrain", "", &Labels::new(), undrain).await
     }
 }

@@ -1,0 +1,74 @@
+//! One client's connection: its caller, and its bytes on their way through `authority`.
+
+use super::authority::Rewriter;
+use super::caller::Caller;
+use crate::unit::Grant;
+use std::io::{self, ErrorKind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::UnixStream;
+use tonic::transport::server::Connected;
+
+pub struct Connection {
+    stream: UnixStream,
+    rewriter: Rewriter,
+    caller: Caller,
+}
+
+impl Connection {
+    pub fn new(stream: UnixStream, grant: &Arc<Grant>) -> io::Result<Self> {
+        let peer = stream.peer_cred()?;
+        let caller = Caller { grant: Arc::clone(grant), uid: peer.uid(), pid: peer.pid().unwrap_or(0) };
+        Ok(Self { stream, rewriter: Rewriter::new(), caller })
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Self { stream, rewriter, .. } = self.get_mut();
+        while rewriter.output.is_empty() {
+            let mut space = [0; 2048];
+            let mut bytes = ReadBuf::new(&mut space);
+            ready!(Pin::new(&mut *stream).poll_read(context, &mut bytes))?;
+            if bytes.filled().is_empty() {
+                break;
+            }
+            rewriter.feed(bytes.filled()).ok_or(ErrorKind::InvalidData)?;
+        }
+        let length = rewriter.output.len().min(into.remaining());
+        into.put_slice(rewriter.output.drain(..length).as_slice());
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
+
+impl Connected for Connection {
+    type ConnectInfo = Caller;
+
+    fn connect_info(&self) -> Self::ConnectInfo {
+        self.caller.clone()
+    }
+}

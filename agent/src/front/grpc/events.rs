@@ -1,0 +1,39 @@
+//! The stream of `Watch`: the current units, then each change, and all of that again after a gap.
+
+use super::replies::{event, event_kind};
+use crate::supervisor::{Record, Supervisor};
+use futures_util::stream::{self, Stream, StreamExt};
+use mountwarden_api::v1::{EventKind, WatchResponse};
+use std::sync::Arc;
+use tokio::sync::broadcast::{Receiver, error::RecvError};
+
+pub fn stream(
+    supervisor: Arc<Supervisor>,
+    concerns: impl Fn(&Record) -> bool + Clone,
+) -> impl Stream<Item = WatchResponse> {
+    let batches = stream::unfold(None, move |subscription: Option<Receiver<(_, Arc<Record>)>>| {
+        let (supervisor, concerns) = (Arc::clone(&supervisor), concerns.clone());
+        async move {
+            let Some(mut changes) = subscription else {
+                // The list and the subscription are of one moment.
+                let current = supervisor
+                    .list(concerns)
+                    .into_iter()
+                    .map(|record| event(EventKind::Current, Some(&record)));
+                return Some((
+                    current.chain([event(EventKind::Synced, None)]).collect(),
+                    Some(supervisor.watch()),
+                ));
+            };
+            match changes.recv().await {
+                Ok((news, record)) => Some((
+                    Vec::from_iter(concerns(&record).then(|| event(event_kind(news), Some(&record)))),
+                    Some(changes),
+                )),
+                Err(RecvError::Lagged(_)) => Some((vec![event(EventKind::Gap, None)], None)),
+                Err(RecvError::Closed) => None,
+            }
+        }
+    });
+    batches.flat_map(stream::iter)
+}

@@ -1,0 +1,104 @@
+//! Makes and removes a unit's binds. Both can be repeated.
+
+use super::pins::Pins;
+use super::probe::{Answer, Presence, ask, locate, top};
+use super::target::{Site, is_fuse, make_directory, remove_directory};
+use crate::linux::mount::Place;
+use crate::linux::mount_table::Propagation;
+use crate::unit::{Bound, MountId};
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::FileType;
+use rustix::mount::MountFlags;
+use std::os::unix::net::UnixStream;
+
+pub fn make(
+    site: &Site,
+    mount: MountId,
+    binds: &[Bound],
+    insist: bool,
+    supervisor: &UnixStream,
+) -> Result<Vec<Result<MountId, String>>> {
+    let source = locate(&site.target, mount)?.1.context("the unit's mount is gone")?;
+    ensure!(ask(&source, mount)? != Answer::Dead, "the unit's mount is dead");
+    let devices = devices(site, Some(mount))?;
+    let make = |bound: &Bound| {
+        let stale = match (top(&bound.path)?, bound.mount) {
+            (Some((found, _)), _) if !is_ours(bound, found, &devices)? => {
+                bail!("it holds someone else's mount")
+            }
+            (Some((found, _)), _) if found.device == mount.device => return Ok(found),
+            (Some((_, stale)), _) => Some(stale),
+            (None, Some(unmounted)) if !insist => return Ok(unmounted),
+            (None, _) => None,
+        };
+        let part = source.beneath(&bound.bind.subpath).context("the subpath is unusable")?;
+        ensure!(
+            bound.bind.subpath.as_os_str().is_empty() || part.kind()? == FileType::Directory,
+            "the subpath is no directory"
+        );
+        let clone = part.clone_tree()?;
+        // What one pod mounts or unmounts inside its bind is no other's business.
+        clone.set_propagation(Propagation::Private)?;
+        clone.restrict(if bound.bind.read_only { MountFlags::RDONLY } else { MountFlags::empty() })?;
+        super::ensure_wanted(supervisor)?;
+        if let Some(stale) = stale {
+            clone.replace(stale, &bound.path)?;
+        } else {
+            if bound.bind.create {
+                make_directory(&bound.path)?;
+            }
+            clone.attach(&Place::open(&bound.path).context("cannot open it")?)?;
+        }
+        Ok(clone.facts()?.into())
+    };
+    Ok(binds
+        .iter()
+        .map(|bound| make(bound).map_err(|error| format!("cannot bind {:?}: {error:#}", bound.path)))
+        .collect())
+}
+
+/// Tries them all, and fails with the first that remains.
+pub fn remove(site: &Site, mount: Option<MountId>, binds: &[Bound]) -> Result<()> {
+    let devices = if binds.is_empty() { Vec::new() } else { devices(site, mount)? };
+    let remove = |bound: &Bound| {
+        while let Some((found, place)) = top(&bound.path)? {
+            if !is_ours(bound, found, &devices)? {
+                let is_hidden = bound.mount.map(|ours| locate(&bound.path, ours)).transpose()?;
+                ensure!(
+                    is_hidden.is_none_or(|(presence, _)| presence == Presence::Gone),
+                    "another mount hides it; unmount that one"
+                );
+                break;
+            }
+            place.detach()?;
+        }
+        if bound.bind.create {
+            remove_directory(&bound.path);
+        }
+        Ok(())
+    };
+    let results: Vec<Result<()>> = binds
+        .iter()
+        .map(|bound| remove(bound).with_context(|| format!("cannot unbind {:?}", bound.path)))
+        .collect();
+    results.into_iter().collect()
+}
+
+/// The device numbers that are known to be the unit's, because it still holds them.
+fn devices(site: &Site, mount: Option<MountId>) -> Result<Vec<u64>> {
+    let mut devices: Vec<u64> = Pins::at(&site.pins).open().into_keys().collect();
+    if let Some(mount) = mount
+        && locate(&site.target, mount)?.0 != Presence::Gone
+    {
+        devices.push(mount.device);
+    }
+    Ok(devices)
+}
+
+/// A bind's ID is not yet recorded just after it was made, and changes when it is repaired. A disk's
+/// number is shared with other mounts, so for a disk it proves only the first of those.
+fn is_ours(bound: &Bound, found: MountId, devices: &[u64]) -> Result<bool> {
+    Ok(bound.mount == Some(found)
+        || devices.contains(&found.device)
+            && (bound.mount.is_none_or(|known| known.device != found.device) || is_fuse(found)?))
+}

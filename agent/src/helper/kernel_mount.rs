@@ -1,0 +1,115 @@
+//! The mounts that the agent makes itself: tmpfs, NFS, a block device, a local directory.
+//!
+//! Each is made whole while attached nowhere, so that one which hangs has changed nothing.
+
+use super::probe::top;
+use crate::linux::files;
+use crate::linux::mount::Place;
+use crate::linux::mount_table::Propagation;
+use crate::unit::{KernelMount, MountId, Source, mount_options};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustix::fs::FileType;
+use rustix::mount::MountFlags;
+use std::net::ToSocketAddrs;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+/// The newest version that every common server speaks. The kernel's own default is 3.
+const NFS_VERSION: &str = "4.1";
+
+pub fn mount(
+    target: &Path,
+    source: &Source,
+    forced: MountFlags,
+    timeout: Duration,
+    supervisor: &UnixStream,
+) -> Result<MountId> {
+    // An agent was killed after it had mounted.
+    if let Some((mount, _)) = top(target)? {
+        return Ok(mount);
+    }
+    // The kernel would go on calling a silent server long after the start has failed.
+    nix::unistd::alarm::set(u32::try_from(timeout.as_secs())?.saturating_add(1));
+    let mount = match source {
+        Source::Kernel(mount) => make(mount)?,
+        Source::Directory { path, require_mount_point } => clone(path, *require_mount_point)?,
+        Source::Program(_) => bail!("a program mounts by itself"),
+    };
+    mount.restrict(forced)?;
+    super::ensure_wanted(supervisor)?;
+    mount.attach(&Place::open(target).with_context(|| format!("cannot open {target:?}"))?)?;
+    Ok(mount.facts()?.into())
+}
+
+fn clone(path: &Path, require_mount_point: bool) -> Result<Place> {
+    let directory = Place::open(path).with_context(|| format!("cannot open the source {path:?}"))?;
+    ensure!(
+        !require_mount_point || directory.facts()?.is_mount_root,
+        "the source {path:?} is not a mount point; mount its disk first"
+    );
+    let clone = directory.clone_tree()?;
+    // Otherwise unmounting it would also unmount what is below the source.
+    clone.set_propagation(Propagation::Private)?;
+    Ok(clone)
+}
+
+fn make(mount: &KernelMount) -> Result<Place> {
+    let options = mount_options::for_kernel(&mount.options).map_err(|why| anyhow!(why))?;
+    let source = if mount.source.is_empty() { &mount.kind } else { &mount.source };
+    let mut parameters = vec![("source", Some(source.as_str()))];
+    let of_file_system = [
+        (MountFlags::RDONLY, "ro"),
+        (MountFlags::SYNCHRONOUS, "sync"),
+        (MountFlags::DIRSYNC, "dirsync"),
+        (MountFlags::LAZYTIME, "lazytime"),
+    ];
+    parameters.extend(
+        of_file_system
+            .into_iter()
+            .filter(|(flag, _)| options.flags.contains(*flag))
+            .map(|(_, name)| (name, None)),
+    );
+    parameters.extend(options.parameters.iter().map(|(name, value)| (name.as_str(), value.as_deref())));
+
+    let has = |names: &[&str]| options.parameters.iter().any(|(name, _)| names.contains(&name.as_str()));
+    let host = mount.nfs_host().filter(|_| mount.is_nfs() && !has(&["addr"]));
+    let address = host.map(address_of).transpose()?;
+    parameters.extend(address.as_deref().map(|address| ("addr", Some(address))));
+    if mount.is_nfs() && !has(&["vers", "nfsvers", "minorversion", "v3", "v4", "v4.0", "v4.1", "v4.2"]) {
+        parameters.push(("vers", Some(NFS_VERSION)));
+    }
+    if mount.is_on_device() {
+        check_device(mount)?;
+    }
+    let made =
+        Place::new_mount(&mount.kind, parameters).with_context(|| format!("cannot mount {source:?}"))?;
+    made.restrict(options.flags).map(|()| made)
+}
+
+/// A type that takes no device, such as `proc`, would ignore its source and so the source roots.
+fn check_device(mount: &KernelMount) -> Result<()> {
+    let source = &mount.source;
+    let device =
+        Place::open(source.as_ref()).with_context(|| format!("cannot open the source {source:?}"))?;
+    ensure!(device.kind()? == FileType::BlockDevice, "the source {source:?} is not a block device");
+    // This has the kernel load the module, and list it.
+    let _ = rustix::mount::fsopen(&mount.kind, rustix::mount::FsOpenFlags::FSOPEN_CLOEXEC);
+    let is_listed =
+        files::read("/proc/filesystems")?.lines().any(|line| line.strip_prefix('\t') == Some(&mount.kind));
+    ensure!(
+        is_listed,
+        "this kernel has no {} file system for block devices; check the type, or load its module",
+        mount.kind
+    );
+    Ok(())
+}
+
+/// The kernel resolves no names.
+fn address_of(host: &str) -> Result<String> {
+    let addresses = (host, 0).to_socket_addrs().with_context(|| format!("cannot resolve {host:?}"))?;
+    let address = addresses
+        .min_by_key(|address| address.is_ipv6())
+        .with_context(|| format!("{host:?} has no address"))?;
+    Ok(address.ip().to_string())
+}

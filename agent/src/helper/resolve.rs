@@ -1,0 +1,65 @@
+//! Finds what a caller's path leads to, and whether that is under a root.
+//!
+//! The check is made on the opened descriptor. Its result has no symbolic link or `..`, and every later
+//! use opens it without following links, so a rename or a link that is swapped in cannot lead outside.
+
+use crate::linux::mount::Place;
+use crate::unit::MountId;
+use anyhow::Result;
+use rustix::fs::FileType;
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+use std::path::{Path, PathBuf};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// It lies below a root.
+    Target {
+        may_be_missing: bool,
+    },
+    /// It may be a root itself, as may a device.
+    Directory,
+    Device,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Resolved {
+    Found { path: PathBuf, mount: Option<MountId> },
+    OutsideRoots,
+    Missing,
+    Unusable(String),
+}
+
+pub fn resolve(path: &Path, role: Role, roots: &[PathBuf]) -> Result<Resolved> {
+    let roots: Vec<PathBuf> = roots.iter().filter_map(|root| root.canonicalize().ok()).collect();
+    let is_target = matches!(role, Role::Target { .. });
+    let is_inside =
+        |path: &Path| roots.iter().any(|root| path.starts_with(root) && !(is_target && path == root));
+    let opened = if role == Role::Device { Place::follow_to_any(path) } else { Place::follow(path) };
+    let (path, place) = match opened {
+        Ok(place) => (place.path()?, Some(place)),
+        Err(Errno::NOENT)
+            if role == (Role::Target { may_be_missing: true }) && path.symlink_metadata().is_err() =>
+        {
+            match path.parent().and_then(|parent| Place::follow(parent).ok()).zip(path.file_name()) {
+                Some((parent, name)) => (parent.path()?.join(name), None),
+                None => return Ok(Resolved::Missing),
+            }
+        }
+        Err(Errno::NOENT) => return Ok(Resolved::Missing),
+        Err(error) => return Ok(Resolved::Unusable(format!("cannot be used: {error}"))),
+    };
+    Ok(match place {
+        _ if !is_inside(&path) => Resolved::OutsideRoots,
+        _ if path.to_str().is_none() => {
+            Resolved::Unusable(format!("leads to {path:?}, which is not UTF-8; rename it"))
+        }
+        Some(place) if role == Role::Device && place.kind()? != FileType::BlockDevice => {
+            Resolved::Unusable("is not a block device".to_owned())
+        }
+        place => {
+            let facts = place.map(|place| place.facts()).transpose()?;
+            Resolved::Found { path, mount: facts.filter(|facts| facts.is_mount_root).map(MountId::from) }
+        }
+    })
+}

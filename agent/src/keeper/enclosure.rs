@@ -1,0 +1,129 @@
+//! Moves a daemon-to-be into a runtime: a read-only root, with only what the daemon needs of the host.
+//!
+//! It keeps the host's network and PID namespace. This is for hosts that lack the daemon, and is no
+//! barrier against one: the daemon is still root.
+
+use crate::layout::inside;
+use crate::linux::files;
+use crate::linux::mount::Place;
+use crate::linux::mount_table::Propagation;
+use crate::unit::mount_options::SAFE_FLAGS;
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, unshare};
+use rustix::fs::FileType;
+use rustix::mount::{MountFlags, UnmountFlags, unmount};
+use serde::{Deserialize, Serialize};
+use std::path::{Path, PathBuf};
+
+/// What every runtime must have for the agent to mount on.
+pub const FOLDERS: [&str; 6] = ["dev", "etc", "proc", "run", "sys", "tmp"];
+pub const FILES: [&str; 2] = ["etc/hosts", "etc/resolv.conf"];
+const DEVICES: [&str; 6] =
+    ["/dev/full", "/dev/fuse", "/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"];
+const LINKS: [(&str, &str); 4] =
+    [("dev/fd", "/proc/self/fd"), ("dev/stdin", "fd/0"), ("dev/stdout", "fd/1"), ("dev/stderr", "fd/2")];
+
+/// Folders of the host.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Enclosure {
+    pub root: PathBuf,
+    pub cgroup: PathBuf,
+    pub bin: PathBuf,
+    pub secrets: PathBuf,
+    pub stage: Option<PathBuf>,
+    pub cache: Option<PathBuf>,
+    pub resolv_conf: Option<String>,
+}
+
+impl Enclosure {
+    pub fn enter(&self) -> Result<()> {
+        let root = private(&self.root, SAFE_FLAGS | MountFlags::RDONLY)?;
+        let mounts = self.gather()?;
+        unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWCGROUP)?;
+        Place::open(Path::new("/"))?.set_propagation(Propagation::Private)?;
+        root.attach(&Place::follow(&self.root)?)?;
+        rustix::process::fchdir(&root)?;
+        for (point, mount, kind) in mounts {
+            attach(&root, &point, &mount, kind).with_context(|| format!("cannot mount {point:?}"))?;
+        }
+        LINKS.iter().try_for_each(|(link, target)| std::os::unix::fs::symlink(target, link))?;
+        if let Some(text) = &self.resolv_conf {
+            let own = Path::new("run/mountwarden/resolv.conf");
+            std::fs::write(own, text)?;
+            root.beneath(own)?.clone_mount()?.attach(&root.beneath(Path::new("etc/resolv.conf"))?)?;
+        }
+        // The host's mounts go, so that the daemon keeps no other volume busy.
+        rustix::process::pivot_root(".", ".").context("cannot change the root")?;
+        unmount(".", UnmountFlags::DETACH)?;
+        Ok(std::env::set_current_dir("/")?)
+    }
+
+    /// Each mount with its place and its kind of file, parents first. Clones must be made on the host.
+    fn gather(&self) -> Result<Vec<(PathBuf, Place, FileType)>> {
+        let read_only = SAFE_FLAGS | MountFlags::RDONLY;
+        let tmpfs = |mode| Place::new_mount("tmpfs", [("source", Some("tmpfs")), ("mode", Some(mode))]);
+        let mut folders = vec![
+            ("/dev", tmpfs("755")?),
+            ("/run", tmpfs("755")?),
+            ("/tmp", tmpfs("1777")?),
+            ("/proc", private("/proc", SAFE_FLAGS)?),
+            ("/sys", private("/sys", read_only)?),
+            // Daemons size their buffers from the top of this tree.
+            ("/sys/fs/cgroup", private(&self.cgroup, read_only)?),
+            (inside::SECRETS, private(&self.secrets, read_only)?),
+        ];
+        if let Some(cache) = &self.cache {
+            folders.push((inside::CACHE, private(cache, SAFE_FLAGS)?));
+        }
+        if let Some(stage) = &self.stage {
+            // It stays the host's peer, which is how the daemon's mount gets there.
+            folders.push((inside::STAGE, Place::open(stage)?.clone_tree()?));
+        }
+        let mut mounts: Vec<_> =
+            folders.into_iter().map(|(point, mount)| (point.into(), mount, FileType::Directory)).collect();
+
+        let resolver = ["/etc/hosts", "/etc/resolv.conf"].into_iter().take(if self.resolv_conf.is_some() {
+            1
+        } else {
+            2
+        });
+        let same_place = DEVICES
+            .into_iter()
+            .map(|device| (device, MountFlags::NOSUID))
+            .chain(resolver.map(|file| (file, read_only)));
+        for (file, flags) in same_place.filter(|(file, _)| Path::new(file).exists()) {
+            mounts.push((file.into(), private(file, flags)?, FileType::RegularFile));
+        }
+        for program in files::list(&self.bin).iter().filter(|program| program.exists()) {
+            mounts.push((
+                Path::new(inside::BIN).join(files::name(program)),
+                private(program, read_only)?,
+                FileType::RegularFile,
+            ));
+        }
+        Ok(mounts)
+    }
+}
+
+fn private(path: impl AsRef<Path>, flags: MountFlags) -> Result<Place> {
+    let path = path.as_ref();
+    let mount = Place::follow_to_any(path).with_context(|| format!("cannot open {path:?}"))?.clone_mount()?;
+    mount.set_propagation(Propagation::Private)?;
+    mount.restrict(flags).map(|()| mount)
+}
+
+/// A place that the runtime lacks is in one of the new tmpfs mounts, and is made there.
+fn attach(root: &Place, point: &Path, mount: &Place, kind: FileType) -> Result<()> {
+    let relative = point.strip_prefix("/")?;
+    if !relative.exists() {
+        std::fs::create_dir_all(if kind == FileType::Directory {
+            relative
+        } else {
+            relative.parent().unwrap_or(relative)
+        })?;
+        if kind != FileType::Directory {
+            std::fs::write(relative, "")?;
+        }
+    }
+    mount.attach(&root.beneath(relative)?)
+}

@@ -1,0 +1,162 @@
+//! The bind and unbind requests. A bind is recorded before it is made, and until after it is removed.
+
+use super::admission::occupied;
+use super::forced_stops::Subject;
+use super::supervised::Supervised;
+use super::{Record, Supervisor, uncancelled};
+use crate::helper::{Job, Role};
+use crate::unit::{
+    Bind, Bound, Code, Event, Grant, Health, Key, MAX_BINDS, MountId, Phase, Refusal, Wanted, check_path,
+};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::time::timeout;
+
+const UNBIND_TIMEOUT: Duration = Duration::from_secs(10);
+
+impl Supervisor {
+    pub async fn bind(self: &Arc<Self>, grant: &Arc<Grant>, key: &Key, bind: Bind) -> Result<(), Refusal> {
+        bind.check("bind")?;
+        self.add_bind(grant, &self.require(key)?, "bind.target", bind).await
+    }
+
+    /// If the unit was stopped, returns why that was forced, if it was.
+    pub async fn unbind(&self, grant: &Grant, target: &Path) -> Result<Option<Option<String>>, Refusal> {
+        check_path("target", target)?;
+        let has_it = |record: &Record| {
+            grant.may_see(&record.key.owner) && record.life.binds.iter().any(|bound| bound.is_at(target))
+        };
+        let Some(unit) = self.first(has_it) else {
+            return Ok(self.node.take_forced_stop(Subject::Bind(&grant.owner, target)).map(Some));
+        };
+        let (remover, path) = (Arc::clone(&unit), target.to_owned());
+        if !uncancelled(async move { remover.remove_bind(&path).await }).await? {
+            return Ok(None);
+        }
+        let forced = unit.stop(None).await?;
+        let key = unit.read(|record| record.key.clone());
+        self.node.take_forced_stop(Subject::Bind(&key.owner, target));
+        self.node.take_forced_stop(Subject::Unit(&key));
+        Ok(Some(forced))
+    }
+
+    pub(super) async fn resolve_bind(
+        &self,
+        grant: &Grant,
+        key: &Key,
+        field: &str,
+        bind: Bind,
+    ) -> Result<Bound, Refusal> {
+        self.check_bind_is_free(grant, field, &bind.target)?;
+        let (path, mount) = self
+            .resolve(grant, key, field, &bind.target, Role::Target { may_be_missing: bind.create })
+            .await?;
+        self.check_bind_is_free(grant, field, &path)?;
+        if mount.is_some() { Err(occupied(field, &path)) } else { Ok(Bound { bind, path, mount }) }
+    }
+
+    pub(super) async fn add_bind(
+        self: &Arc<Self>,
+        grant: &Arc<Grant>,
+        unit: &Arc<Supervised>,
+        field: &'static str,
+        bind: Bind,
+    ) -> Result<(), Refusal> {
+        let (this, grant, unit) = (Arc::clone(self), Arc::clone(grant), Arc::clone(unit));
+        uncancelled(async move {
+            unit.mount_to_bind()?;
+            let _turn = unit.binding.lock().await;
+            let record = unit.record();
+            let known = record.life.binds.iter().find(|bound| bound.bind == bind).cloned();
+            let is_new = known.is_none();
+            let bound = match known {
+                Some(bound) => bound,
+                None if record.life.binds.len() >= MAX_BINDS => {
+                    return Err(Code::ResourceExhausted.because(format!("a unit may have {MAX_BINDS} binds; use another")));
+                }
+                None => this.resolve_bind(&grant, &record.key, field, bind).await?,
+            };
+            let job = Job::Bind { site: unit.site()?, mount: unit.mount_to_bind()?, binds: vec![bound.clone()], insist: true };
+            unit.set_bind(&bound.path, Some(bound.clone()));
+            let made = tokio::select! {
+                made = timeout(this.node.settings.probe_timeout, unit.ask::<[Result<MountId, String>; 1]>(job)) => made,
+                // The step that comes next needs the turn, and will see to the bind.
+                _ = unit.wait_until(|life| life.phase != Phase::Running) => return unit.mount_to_bind().map(drop),
+            };
+            let refusal = match made {
+                Ok(Ok([Ok(mount)])) => {
+                    unit.set_bind(&bound.path.clone(), Some(Bound { mount: Some(mount), ..bound }));
+                    return Ok(());
+                }
+                Ok(Ok([Err(why)])) => Code::FailedPrecondition.because(why),
+                Ok(Err(error)) => Code::Unavailable.because(format!("{error:#}; try again")),
+                Err(_) => Code::Unavailable.because(format!("{} is unresponsive; see its logs", record.key.name)),
+            };
+            if is_new {
+                unit.unbind(bound).await?;
+            }
+            Err(refusal)
+        })
+        .await
+    }
+
+    fn check_bind_is_free(&self, grant: &Grant, field: &str, target: &Path) -> Result<(), Refusal> {
+        match self.first(|record| {
+            record.life.wanted == Wanted::Up && record.life.binds.iter().any(|bound| bound.is_at(target))
+        }) {
+            Some(_) => Err(Code::AlreadyExists
+                .because(format!("{field}: {target:?} is bound otherwise; unbind it first"))),
+            None => self.check_target_is_free(grant, field, target),
+        }
+    }
+}
+
+impl Supervised {
+    fn mount_to_bind(&self) -> Result<MountId, Refusal> {
+        let Record { key: Key { name, .. }, spec, life, .. } = self.record();
+        match life.mount {
+            _ if !spec.mounts() => Err(Refusal::invalid("name", format!("{name} has no mount"))),
+            _ if life.is_over() => {
+                Err(Code::FailedPrecondition.because(format!("{name} has ended; start it again")))
+            }
+            _ if life.is_ending(&spec) => Err(self.aborted()),
+            Some(mount) if life.phase == Phase::Running && life.health != Health::Unresponsive => Ok(mount),
+            _ => Err(Code::Unavailable.because(format!("{name} is starting or unresponsive; try again"))),
+        }
+    }
+
+    /// Returns true if the bind goes with a stop, which the caller must then wait for.
+    async fn remove_bind(self: &Arc<Self>, target: &Path) -> Result<bool, Refusal> {
+        let _turn = self.binding.lock().await;
+        let Record { spec, life, .. } = self.record();
+        let Some(bound) = life.binds.iter().find(|bound| bound.is_at(target)) else { return Ok(false) };
+        if life.wanted == Wanted::Removed || spec.stop.when_unbound && life.binds.len() == 1 {
+            self.apply(Event::Stop { wanted: Wanted::Removed, within: None });
+            return Ok(true);
+        }
+        self.unbind(bound.clone()).await.map(|()| false)
+    }
+
+    async fn unbind(self: &Arc<Self>, bound: Bound) -> Result<(), Refusal> {
+        let job = Job::Unbind {
+            site: self.site()?,
+            mount: self.read(|record| record.life.mount),
+            binds: vec![bound.clone()],
+        };
+        let removed = timeout(UNBIND_TIMEOUT, self.ask::<()>(job))
+            .await
+            .unwrap_or_else(|_| Err(anyhow::anyhow!("the unbind hangs")));
+        removed.map_err(|error| Code::FailedPrecondition.because(format!("{error:#}")))?;
+        self.set_bind(&bound.path, None);
+        Ok(())
+    }
+
+    fn set_bind(self: &Arc<Self>, path: &Path, bound: Option<Bound>) {
+        let mut binds = self.read(|record| record.life.binds.clone());
+        binds.retain(|other| other.path != path);
+        binds.extend(bound);
+        binds.sort_by(|a, b| a.path.cmp(&b.path));
+        self.apply(Event::BindsChanged(binds));
+    }
+}

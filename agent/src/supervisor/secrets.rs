@@ -1,0 +1,85 @@
+//! A unit's secrets, as files on a ramfs.
+//!
+//! There are two copies of the folder, which a rotation exchanges in one step. The one that is not
+//! current stays complete, because a daemon may be halfway through looking a file up in it.
+
+use super::Node;
+use crate::layout::UnitId;
+use crate::linux::files;
+use crate::unit::{Mask, Secrets};
+use anyhow::{Context, Result};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+pub const CURRENT: &str = "current";
+/// How much of the replaced secrets is remembered, to be kept out of the log.
+const RETIRED_BYTES: usize = 256 << 10;
+const RETIRED_VALUES: usize = 512;
+
+pub struct SecretsDir(pub PathBuf);
+
+impl Node {
+    pub(super) fn secrets(&self, unit: UnitId) -> SecretsDir {
+        SecretsDir(self.run_dir.secrets(unit))
+    }
+}
+
+impl SecretsDir {
+    pub fn replace(&self, secrets: &Secrets) -> Result<()> {
+        let (current, spare) = (self.0.join(CURRENT), self.0.join("spare"));
+        let is_new = !current.exists();
+        [&self.0, &current].into_iter().try_for_each(|folder| files::make_folder(folder, 0o700))?;
+        if is_new && secrets.0.is_empty() {
+            return Ok(());
+        }
+        // First, so that the log never has a secret that the mask lacks.
+        self.remember(secrets)?;
+        self.fill(&spare, secrets)?;
+        renameat_with(CWD, &spare, CWD, &current, RenameFlags::EXCHANGE)
+            .context("cannot exchange the secrets")?;
+        self.fill(&spare, secrets)
+    }
+
+    pub fn mask(&self) -> Mask {
+        Mask::of(&self.known())
+    }
+
+    /// Nothing is ever mounted in it.
+    pub fn remove(&self) {
+        let _ = std::fs::remove_dir_all(&self.0);
+    }
+
+    /// The newest come first.
+    fn known(&self) -> Vec<Vec<u8>> {
+        files::read_json(&self.0.join("known")).unwrap_or_default()
+    }
+
+    fn remember(&self, secrets: &Secrets) -> Result<()> {
+        let mut known: Vec<Vec<u8>> = secrets.0.values().cloned().collect();
+        let mut bytes = 0;
+        let retired = self.known().into_iter().filter(|old| !secrets.0.values().any(|value| value == old));
+        known.extend(retired.take(RETIRED_VALUES).take_while(|old| {
+            bytes += old.len();
+            bytes <= RETIRED_BYTES
+        }));
+        files::replace(&self.0.join("known"), &serde_json::to_vec(&known)?)
+    }
+
+    fn fill(&self, folder: &Path, secrets: &Secrets) -> Result<()> {
+        files::make_folder(folder, 0o700)?;
+        let draft = self.0.join("draft");
+        for (key, value) in &secrets.0 {
+            files::remove(&draft)?;
+            let file = std::fs::File::options().write(true).create_new(true).mode(0o400).open(&draft);
+            file.and_then(|mut file| file.write_all(value))
+                .and_then(|()| std::fs::rename(&draft, folder.join(key)))
+                .with_context(|| format!("cannot write the secret {key}"))?;
+        }
+        files::list(folder)
+            .iter()
+            .filter(|file| !secrets.0.contains_key(files::name(file)))
+            .try_for_each(|file| files::remove(file))
+    }
+}

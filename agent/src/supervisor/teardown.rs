@@ -1,0 +1,148 @@
+//! The steps that take a unit down, in the order of a stop.
+
+use super::run::Run;
+use super::steps::promptly;
+use super::supervised::Supervised;
+use super::{Record, lock};
+use crate::helper::{Job, Presence};
+use crate::linux::fuse::Connection;
+use crate::unit::{Cause, Event, Limits, MountId};
+use anyhow::{Context, Result};
+use std::sync::Arc;
+
+const MAX_NAMED_HOLDERS: usize = 10;
+
+impl Supervised {
+    pub(super) async fn unbind_all(&self, record: &Record) -> Result<Event> {
+        let _turn = self.binding.lock().await;
+        let binds = self.read(|now| now.life.binds.clone());
+        self.ask::<()>(Job::Unbind { site: self.site()?, mount: record.life.mount, binds }).await?;
+        Ok(Event::Done)
+    }
+
+    pub(super) async fn flush(&self, record: &Record) -> Result<Event> {
+        let run = Run::of(self.node(), record)?.flush();
+        // It was not admitted, so it must be the first to go if the budget runs out.
+        let memory_limit = record.limits.memory_limit.max(self.node().defaults.memory_limit);
+        let limits = Limits { memory_request: 0, memory_limit, ..record.limits };
+        let flush = async {
+            // A command that a death of the agent may have cut short is run again.
+            let mut is_suspect = run.has_begun();
+            loop {
+                let cause = match run
+                    .spawn(record, &record.spec.stop.flush, &limits)
+                    .await
+                    .context("could not be started")?
+                {
+                    true => run.outcome().await,
+                    false => run.ended().await,
+                };
+                if cause == Cause::Exited(0) || cause != Cause::Unknown && !is_suspect {
+                    return anyhow::Ok(cause);
+                }
+                is_suspect = false;
+                run.kill().await?;
+            }
+        };
+        let event = tokio::select! {
+            cause = flush => match cause? {
+                Cause::Exited(0) => Event::Done,
+                cause => Event::Failed(cause.to_string()),
+            },
+            () = self.until(|timetable| timetable.terminate) => Event::Failed("did not finish in the grace period".to_owned()),
+        };
+        // It may hold the mount. Killing removes its cgroup.
+        run.cgroup.kill()?;
+        Ok(event)
+    }
+
+    pub(super) async fn unmount(&self, record: &Record) -> Result<Event> {
+        if let Some(mount) = record.life.mount {
+            self.hold_connection(mount, Job::Unmount { target: self.site()?.target, mount }).await?;
+        }
+        Ok(Event::Done)
+    }
+
+    pub(super) async fn let_leave(&self, record: &Record) -> Result<Event> {
+        let run = Run::of(self.node(), record)?;
+        tokio::select! {
+            biased;
+            cause = run.ended() => return Ok(Event::Ended(cause)),
+            () = self.until(|timetable| timetable.terminate), if run.cgroup.is_populated() => {}
+        }
+        let mut why = "the daemon did not leave after the unmount and was signalled".to_owned();
+        // Once nothing holds the connection, its number may be another volume's.
+        let released = lock(&self.connection).as_ref().is_some_and(|connection| !connection.is_held());
+        if let Some(MountId { device, .. }) = record.life.mount.filter(|_| !released) {
+            let mut holders: Vec<String> =
+                promptly(self.ask(Job::Holders { device })).await.unwrap_or_default();
+            holders.truncate(MAX_NAMED_HOLDERS);
+            if !holders.is_empty() {
+                why += &format!("; the mount was still held by {}", holders.join(", "));
+            }
+        }
+        Ok(Event::Failed(why))
+    }
+
+    pub(super) async fn terminate(&self, record: &Record) -> Result<Event> {
+        let run = Run::of(self.node(), record)?;
+        // A spawn that a stop has overtaken may still be on its way.
+        self.node().keeper.catch_up().await;
+        run.cgroup.terminate();
+        Ok(tokio::select! {
+            biased;
+            cause = run.ended() => Event::Ended(cause),
+            () = self.until(|timetable| timetable.kill) => Event::Failed("it was killed when the grace period ended".to_owned()),
+        })
+    }
+
+    pub(super) async fn kill(self: &Arc<Self>, record: &Record) -> Result<Event> {
+        let Ok(run) = Run::of(self.node(), record) else { return Ok(Event::Killed(record.life.mount)) };
+        let was_populated = run.cgroup.is_populated();
+        // First, so that no helper's trouble can delay it.
+        run.cgroup.kill()?;
+        let mount = async || match (record.life.mount, record.target.clone()) {
+            (None, Some(target)) => {
+                self.ask(Job::Claim { target, only_fuse: record.spec.has_daemon() }).await
+            }
+            (known, _) => Ok(known),
+        };
+        // Without processes of its own, the unit may only be showing someone else's FUSE mount.
+        if was_populated || record.spec.has_daemon() && record.life.mount.is_some() {
+            self.patiently("aborting the mount hangs", async { self.abort(mount().await?).await }).await?;
+        }
+        let why = "processes remain after SIGKILL; they wait in the kernel, perhaps for another mount";
+        self.patiently(why, async { run.flush().kill().await.and(run.kill().await) }).await?;
+        lock(&self.connection).take();
+        Ok(Event::Killed(self.patiently("looking at the target hangs", mount()).await?))
+    }
+
+    pub(super) async fn release(self: &Arc<Self>, record: &Record) -> Result<Event> {
+        if let Ok(site) = self.site() {
+            let release = async {
+                let _turn = self.binding.lock().await;
+                let binds = self.read(|now| now.life.binds.clone());
+                self.ask::<()>(Job::Release { site, mount: record.life.mount, binds }).await
+            };
+            self.patiently("the unmount hangs", release).await?;
+        }
+        self.release_cache(record).await;
+        Ok(Event::Done)
+    }
+
+    async fn abort(&self, mount: Option<MountId>) -> Result<()> {
+        if let Some(mount) = mount.filter(|_| lock(&self.connection).is_none()) {
+            self.hold_connection(mount, Job::Locate { target: self.site()?.target, mount }).await?;
+        }
+        lock(&self.connection).as_ref().map_or(Ok(()), Connection::abort)
+    }
+
+    /// Opens the connection by its number, and keeps it if `job` then finds the mount still in place.
+    async fn hold_connection(&self, mount: MountId, job: Job) -> Result<()> {
+        let connection = Connection::open(mount.device).ok();
+        if self.ask::<Presence>(job).await? != Presence::Gone {
+            *lock(&self.connection) = connection;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! Mount options as mount(8) and FUSE libraries write them.
+
+use rustix::mount::MountFlags;
+
+/// The most that `fsconfig` takes.
+pub const MAX_VALUE_BYTES: usize = 255;
+
+/// Options that name another device, which would get round the source roots.
+const OTHER_DEVICES: [&str; 6] = ["device", "journal_dev", "journal_path", "logdev", "rtdev", "source"];
+
+/// The options of a kernel mount, sorted by who takes them.
+#[derive(Debug, PartialEq, Eq)]
+pub struct KernelOptions {
+    pub flags: MountFlags,
+    /// For the file system: names, with their values unquoted.
+    pub parameters: Vec<(String, Option<String>)>,
+}
+
+/// A mount is `nosuid,nodev` unless its options say otherwise.
+pub const SAFE_FLAGS: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+pub fn for_kernel(text: &str) -> Result<KernelOptions, String> {
+    if text.matches('"').count() % 2 == 1 {
+        return Err("a double quote is not closed".to_owned());
+    }
+    let mut options = KernelOptions { flags: SAFE_FLAGS, parameters: Vec::new() };
+    for option in split(text, false) {
+        let (name, value) =
+            option.split_once('=').map_or((&*option, None), |(name, value)| (name, Some(value)));
+        let value = value
+            .map(|value| value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(value));
+        if OTHER_DEVICES.contains(&name) || matches!(name, "bind" | "rbind" | "move" | "remount" | "loop") {
+            return Err(format!("{name} is not supported; leave it out"));
+        }
+        if name.len().max(value.map_or(0, str::len)) > MAX_VALUE_BYTES {
+            return Err(format!("an option has more than the kernel's limit of {MAX_VALUE_BYTES} bytes"));
+        }
+        match flag(&option) {
+            Some((flag, on)) => options.flags.set(flag, on),
+            // These are for fstab and its readers.
+            None if matches!(name, "" | "defaults" | "auto" | "noauto" | "nofail" | "_netdev")
+                || name.starts_with("x-") => {}
+            None => options.parameters.push((name.to_owned(), value.map(str::to_owned))),
+        }
+    }
+    Ok(options)
+}
+
+/// The flag that an option sets, or clears.
+pub fn flag(option: &str) -> Option<(MountFlags, bool)> {
+    let flags = [
+        (MountFlags::RDONLY, "ro", "rw"),
+        (MountFlags::NOSUID, "nosuid", "suid"),
+        (MountFlags::NODEV, "nodev", "dev"),
+        (MountFlags::NOEXEC, "noexec", "exec"),
+        (MountFlags::SYNCHRONOUS, "sync", "async"),
+        (MountFlags::DIRSYNC, "dirsync", "nodirsync"),
+        (MountFlags::NOATIME, "noatime", "atime"),
+        (MountFlags::NODIRATIME, "nodiratime", "diratime"),
+        (MountFlags::RELATIME, "relatime", "norelatime"),
+        (MountFlags::STRICTATIME, "strictatime", "nostrictatime"),
+        (MountFlags::LAZYTIME, "lazytime", "nolazytime"),
+        (MountFlags::NOSYMFOLLOW, "nosymfollow", "symfollow"),
+    ];
+    flags
+        .into_iter()
+        .find(|(_, on, off)| option == *on || option == *off)
+        .map(|(flag, on, _)| (flag, option == on))
+}
+
+/// Splits at commas, except within a value in double quotes. FUSE libraries also use backslashes.
+pub fn split(text: &str, backslash_escapes: bool) -> Vec<String> {
+    let (mut options, mut current, mut quoted) = (Vec::new(), String::new(), false);
+    let mut characters = text.chars();
+    while let Some(character) = characters.next() {
+        match character {
+            '\\' if backslash_escapes => current.extend(characters.next()),
+            ',' if !quoted => options.push(std::mem::take(&mut current)),
+            _ => {
+                quoted ^= character == '"' && (quoted || current.ends_with('='));
+                current.push(character);
+            }
+        }
+    }
+    options.push(current);
+    options
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quoted_context_keeps_its_commas() {
+        let options = for_kernel(
+            r#"defaults,ro,dev,context="system_u:object_r:container_file_t:s0:c1,c2",hard,a=b=\c"#,
+        )
+        .unwrap();
+        assert_eq!(options.flags, MountFlags::RDONLY | MountFlags::NOSUID);
+        let parameters: Vec<_> =
+            options.parameters.iter().map(|(name, value)| (name.as_str(), value.as_deref())).collect();
+        assert_eq!(
+            parameters,
+            [
+                ("context", Some("system_u:object_r:container_file_t:s0:c1,c2")),
+                ("hard", None),
+                ("a", Some(r"b=\c"))
+            ]
+        );
+    }
+
+    #[test]
+    fn what_cannot_be_honoured_is_refused() {
+        for text in [r#"context="a,b"#, "bind", "journal_path=/dev/sda", &format!("a={}", "x".repeat(256))] {
+            assert!(for_kernel(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,340 @@
+//! What the callers of each socket may do. Every refusal names its rule.
+
+use super::mount_options::{self, SAFE_FLAGS};
+use super::quantity::parse_bytes;
+use super::{Code, Key, Name, Owner, Program, Refusal, Source, Spec};
+use rustix::mount::MountFlags;
+use serde::{Deserialize, Deserializer, de::Error};
+use std::fmt::Display;
+use std::path::PathBuf;
+
+const VERSION: u32 = 1;
+
+/// The policy file. A later release must read every file that an earlier one did.
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Policy {
+    version: u32,
+    pub owners: Vec<Grant>,
+}
+
+/// What one owner may do. What it does not list is forbidden, except to the operator.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Grant {
+    #[serde(rename = "name", deserialize_with = "owner")]
+    pub owner: Owner,
+    #[serde(default = "root_alone")]
+    pub uids: Vec<u32>,
+    #[serde(default)]
+    programs: Vec<ProgramRule>,
+    #[serde(default)]
+    runtimes: Vec<String>,
+    #[serde(default)]
+    kernel_mounts: Vec<String>,
+    #[serde(default, deserialize_with = "roots")]
+    pub mount_roots: Vec<PathBuf>,
+    #[serde(default, deserialize_with = "roots")]
+    pub source_roots: Vec<PathBuf>,
+    #[serde(default, deserialize_with = "bytes")]
+    pub memory_budget: Option<u64>,
+    #[serde(default)]
+    mount_flags: Vec<MountFlag>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct ProgramRule {
+    #[serde(deserialize_with = "absolute")]
+    path: PathBuf,
+    #[serde(default)]
+    env: Vec<String>,
+    #[serde(default)]
+    forbidden_flags: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum MountFlag {
+    Suid,
+    Dev,
+}
+
+impl Policy {
+    /// Takes UTF-8 or UTF-16, with or without a byte order mark, and any line ending.
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+            String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+        };
+        let text = match bytes {
+            [0xff, 0xfe, rest @ ..] | rest @ [1..=255, 0, ..] => wide(rest, u16::from_le_bytes),
+            [0xfe, 0xff, rest @ ..] | rest @ [0, 1..=255, ..] => wide(rest, u16::from_be_bytes),
+            [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+        };
+        let text = text.ok_or("it is neither UTF-8 nor UTF-16; save it as UTF-8")?;
+        let policy: Self = serde_yaml_ng::from_str(&text).map_err(|error| error.to_string())?;
+        if policy.version != VERSION {
+            return Err(format!("it has version {}, and this agent reads version {VERSION}", policy.version));
+        }
+        let is_repeated =
+            |grant: &&Grant| policy.owners.iter().filter(|other| other.owner == grant.owner).count() > 1;
+        match policy.owners.iter().find(is_repeated) {
+            Some(grant) => Err(format!("the owner {} is listed twice; merge the two", grant.owner)),
+            None => Ok(policy),
+        }
+    }
+}
+
+impl Grant {
+    /// Root on the agent's own socket, who may run anything.
+    pub fn operator(
+        mount_roots: Vec<PathBuf>,
+        source_roots: Vec<PathBuf>,
+        mount_flags: Vec<MountFlag>,
+    ) -> Self {
+        Self { uids: root_alone(), mount_roots, source_roots, mount_flags, ..Self::default() }
+    }
+
+    pub fn is_operator(&self) -> bool {
+        self.owner == Owner::default()
+    }
+
+    pub fn may_see(&self, owner: &Owner) -> bool {
+        self.is_operator() || self.owner == *owner
+    }
+
+    pub fn key(&self, name: &str) -> Result<Key, Refusal> {
+        Ok(Key { owner: self.owner.clone(), name: Name::parse("name", name)? })
+    }
+
+    /// The operator can name another's unit as `OWNER/NAME`.
+    pub fn qualified_key(&self, name: &str) -> Result<Key, Refusal> {
+        match name.split_once('/').filter(|_| self.is_operator()) {
+            Some((owner, name)) => Ok(Key {
+                owner: Owner::parse(owner).map_err(|why| Refusal::invalid("name", why))?,
+                ..self.key(name)?
+            }),
+            None => self.key(name),
+        }
+    }
+
+    /// The flags that every mount of this owner's gets.
+    pub fn forced_flags(&self) -> MountFlags {
+        let allowed = self.mount_flags.iter().map(|flag| match flag {
+            MountFlag::Suid => MountFlags::NOSUID,
+            MountFlag::Dev => MountFlags::NODEV,
+        });
+        SAFE_FLAGS - allowed.collect()
+    }
+
+    pub fn check_caller(&self, uid: u32) -> Result<(), Refusal> {
+        match self.uids.contains(&uid) {
+            true => Ok(()),
+            false if self.is_operator() => {
+                Err(Code::PermissionDenied.because("only root may call this socket"))
+            }
+            false => Err(self.forbid("uids", format!("the user {uid} may not call this socket"))),
+        }
+    }
+
+    pub fn check_operator(&self) -> Result<(), Refusal> {
+        match self.is_operator() {
+            true => Ok(()),
+            false => Err(Code::PermissionDenied.because("only the operator's socket takes this call")),
+        }
+    }
+
+    pub fn check_runtime(&self, name: &Name) -> Result<(), Refusal> {
+        self.require(
+            self.runtimes.contains(&name.to_string()),
+            "runtimes",
+            format!("the runtime {name} is not listed"),
+        )
+    }
+
+    /// Paths are checked against the roots when they are resolved.
+    pub fn check(&self, spec: &Spec) -> Result<(), Refusal> {
+        match &spec.source {
+            Source::Program(Program { runtime: Some(runtime), .. }) => self.check_runtime(runtime),
+            Source::Program(_) if self.is_operator() => Ok(()),
+            Source::Program(program) => {
+                let rule = self.check_command(&program.argv)?;
+                if spec.flushes() {
+                    self.check_command(&spec.stop.flush)?;
+                }
+                // A variable such as LD_PRELOAD can turn a listed program into any other.
+                let unlisted =
+                    program.env.keys().chain(program.secret_env.keys()).find(|name| !rule.env.contains(name));
+                unlisted.map_or(Ok(()), |name| {
+                    Err(self.forbid("programs.env", format!("the variable {name:?} is not listed")))
+                })
+            }
+            Source::Kernel(mount) => {
+                let is_listed = self.kernel_mounts.contains(&mount.kind);
+                self.require(is_listed, "kernelMounts", format!("the type {} is not listed", mount.kind))?;
+                match mount_options::for_kernel(&mount.options) {
+                    Ok(options) if !options.flags.contains(self.forced_flags()) => {
+                        Err(self.forbid("mountFlags", "the options suid and dev must be allowed"))
+                    }
+                    _ => Ok(()),
+                }
+            }
+            Source::Directory { .. } => Ok(()),
+        }
+    }
+
+    /// A refusal by `rule`, which for the operator is a flag of `serve`.
+    pub fn forbid(&self, rule: &str, why: impl Display) -> Refusal {
+        let rule = match rule {
+            "mountRoots" if self.is_operator() => "--mount-root".to_owned(),
+            "sourceRoots" if self.is_operator() => "--source-root".to_owned(),
+            "mountFlags" if self.is_operator() => "--allow-mount-flag".to_owned(),
+            _ => format!("{rule} of the owner {} in the policy", self.owner),
+        };
+        Code::PermissionDenied
+            .because(format!("{why} (rule: {rule}); ask for something else, or have the rule changed"))
+    }
+
+    fn require(&self, is_listed: bool, rule: &str, why: String) -> Result<(), Refusal> {
+        if is_listed || self.is_operator() { Ok(()) } else { Err(self.forbid(rule, why)) }
+    }
+
+    fn check_command(&self, argv: &[String]) -> Result<&ProgramRule, Refusal> {
+        let program = argv.first().map_or("", String::as_str);
+        let rule = self.programs.iter().find(|rule| rule.path.as_os_str() == program);
+        let rule = rule.ok_or_else(|| {
+            self.forbid("programs", format!("the program {program:?} is not listed by that path"))
+        })?;
+        match rule
+            .forbidden_flags
+            .iter()
+            .find(|flag| argv.iter().skip(1).any(|argument| spells(argument, flag)))
+        {
+            Some(flag) => {
+                Err(self.forbid("programs.forbiddenFlags", format!("the flag {flag} is forbidden")))
+            }
+            None => Ok(rule),
+        }
+    }
+}
+
+/// Whether a program could take an argument for a flag: with one dash or two, with `_` for `-`, with
+/// a value after `=`, abbreviated as getopt allows, or as an item of a list after `-o`.
+fn spells(argument: &str, flag: &str) -> bool {
+    let plain = |text: &str| text.trim_start_matches('-').replace('_', "-");
+    let (name, is_long) = (plain(flag), argument.starts_with("--"));
+    let is_short = name.len() == 1 && argument.starts_with('-') && !is_long;
+    let lists =
+        [Some(argument), argument.strip_prefix("-o"), argument.split_once('=').map(|(_, value)| value)];
+    let unescaped = lists.map(|list| list.unwrap_or_default().replace('\\', ""));
+    let mut items = unescaped
+        .iter()
+        .flat_map(|list| list.split(','))
+        .map(|item| plain(item.split('=').next().unwrap_or(item).trim()));
+    let given = plain(argument.split('=').next().unwrap_or(argument));
+    is_short && given.contains(&name)
+        || is_long && !given.is_empty() && name.starts_with(&given)
+        || items.any(|item| item == name)
+}
+
+fn root_alone() -> Vec<u32> {
+    vec![0]
+}
+
+fn owner<'de, D: Deserializer<'de>>(input: D) -> Result<Owner, D::Error> {
+    let owner = Owner::parse(&String::deserialize(input)?).map_err(D::Error::custom)?;
+    if owner == Owner::default() {
+        Err(D::Error::custom("the name root is the operator's"))
+    } else {
+        Ok(owner)
+    }
+}
+
+fn absolute<'de, D: Deserializer<'de>>(input: D) -> Result<PathBuf, D::Error> {
+    let path = PathBuf::deserialize(input)?;
+    if path.is_absolute() {
+        Ok(path)
+    } else {
+        Err(D::Error::custom(format!("{path:?} is not an absolute path")))
+    }
+}
+
+fn roots<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
+    #[derive(Deserialize)]
+    struct Root(#[serde(deserialize_with = "absolute")] PathBuf);
+    Ok(Vec::<Root>::deserialize(input)?.into_iter().map(|root| root.0).collect())
+}
+
+fn bytes<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    parse_bytes(&String::deserialize(input)?).map(Some).map_err(D::Error::custom)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The manual's example, which is also the stored form that later releases must read.
+    fn example() -> &'static str {
+        include_str!("../../../docs/security.md")
+            .split("```yaml\n")
+            .nth(1)
+            .unwrap()
+            .split("```")
+            .next()
+            .unwrap()
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_loads_the_same() {
+        let policy = Policy::parse(example().as_bytes()).unwrap();
+        assert_eq!(
+            (policy.owners[0].memory_budget, policy.owners[0].uids.as_slice()),
+            (Some(2 << 30), &[0][..])
+        );
+        let windows = format!("\u{feff}{}", example().replace('\n', "\r\n"));
+        let wide = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect::<Vec<u8>>();
+        for bytes in [windows.clone().into_bytes(), wide(u16::to_le_bytes), wide(u16::to_be_bytes)] {
+            assert_eq!(Policy::parse(&bytes).unwrap(), policy);
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line() {
+        let cases = [
+            ("    mountRoot: [/a]", "unknown field `mountRoot`", "line 4"),
+            ("    programs:\n      - path: /a\n        flags: []", "unknown field `flags`", "line 6"),
+            ("    memoryBudget: 64m", "did you mean 64Mi", "line"),
+            ("    sourceRoots: [mnt]", "not an absolute path", "line 4"),
+            ("    mountFlags: [exec]", "unknown variant `exec`", "line 4"),
+            ("  - name: a", "listed twice", ""),
+            ("  - name: ../b", "lower-case letters", "line 4"),
+            ("  - name: root", "the operator's", "line 4"),
+        ];
+        for (lines, cause, place) in cases {
+            let error =
+                Policy::parse(format!("version: 1\nowners:\n  - name: a\n{lines}\n").as_bytes()).unwrap_err();
+            assert!(error.contains(cause) && error.contains(place), "{error}");
+        }
+        assert!(Policy::parse(b"version: 2\nowners: []").unwrap_err().contains("version 2"));
+    }
+
+    #[test]
+    fn a_forbidden_flag_is_known_in_each_spelling() {
+        for argument in [
+            "--cache-dir",
+            "--cache-dir=/",
+            "-cache-dir",
+            "--cache_dir=/",
+            "--cache-d",
+            "ro,cache_dir=/",
+            "-ocache-dir=/",
+            "--o=ro,cache\\-dir",
+        ] {
+            assert!(spells(argument, "--cache-dir"), "{argument}");
+        }
+        for argument in ["--cache-dirs", "--", "/cache-dir", "--dir", "--vfs-cache-dir=x"] {
+            assert!(!spells(argument, "--cache-dir"), "{argument}");
+        }
+        assert!(spells("-fF/x", "-F") && !spells("--Foo", "-F"));
+    }
+}

@@ -1,0 +1,159 @@
+//! The program of a unit: its rules, and the values that can be put into its arguments.
+
+use super::checks::{MAX_PATH_BYTES, MAX_STRING_BYTES, check_argv, check_count, check_text, refuse_any};
+use super::{Name, Refusal, Spec, Target};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+
+pub const SECRETS_VARIABLE: &str = "MOUNTWARDEN_SECRETS";
+const MAX_VARIABLES: usize = 1024;
+const OPENING: &str = "$(MOUNTWARDEN_";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Program {
+    pub argv: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// From a variable's name to a secret's key.
+    pub secret_env: BTreeMap<String, String>,
+    /// The only capabilities to keep; `None` keeps all.
+    pub capabilities: Option<BTreeSet<String>>,
+    pub mount_helper: bool,
+    pub runtime: Option<Name>,
+    pub resolv_conf: Option<String>,
+    pub cache: Option<Cache>,
+    pub expand: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cache {
+    pub size: Option<u64>,
+    pub disposable: bool,
+}
+
+/// What `$(MOUNTWARDEN_...)` stands for, with paths as the program sees them.
+#[derive(Default)]
+pub struct Placeholders {
+    pub target: Option<String>,
+    pub memory_limit: u64,
+    pub cache: Option<String>,
+    pub cache_size: Option<u64>,
+    pub secrets: String,
+}
+
+impl Placeholders {
+    /// Fails with a name that has no value.
+    pub fn expand<'a>(&self, mut text: &'a str) -> Result<String, &'a str> {
+        let mut expanded = String::new();
+        while let Some((before, after)) = text.split_once(OPENING) {
+            if let Some(before) = before.strip_suffix('$') {
+                expanded.extend([before, OPENING]);
+                text = after;
+            } else {
+                let (name, rest) = after.split_once(')').ok_or(after)?;
+                expanded.extend([before, &self.value(name).ok_or(name)?]);
+                text = rest;
+            }
+        }
+        Ok(expanded + text)
+    }
+
+    fn value(&self, name: &str) -> Option<String> {
+        match name {
+            "TARGET" => self.target.clone(),
+            "MEMORY_LIMIT" => Some(self.memory_limit.to_string()),
+            "MEMORY_LIMIT_MIB" => Some((self.memory_limit >> 20).to_string()),
+            "CACHE" => self.cache.clone(),
+            "CACHE_SIZE" => self.cache_size.map(|size| size.to_string()),
+            "CACHE_SIZE_MIB" => self.cache_size.map(|size| (size >> 20).to_string()),
+            "SECRETS" => Some(self.secrets.clone()),
+            _ => None,
+        }
+    }
+}
+
+impl Program {
+    pub(super) fn check(&self, spec: &Spec) -> Result<(), Refusal> {
+        check_argv("spec.program.argv", &self.argv)?;
+        for (field, variables) in
+            [("spec.program.env", &self.env), ("spec.program.secret_env", &self.secret_env)]
+        {
+            check_count(field, variables.len(), MAX_VARIABLES)?;
+            for (name, value) in variables {
+                if name.is_empty() || name.contains(['=', '\0']) || name == SECRETS_VARIABLE {
+                    return Err(Refusal::invalid(
+                        field,
+                        format!("{name:?} is no name for a variable of the caller's"),
+                    ));
+                }
+                check_text(&format!("{field}[{name:?}]"), &format!("{name}={value}"), MAX_STRING_BYTES)?;
+            }
+        }
+        if let Some(name) =
+            self.capabilities.iter().flatten().find(|name| name.parse::<caps::Capability>().is_err())
+        {
+            let why = format!("{name:?} is no capability; write it like CAP_SYS_ADMIN");
+            return Err(Refusal::invalid("spec.program.capabilities.keep", why));
+        }
+        check_text(
+            "spec.program.resolv_conf",
+            self.resolv_conf.as_deref().unwrap_or_default(),
+            MAX_PATH_BYTES,
+        )?;
+        self.check_placeholders(spec)?;
+        let is_set_twice = |name: &String| name == "PATH" || self.env.contains_key(name);
+        refuse_any([
+            (
+                self.secret_env.keys().any(is_set_twice),
+                "spec.program.secret_env",
+                "sets PATH, or a variable that env sets too",
+            ),
+            (
+                self.resolv_conf.is_some() && self.runtime.is_none(),
+                "spec.program.resolv_conf",
+                "needs a runtime; leave it out",
+            ),
+            (
+                self.runtime.is_some() && matches!(spec.target, Target::Path { .. }),
+                "spec.target",
+                "a program in a runtime cannot see that path; set chosen_by_agent, and bind the mount there",
+            ),
+        ])
+    }
+
+    fn check_placeholders(&self, spec: &Spec) -> Result<(), Refusal> {
+        let available = Placeholders {
+            target: spec.mounts().then(String::new),
+            cache: self.cache.map(|_| String::new()),
+            cache_size: self.cache.and_then(|cache| cache.size),
+            ..Placeholders::default()
+        };
+        let mut texts =
+            self.argv.iter().chain(self.env.values()).chain(&spec.stop.flush).filter(|_| self.expand);
+        texts.try_for_each(|text| available.expand(text).map(drop)).map_err(|name| {
+            let why = format!("{OPENING}{name}) has no value in this unit; correct it, or write ${OPENING} for the text itself");
+            Refusal::invalid("spec.program.expand", why)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_known_placeholders_are_replaced_and_only_once() {
+        let values = Placeholders {
+            target: Some("/$(MOUNTWARDEN_SECRETS)".into()),
+            memory_limit: 64 << 20,
+            ..Default::default()
+        };
+        assert_eq!(
+            values.expand("$(MOUNTWARDEN_TARGET) -m=$(MOUNTWARDEN_MEMORY_LIMIT_MIB)M $(id) $$ $$(MOUNTWARDEN_TARGET)").unwrap(),
+            "/$(MOUNTWARDEN_SECRETS) -m=64M $(id) $$ $(MOUNTWARDEN_TARGET)"
+        );
+        assert_eq!(
+            ["$(MOUNTWARDEN_CACHE)", "$(MOUNTWARDEN_X"].map(|text| values.expand(text)),
+            [Err("CACHE"), Err("X")]
+        );
+    }
+}
