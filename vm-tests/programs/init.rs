@@ -31,6 +31,8 @@ fn run() -> Result<i32> {
     let bare = Path::new("/bare").exists();
     enter_root(bare)?;
     mount_node(bare)?;
+    // Without the cpu controller there is nothing to hold.
+    let _ = hold_cpu_quotas_on();
 
     let mut words = command.lines();
     let mut command = Command::new(words.next().ok_or("no command")?);
@@ -93,6 +95,17 @@ fn mount_node(bare: bool) -> Result {
         Command::new("/bin/ip").args(["link", "set", "lo", "up"]).status()?;
     }
     Ok(mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?)
+}
+
+/// The kernel patches its scheduler when the first CPU quota is set and when the last one goes. Under
+/// QEMU's emulation, another core that is running that code can then crash the guest.
+fn hold_cpu_quotas_on() -> Result {
+    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu")?;
+    fs::create_dir("/sys/fs/cgroup/quota")?;
+    let second_core = |online| fs::write("/sys/devices/system/cpu/cpu1/online", online);
+    second_core("0")?;
+    fs::write("/sys/fs/cgroup/quota/cpu.max", "100000")?;
+    Ok(second_core("1")?)
 }
 
 fn make(kind: &str, point: &str, flags: MountFlags, options: &CStr) -> Result {

@@ -113,7 +113,8 @@ fn a_watcher_that_falls_behind_gets_a_gap_and_old_results_are_dropped() {
         .skip(1)
         .take_while(|line| !line.ends_with("synced"));
     assert_eq!(after_gap.filter(|line| line.contains("current")).count(), 256);
-    let mut one = node.call(client.watch(v1::WatchRequest { name: "u399".into() })).unwrap();
+    let mut one =
+        node.call(client.watch(v1::WatchRequest { name: "u399".into(), all_owners: false })).unwrap();
     assert_eq!(
         [(); 2].map(|()| node.runtime.block_on(one.message()).unwrap().unwrap().kind()),
         [EventKind::Current, EventKind::Synced]

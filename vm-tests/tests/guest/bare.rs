@@ -25,3 +25,37 @@ fn a_static_daemon_lives_its_whole_life_on_a_host_that_has_nothing() {
     node.assert_empty();
     assert_eq!([names("/run"), names("/var/lib")], [vec!["mountwarden"], vec!["kubelet", "mountwarden"]]);
 }
+
+/// The S3 server and `ip` come from the runtime too, since nothing else here could run them.
+#[test]
+fn glibc_s3fs_runs_from_a_runtime_on_a_host_with_no_libc() {
+    let node = Node::new();
+    assert!(!exists("/lib") && !exists("/lib64") && !exists("/usr"));
+    node.cli("runtime import tools /payload/runtime.tar").succeeds();
+    node.cli("run loopback --runtime tools -- ip link set lo up").succeeds();
+    node.wait_state("loopback", v1::State::Exited);
+    let (address, keys) = (free_address(), format!("{},{}", S3::KEY_ID, S3::KEY));
+    let server = format!(
+        "rclone serve s3 $(MOUNTWARDEN_CACHE) --config= --addr {address} --auth-key {keys} --dir-cache-time=0s"
+    );
+    node.cli(&format!("run s3 --runtime tools --cache --expand -- {server}")).succeeds();
+    let bucket = format!("{}/bucket", node.cli("cache list -o json").json()[0]["path"].as_str().unwrap());
+    fs::create_dir(&bucket).unwrap();
+    wait_until("the server", || std::net::TcpStream::connect(&address).is_ok());
+
+    fs::write("/var/scratch/keys", keys.replace(',', ":")).unwrap();
+    let target = node.directory("a");
+    let flags = format!(
+        "passwd_file=$(MOUNTWARDEN_SECRETS)/keys,url=http://{address},use_path_request_style,nocopyapi"
+    );
+    let options =
+        format!("--target {target} --runtime tools --memory 128Mi --secret keys=@/var/scratch/keys --expand");
+    node.cli(&format!("mount a {options} -- s3fs bucket {target} -o {flags}")).succeeds();
+    assert_contains(read(format!("/proc/{}/maps", node.pid("a"))), "libc.so.6");
+    fs::write(format!("{target}/file"), noise(500_000)).unwrap();
+    assert!(fs::read(format!("{bucket}/file")).unwrap() == noise(500_000));
+    node.crash("a");
+    assert!(fs::read(format!("{target}/file")).unwrap() == noise(500_000));
+    node.stop_cleanly("a");
+    assert_eq!(mounts_at(&target), []);
+}

@@ -90,7 +90,8 @@ fn a_requested_stop_and_a_clean_exit_are_no_failures() {
     assert_eq!(node.wait_state("clean", State::Exited).run, 1);
 
     node.cli("run a --restart on-failure -- sleep 1000").succeeds();
-    let mut events = node.call(node.client().watch(v1::WatchRequest { name: "a".into() })).unwrap();
+    let mut events =
+        node.call(node.client().watch(v1::WatchRequest { name: "a".into(), all_owners: false })).unwrap();
     let mut next = || node.runtime.block_on(events.message()).unwrap().unwrap();
     assert_eq!([next().kind(), next().kind()], [EventKind::Current, EventKind::Synced]);
     node.stop_cleanly("a");
@@ -163,6 +164,7 @@ fn between_failed_restarts_a_dead_mount_covers_the_target_until_a_driver_removes
         wait_until("the cover", || {
             is_dead(&volume.target) && names("/var/lib/mountwarden/guards").is_empty()
         });
+        assert_eq!(mounts().iter().filter(|mount| mount.point.contains("/pins/")).count(), 1);
         unmount(&volume.target);
         volume.assert_bare();
         wait_until("the pins to go", || names(&format!("{}/tmpfs/pins", Node::STATE)).is_empty());
@@ -170,4 +172,16 @@ fn between_failed_restarts_a_dead_mount_covers_the_target_until_a_driver_removes
         node.assert_nothing_runs();
         volume.close_gate();
     }
+}
+
+#[test]
+fn a_unit_that_ran_out_of_memory_comes_back_with_more_and_its_consumers_are_repaired() {
+    let node = Node::new();
+    let volume = node.mount("a", "--memory 16Mi --restart no", "");
+    let container = Container::of(&volume.target);
+    volume.tell("eat");
+    node.wait_state("a", State::Failed);
+    node.cli(&volume.words("--memory 64Mi", "")).succeeds();
+    assert_eq!(read(format!("{}/memory.max", cgroup_of(node.pid("a")))), "67108864");
+    assert_eq!(container.read("/data/name"), "a");
 }

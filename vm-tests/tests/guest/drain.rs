@@ -5,11 +5,14 @@ use crate::rig::*;
 #[test]
 fn fifty_mounts_are_drained_in_parallel_within_one_deadline() {
     let node = Node::new();
-    // Each of the odd ones would take its whole grace period, a minute.
-    let flags =
-        |index: usize| if index.is_multiple_of(2) { "" } else { "--leave-after GATE --ignore-sigterm" };
+    // Each of the odd ones hangs, and would take its whole grace period, a minute.
+    let flags = |index: usize| if index.is_multiple_of(2) { "" } else { "--ignore-sigterm" };
     let volumes: Vec<Volume> =
         (0..50).map(|index| node.mount(&format!("v{index:02}"), "", flags(index))).collect();
+    for volume in volumes.iter().skip(1).step_by(2) {
+        fs::write(volume.path("unsent"), "data").unwrap();
+        volume.tell("freeze");
+    }
     let began = Instant::now();
     let drained = node.cli("drain --timeout 20s -o json").json();
     assert!(began.elapsed() < Duration::from_secs(20), "{:?}", began.elapsed());

@@ -12,7 +12,11 @@ fn a_daemon_gets_a_clean_start_whatever_the_agent_had() {
 
     let proc = format!("/proc/{}", node.pid("a"));
     let path = "PATH=/run/mountwarden/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-    assert_eq!(read(format!("{proc}/environ")), format!("GIVEN=a=b\0{path}\0"));
+    let secrets = variable(node.pid("a"), "MOUNTWARDEN_SECRETS");
+    assert_eq!(
+        read(format!("{proc}/environ")),
+        format!("GIVEN=a=b\0MOUNTWARDEN_SECRETS={secrets}\0{path}\0")
+    );
     wait_until("sleep to have loaded", || names(&format!("{proc}/fd")) == ["0", "1", "2"]);
     assert_eq!(
         ["fd/0", "cwd"].map(|link| fs::read_link(format!("{proc}/{link}")).unwrap()),

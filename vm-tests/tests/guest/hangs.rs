@@ -101,7 +101,7 @@ fn stopping_a_frozen_mount_frees_its_callers_and_aborts_no_other_connection() {
 
         let began = Instant::now();
         assert_eq!(node.stop("a").0, "forced");
-        assert_contains(writer.finish().stderr, "error writing");
+        assert_contains(writer.finish().stderr, "connection abort");
         assert!(began.elapsed() < Duration::from_secs(2 + 5));
         assert!(!exists(&cgroup));
         other.assert_works();

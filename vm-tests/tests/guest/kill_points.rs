@@ -97,7 +97,11 @@ pub fn start(victim: Victim) {
 pub fn stop(victim: Victim) {
     at_every_point(victim, |node, kill_during| {
         fs::create_dir_all("/var/scratch/cache").unwrap();
-        let volume = node.mount("a", "--flush true", "--cache /var/scratch/cache --linger-ms 100");
+        sh(
+            "rm -f /var/scratch/flushed; echo '#!/bin/sh\ntouch /var/scratch/flushed' > /var/scratch/flush; chmod +x /var/scratch/flush",
+        );
+        let options = format!("--flush /var/scratch/flush --bind {}", node.directory("bind"));
+        let volume = node.mount("a", &options, "--cache /var/scratch/cache --linger-ms 100");
         fs::write(volume.path("file"), "uploaded late").unwrap();
         kill_during(node, &format!("{AGENT} stop a"), &|node| state(node) == Some((v1::State::Stopped, 0)));
         let settled = [v1::State::Ready, v1::State::Stopped];
@@ -108,6 +112,7 @@ pub fn stop(victim: Victim) {
             node.stop_cleanly("a");
         }
         assert_eq!(read(format!("{}/file", volume.store)), "uploaded late");
+        assert!(exists("/var/scratch/flushed"));
         fs::remove_file(format!("{}/file", volume.store)).unwrap();
         volume.assert_bare();
     });
@@ -115,7 +120,8 @@ pub fn stop(victim: Victim) {
 
 pub fn restart(victim: Victim) {
     at_every_point(victim, |node, kill_during| {
-        let volume = node.mount("a", "", "");
+        let bind = node.directory("bind");
+        let volume = node.mount("a", &format!("--bind {bind}"), "");
         let containers =
             [Container::of(&volume.target), Container::with(&[format!("{}:/data:ro", volume.target)])];
         let (size, is_back) = (mounts().len(), |node: &Node| {
@@ -124,6 +130,7 @@ pub fn restart(victim: Victim) {
         kill_during(node, &format!("kill -9 {}", node.pid("a")), &is_back);
         let unit = node.wait_ready("a", 2);
         volume.assert_works();
+        assert_eq!(read(format!("{bind}/name")), "a");
         for container in &containers {
             assert_eq!((container.read("/data/name").as_str(), container.mounts().len()), ("a", 2));
         }
@@ -135,6 +142,32 @@ pub fn restart(victim: Victim) {
         node.stop_cleanly("a");
         volume.assert_bare();
     });
+}
+
+pub fn bind_and_unbind(victim: Victim) {
+    for is_bind in [true, false] {
+        at_every_point(victim, |node, kill_during| {
+            let (target, has_bind) = (format!("{}/made", Node::ROOT), |node: &Node| {
+                node.find("a").is_some_and(|unit| !unit.binds.is_empty())
+            });
+            let (bind, unbind) =
+                (format!("bind a --target {target} --create-target"), format!("unbind --target {target}"));
+            node.mount("a", "", "");
+            if !is_bind {
+                node.cli(&bind).succeeds();
+            }
+            let command =
+                format!("sh -c '{AGENT} {}; touch /var/scratch/done'", if is_bind { &bind } else { &unbind });
+            kill_during(node, &command, &|_| fs::remove_file("/var/scratch/done").is_ok());
+            let _ = fs::remove_file("/var/scratch/done");
+            assert!(has_bind(node) || !exists(&target), "a bind is not recorded");
+            node.cli(&bind).succeeds();
+            assert_eq!((mounts_at(&target).len(), read(format!("{target}/name")).as_str()), (1, "a"));
+            node.cli(&unbind).succeeds();
+            assert!(!exists(&target));
+            node.stop_cleanly("a");
+        });
+    }
 }
 
 #[test]

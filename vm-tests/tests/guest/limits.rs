@@ -172,3 +172,42 @@ fn a_limit_that_cannot_be_set_fails_the_start() {
     assert_contains(error, "/sys/fs/cgroup/kubepods/cgroup.subtree_control");
     assert!(!exists("/var/scratch/ran"));
 }
+
+#[test]
+fn a_daemon_that_thrashes_at_its_memory_limit_shows_as_degraded() {
+    let node = Node::with("--probe-interval 1s");
+    sh("head -c 64M /dev/zero > /var/scratch/large; sync");
+    let script = "dd if=/var/scratch/large iflag=nocache count=0; while :; do cat /var/scratch/large > /dev/null; done";
+    node.script("run a --memory 8Mi", script).succeeds();
+    assert_contains(
+        node.wait("a", "degraded", |unit| unit.health() == v1::Health::Degraded).problem,
+        "waiting for memory",
+    );
+}
+
+#[test]
+fn limits_change_without_a_restart_and_stay_changed() {
+    let mut node = Node::with("--memory-budget 256Mi");
+    let volume = node.mount("a", "--memory 32Mi --cpu 500m", "");
+    let daemon = node.pid("a");
+    node.cli("set-limits a --memory 128Mi --cpu 2 --pids 50 --open-files 200").succeeds();
+    let changed = ["134217728", "0", "1", "200000 100000", "200", "50"];
+    assert_eq!(settings(&cgroup_of(daemon)), changed);
+    assert!(field(&format!("/proc/{daemon}/limits"), "Max open files").starts_with("200 "));
+    volume.tell("hold=64");
+    volume.assert_works();
+
+    assert_contains(node.cli("set-limits a --memory 32Mi").fails(Code::FailedPrecondition), "holds 6");
+    node.cli("set-limits a --memory 257Mi").fails(Code::ResourceExhausted);
+    node.cli("set-limits a --memory-request 200Mi").fails(Code::InvalidArgument);
+    node.cli("set-limits a --pids 60 --open-files 1000000000").fails(Code::FailedPrecondition);
+    node.cli("run b --memory 129Mi -- true").fails(Code::ResourceExhausted);
+    // The spec is still the one that was sent.
+    node.cli(&volume.words("--memory 32Mi --cpu 500m", "")).succeeds();
+    assert_eq!((node.pid("a"), settings(&cgroup_of(daemon))), (daemon, changed.map(str::to_owned)));
+
+    node.kill_agent();
+    node.serve();
+    node.crash("a");
+    assert_eq!(settings(&cgroup_of(node.pid("a"))), changed);
+}

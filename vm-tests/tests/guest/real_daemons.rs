@@ -71,7 +71,7 @@ fn s3fs_with_a_wrong_key_fails_to_start() {
     let (s3, volume) = (S3::start(), node.volume("s3fs"));
     assert_contains(
         node.cli(&s3fs(&s3, &volume, "wrong", "-f")).fails(Code::Internal),
-        "invalid credentials",
+        "result of checking service",
     );
     node.cli(&s3fs(&s3, &volume, "wrong", "")).fails(Code::Internal);
     node.assert_nothing_runs();

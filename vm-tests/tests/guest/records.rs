@@ -131,18 +131,31 @@ fn after_a_power_cut_at_any_step_of_a_restart_the_target_can_be_removed() {
 
         for image in ["early", "late"] {
             node.kill_agent();
-            kill_cgroup(Node::SUBTREE);
-            sh(&format!(
-                "umount -Rl /var/lib/kubelet {}/tmpfs; rm -r /run/mountwarden; mount -o loop /var/scratch/{image} /var/lib/kubelet",
-                Node::STATE
-            ));
+            unmount_all_under(&[Node::ROOT]);
+            sh(&format!("mount -o loop /var/scratch/{image} /var/lib/kubelet"));
             flagged += u32::from(is_immutable(&volume.target));
-            node.serve();
+            node.reboot();
             fs::remove_dir(&volume.target).unwrap_or_else(|error| panic!("{call} {count} {image}: {error}"));
             assert_eq!(names("/var/lib/kubelet/data/guards"), [""; 0]);
         }
     }
     assert!(flagged > 0, "no cut found the flag set");
+}
+
+#[test]
+fn a_guard_on_a_disk_that_is_mounted_after_the_agent_starts_is_still_cleared() {
+    let mut node = Node::stopped("");
+    let mount_disk = || sh("mount -o loop /var/scratch/disk /var/lib/kubelet");
+    sh("modprobe loop; truncate -s 16M /var/scratch/disk; mke2fs -qt ext4 /var/scratch/disk");
+    mount_disk();
+    node.serve();
+    let volume = node.mount_gated("a");
+    node.hold_in_restart(&volume);
+    node.kill_agent();
+    unmount_all_under(&[Node::ROOT]);
+    node.reboot();
+    mount_disk();
+    wait_until("the flag to be cleared", || fs::remove_dir(&volume.target).is_ok());
 }
 
 #[test]

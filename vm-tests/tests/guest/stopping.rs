@@ -37,10 +37,12 @@ fn a_stop_waits_for_a_late_upload_however_impatient_its_callers() {
 
 #[test]
 fn a_stop_that_cuts_an_upload_says_forced_even_to_a_late_caller() {
-    let node = Node::new();
+    let mut node = Node::new();
     uploading(&node, "--grace 2s");
     impatient_stop(&node, "a");
     wait_until("the unit to go", || node.find("a").is_none());
+    node.kill_agent();
+    node.serve();
     let (outcome, message) = node.stop("a");
     assert_eq!(outcome, "forced");
     assert_contains(message, "signalled");
@@ -104,6 +106,11 @@ fn a_flush_that_fails_hangs_or_cannot_run_makes_the_stop_forced() {
     node.mount("a", "--flush true --restart no", "").tell("exit=1");
     node.wait_state("a", v1::State::Failed);
     assert_contains(node.stop("a").1, "the flush command could not run");
+    unmount(&node.mount("a", "--flush true", "").target);
+    assert_contains(
+        node.wait_state("a", v1::State::Exited).stop_result.unwrap().message,
+        "the flush command could not run",
+    );
 }
 
 #[test]

@@ -53,6 +53,14 @@ pub fn unmount(point: &str) {
     wait_until("the unmount", || rustix::mount::unmount(point, rustix::mount::UnmountFlags::empty()).is_ok());
 }
 
+pub fn unmount_all_under(folders: &[&str]) {
+    while let Some(mount) =
+        mounts().iter().rfind(|mount| folders.iter().any(|folder| mount.point.starts_with(folder)))
+    {
+        rustix::mount::unmount(&mount.point, rustix::mount::UnmountFlags::DETACH).unwrap();
+    }
+}
+
 pub fn mount_tmpfs(point: &str, options: &std::ffi::CStr) {
     fs::create_dir_all(point).unwrap();
     rustix::mount::mount("test", point, "tmpfs", rustix::mount::MountFlags::empty(), options).unwrap();
@@ -124,6 +132,12 @@ pub fn command_line(pid: u32) -> Vec<String> {
         .split_terminator('\0')
         .map(str::to_owned)
         .collect()
+}
+
+#[track_caller]
+pub fn variable(pid: u32, name: &str) -> String {
+    let environment = read(format!("/proc/{pid}/environ"));
+    environment.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')).unwrap().to_owned()
 }
 
 pub fn parent_of(pid: u32) -> Option<u32> {

@@ -163,6 +163,21 @@ impl Node {
         Process::capture(&mut self.command(words))
     }
 
+    /// Calls the socket of an owner of the policy.
+    pub fn cli_as(&self, owner: &str, words: &str) -> Ran {
+        self.cli(&format!("--socket /run/mountwarden/owners/{owner}/v1.sock {words}"))
+    }
+
+    /// Loses all that a reboot would, and starts the agent again.
+    pub fn reboot(&mut self) {
+        self.kill_agent();
+        kill_cgroup(Self::SUBTREE);
+        remove_cgroup(Self::SUBTREE);
+        unmount_all_under(&["/run/mountwarden", &format!("{}/", Self::ROOT)]);
+        fs::remove_dir_all("/run/mountwarden").unwrap();
+        self.serve();
+    }
+
     /// Runs `words -- sh -c script`.
     pub fn script(&self, words: &str, script: &str) -> Ran {
         Ran::of(self.command(words).args(["--", "sh", "-c", script]))
@@ -241,7 +256,10 @@ impl Node {
     /// No mount, cgroup, pin or guard of any unit.
     #[track_caller]
     pub fn assert_nothing_runs(&self) {
-        let is_units = |mount: &Mount| mount.point.starts_with(Self::ROOT) || mount.point.contains("/pins/");
+        let is_units = |mount: &Mount| {
+            mount.point.starts_with(Self::ROOT)
+                || ["/pins/", "/stages/"].iter().any(|part| mount.point.contains(part))
+        };
         assert_eq!(mounts().into_iter().filter(is_units).collect::<Vec<_>>(), []);
         assert_eq!(self.run_cgroups(), [""; 0]);
         for folder in [
@@ -257,7 +275,7 @@ impl Node {
     #[track_caller]
     pub fn assert_empty(&self) {
         self.assert_nothing_runs();
-        for folder in ["units", "tmpfs/logs"] {
+        for folder in ["units", "tmpfs/logs", "secrets", "stages"] {
             assert_eq!(names(&format!("{}/{folder}", Self::STATE)), [""; 0], "in {folder}");
         }
         wait_until("the helpers to end", || self.keeper_family().len() == 1);
@@ -295,11 +313,7 @@ impl Drop for Node {
             remove_cgroup(&cgroup);
         }
         let folders = [Self::ROOT, Self::SCRATCH, "/run/mountwarden", "/var/lib/mountwarden"];
-        while let Some(mount) =
-            mounts().iter().rfind(|mount| folders.iter().any(|folder| mount.point.starts_with(folder)))
-        {
-            rustix::mount::unmount(&mount.point, rustix::mount::UnmountFlags::DETACH).unwrap();
-        }
+        unmount_all_under(&folders);
         if fs::remove_dir_all(Self::ROOT).is_err() {
             sh(&format!("chattr -Rf -i {} || true", Self::ROOT));
         }

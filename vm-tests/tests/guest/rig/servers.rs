@@ -17,6 +17,10 @@ impl S3 {
     pub const KEY: &str = "made-up-key";
 
     pub fn start() -> Self {
+        Self::start_with("")
+    }
+
+    pub fn start_with(flags: &str) -> Self {
         let (root, address) = (format!("{}/s3", Node::SCRATCH), free_address());
         fs::create_dir_all(format!("{root}/bucket")).unwrap();
         let keys = format!("{},{}", Self::KEY_ID, Self::KEY);
@@ -32,6 +36,7 @@ impl S3 {
             &keys,
             "--dir-cache-time=0s",
         ]);
+        command.args(flags.split_whitespace());
         Self { _server: listening(&mut command, &address), bucket: format!("{root}/bucket"), address }
     }
 

@@ -19,7 +19,7 @@ impl Node {
     /// Its store has one file, `name`, which holds the name.
     pub fn volume(&self, name: &str) -> Volume {
         let [target, store] = [Self::ROOT, Self::SCRATCH].map(|folder| format!("{folder}/{name}"));
-        [&target, &store].iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+        [&target, &store].iter().for_each(|folder| _ = fs::create_dir(folder));
         fs::write(format!("{store}/name"), name).unwrap();
         Volume { name: name.to_owned(), gate: format!("{store}.gate"), target, store }
     }
@@ -29,6 +29,13 @@ impl Node {
         let volume = self.volume(name);
         self.cli(&volume.words(options, daemon_flags)).succeeds();
         volume
+    }
+
+    /// An empty directory under the mount root.
+    pub fn directory(&self, name: &str) -> String {
+        let path = format!("{}/{name}", Self::ROOT);
+        fs::create_dir_all(&path).unwrap();
+        path
     }
 
     /// Mounts a daemon whose later runs wait at the gate.
@@ -66,6 +73,12 @@ impl Volume {
     /// The agent's command line that mounts it.
     pub fn words(&self, options: &str, daemon_flags: &str) -> String {
         format!("{} -- {}", self.mount_words(options), self.daemon(daemon_flags))
+    }
+
+    /// The same, on a target of the agent's choice. `options` must name a bind.
+    pub fn shared_words(&self, options: &str, daemon_flags: &str) -> String {
+        let daemon = self.daemon(daemon_flags).replacen(&self.target, "$(MOUNTWARDEN_TARGET)", 1);
+        format!("mount {} --expand {options} -- {daemon}", self.name)
     }
 
     pub fn mount_words(&self, options: &str) -> String {
