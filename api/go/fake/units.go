@@ -153,8 +153,8 @@ func (n *node) Stop(_ context.Context, request *pb.StopRequest) (*pb.StopRespons
 
 func (n *node) stop(name string) *pb.StopResult {
 	defer delete(n.units, name)
-	if u, ok := n.units[name]; ok && u.State != pb.State_STATE_READY {
-		return &pb.StopResult{Outcome: pb.StopOutcome_STOP_OUTCOME_FORCED, Message: "the daemon had crashed"}
+	if u, ok := n.units[name]; ok && u.State != pb.State_STATE_READY && len(u.Spec.Stop.GetFlushArgv()) > 0 {
+		return &pb.StopResult{Outcome: pb.StopOutcome_STOP_OUTCOME_FORCED, Message: "the daemon was down, so it could not flush"}
 	}
 	return &pb.StopResult{Outcome: pb.StopOutcome_STOP_OUTCOME_CLEAN}
 }

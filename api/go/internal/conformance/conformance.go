@@ -46,6 +46,7 @@ func Run(t *testing.T, newSubject func(*testing.T) Subject) {
 		{"Limits", limits},
 		{"Restart", restart},
 		{"Failure", failure},
+		{"MissedFlush", missedFlush},
 		{"Binds", binds},
 		{"SharedUnit", sharedUnit},
 		{"FirstBindFails", firstBindFails},

@@ -162,5 +162,11 @@ func failure(r rig) {
 	unit := r.get("a")
 	r.shows("STATE_READY 1", unit.State, len(unit.Binds))
 	r.Crash("a")
-	r.shows("STOP_OUTCOME_FORCED", r.stop("a"))
+	r.shows("STOP_OUTCOME_CLEAN", r.stop("a"))
+}
+
+func missedFlush(r rig) {
+	r.ok(r.start("a", sharedAt(r.at("1")), func(q *pb.StartRequest) { q.Spec.Stop.FlushArgv = []string{"true"} }))
+	r.Crash("a")
+	r.shows("STOP_OUTCOME_FORCED []", r.unbind("1").GetOutcome(), r.list(nil))
 }
