@@ -53,7 +53,7 @@ fn add(volume: &str) -> Result<(), Box<dyn Error>> {
     let flags: MountFlags =
         flags.into_iter().filter(|(name, _)| options.contains(name)).map(|(_, flag)| flag).collect();
     if !flags.is_empty() {
-        mount_remount(&point, flags | MountFlags::BIND, "")?;
+        mount_remount(&point, flags | MountFlags::NODEV | MountFlags::BIND, "")?;
     }
     Ok(())
 }

@@ -31,13 +31,19 @@ pub struct Origin {
     root: PathBuf,
 }
 
-/// Names each namespace that has a FUSE mount of `device`.
+/// Names each namespace that has a FUSE mount of `device`, or a mount of it if it is a disk. A disk
+/// that the host still has is in use by others, whose mounts cannot be told from the unit's.
 pub fn holders(device: u64) -> Result<Vec<String>> {
+    let is_disk = rustix::fs::major(device) != 0;
+    if is_disk && mount_table::read()?.iter().any(|entry| entry.device == device) {
+        return Ok(Vec::new());
+    }
     let host = Host::here()?;
     let mut holders = Vec::new();
     host.for_each_namespace(|namespace| {
         let table = host.table_of(namespace).unwrap_or_default();
-        if let Some(entry) = table.iter().find(|entry| entry.device == device && entry.is_fuse()) {
+        if let Some(entry) = table.iter().find(|entry| entry.device == device && (is_disk || entry.is_fuse()))
+        {
             holders.push(format!("{} at {:?}", namespace.label, entry.point));
         }
     });

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 
 #[derive(Serialize, Deserialize)]
 struct Entry {
-    /// `None` if the flag was set already: it is not the agent's, and must stay.
+    /// `None` if the agent set no flag. One that was set already is the operator's, and must stay.
     directory: Option<PathBuf>,
     /// Where its file system is mounted. At boot the agent may be up before that is.
     mount_point: PathBuf,
@@ -23,6 +23,14 @@ struct Entry {
 
 pub fn is_raised(journal: &Path) -> bool {
     journal.exists()
+}
+
+/// Marks a restart of a target that needs no guard, because no one else knows of it.
+pub fn waive(journal: &Path) -> Result<()> {
+    files::replace_durably(
+        journal,
+        &serde_json::to_vec(&Entry { directory: None, mount_point: PathBuf::new() })?,
+    )
 }
 
 pub fn raise(target: &Path, journal: &Path) -> Result<()> {

@@ -148,7 +148,10 @@ impl Site {
                         "only a FUSE mount can be restarted; stop the unit, and start it anew"
                     );
                     pins.pin(mount.device, &dead)?;
-                    guard::raise(&self.target, &self.guard_journal)?;
+                    match self.making {
+                        Making::TargetAndParent => guard::waive(&self.guard_journal)?,
+                        Making::Target | Making::Nothing => guard::raise(&self.target, &self.guard_journal)?,
+                    }
                     dead.detach()?;
                 }
                 (Presence::Hidden, None) => {

@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
 /// What every runtime must have for the agent to mount on.
-pub const FOLDERS: [&str; 6] = ["dev", "etc", "proc", "run", "sys", "tmp"];
-pub const FILES: [&str; 2] = ["etc/hosts", "etc/resolv.conf"];
+pub const FOLDERS: [&str; 6] = ["/dev", "/etc", "/proc", "/run", "/sys", "/tmp"];
+pub const FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 const DEVICES: [&str; 6] =
     ["/dev/full", "/dev/fuse", "/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"];
 const LINKS: [(&str, &str); 4] =
@@ -82,11 +82,8 @@ impl Enclosure {
         let mut mounts: Vec<_> =
             folders.into_iter().map(|(point, mount)| (point.into(), mount, FileType::Directory)).collect();
 
-        let resolver = ["/etc/hosts", "/etc/resolv.conf"].into_iter().take(if self.resolv_conf.is_some() {
-            1
-        } else {
-            2
-        });
+        let resolver =
+            FILES.into_iter().filter(|file| self.resolv_conf.is_none() || *file != "/etc/resolv.conf");
         let same_place = DEVICES
             .into_iter()
             .map(|device| (device, MountFlags::NOSUID))

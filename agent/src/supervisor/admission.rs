@@ -29,14 +29,12 @@ impl Supervisor {
                     "{field}: looking up {path:?} hangs; a mount on the way does not answer"
                 ))
             })?;
-        // An owner learns nothing of the files outside its roots.
-        let is_plainly_inside = roots.iter().any(|root| path.starts_with(root))
-            && path.components().all(|part| part.as_os_str() != "..");
         let outside = || grant.forbid(rule, format!("{field}: {path:?} is not under {roots:?}"));
         match resolved? {
             Resolved::Found { path, mount } => Ok((path, mount)),
             Resolved::OutsideRoots => Err(outside()),
-            _ if !is_plainly_inside && !grant.is_operator() => Err(outside()),
+            // An owner learns nothing of the files outside its roots.
+            _ if !is_plainly_inside(roots, path) && !grant.is_operator() => Err(outside()),
             Resolved::Missing if is_target => {
                 Err(Refusal::invalid(field, format!("{path:?} does not exist; make it first")))
             }
@@ -134,6 +132,11 @@ impl Supervisor {
             unit.apply(Event::Stop { wanted: Wanted::Removed, within: None });
         }
     }
+}
+
+/// Judging by its text alone, which is enough to choose an error and never to allow anything.
+pub fn is_plainly_inside(roots: &[PathBuf], path: &Path) -> bool {
+    roots.iter().any(|root| path.starts_with(root)) && path.components().all(|part| part.as_os_str() != "..")
 }
 
 pub fn overlaps(one: &Path, other: &Path) -> bool {

@@ -1,6 +1,6 @@
 //! The bind and unbind requests. A bind is recorded before it is made, and until after it is removed.
 
-use super::admission::occupied;
+use super::admission::{is_plainly_inside, occupied};
 use super::forced_stops::Subject;
 use super::supervised::Supervised;
 use super::{Record, Supervisor, uncancelled};
@@ -48,7 +48,9 @@ impl Supervisor {
         field: &str,
         bind: Bind,
     ) -> Result<Bound, Refusal> {
-        self.check_bind_is_free(grant, field, &bind.target)?;
+        if is_plainly_inside(&grant.mount_roots, &bind.target) {
+            self.check_bind_is_free(grant, field, &bind.target)?;
+        }
         let (path, mount) = self
             .resolve(grant, key, field, &bind.target, Role::Target { may_be_missing: bind.create })
             .await?;
@@ -80,18 +82,20 @@ impl Supervisor {
             let job = Job::Bind { site: unit.site()?, mount: unit.mount_to_bind()?, binds: vec![bound.clone()], insist: true };
             unit.set_bind(&bound.path, Some(bound.clone()));
             let made = tokio::select! {
-                made = timeout(this.node.settings.probe_timeout, unit.ask::<[Result<MountId, String>; 1]>(job)) => made,
-                // The step that comes next needs the turn, and will see to the bind.
-                _ = unit.wait_until(|life| life.phase != Phase::Running) => return unit.mount_to_bind().map(drop),
+                made = timeout(this.node.settings.probe_timeout, unit.ask::<[Result<MountId, String>; 1]>(job)) => Some(made),
+                // The step that comes next needs the turn.
+                _ = unit.wait_until(|life| life.phase != Phase::Running) => None,
             };
             let refusal = match made {
-                Ok(Ok([Ok(mount)])) => {
+                Some(Ok(Ok([Ok(mount)]))) => {
                     unit.set_bind(&bound.path.clone(), Some(Bound { mount: Some(mount), ..bound }));
                     return Ok(());
                 }
-                Ok(Ok([Err(why)])) => Code::FailedPrecondition.because(why),
-                Ok(Err(error)) => Code::Unavailable.because(format!("{error:#}; try again")),
-                Err(_) => Code::Unavailable.because(format!("{} is unresponsive; see its logs", record.key.name)),
+                Some(Ok(Ok([Err(why)]))) => Code::FailedPrecondition.because(why),
+                Some(Ok(Err(error))) => Code::Unavailable.because(format!("{error:#}; try again")),
+                Some(Err(_)) | None => unit.mount_to_bind().err().unwrap_or_else(|| {
+                    Code::Unavailable.because(format!("{} is unresponsive; see its logs", record.key.name))
+                }),
             };
             if is_new {
                 unit.unbind(bound).await?;

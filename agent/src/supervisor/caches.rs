@@ -29,9 +29,15 @@ impl Supervisor {
         let mut folders = Vec::new();
         for key in keys {
             let path = self.node.data_dir.cache(&key).files();
+            let used_bytes = self.node.measure(path.clone()).await;
             // It may have been removed meanwhile.
-            if let Ok(used_bytes) = self.node.measure(path.clone()).await {
-                folders.push(CacheFolder { left_over: !self.uses_cache(&key), key, path, used_bytes });
+            if path.exists() {
+                folders.push(CacheFolder {
+                    left_over: !self.uses_cache(&key),
+                    key,
+                    path,
+                    used_bytes: used_bytes?,
+                });
             }
         }
         Ok(folders)

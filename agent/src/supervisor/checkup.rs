@@ -17,8 +17,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 /// Strain is reported once it has lasted this long.
 const LONG_STRAIN: Duration = Duration::from_secs(10);
-/// The percentage of time spent waiting for memory that counts as strain.
-const MEMORY_STRAIN: f64 = 20.0;
+/// The percentage of time spent waiting for memory that counts as strain. Even a unit that must
+/// read all of its files again and again waits for only about a tenth.
+const MEMORY_STRAIN: f64 = 5.0;
 /// A wrapper and its daemon are a few processes; more are left to the periodic probe.
 const MAX_WATCHED_PROCESSES: usize = 8;
 

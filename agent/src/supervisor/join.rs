@@ -100,7 +100,7 @@ impl Supervised {
         if let Some(why) = &life.stuck {
             message += &format!(", and is stuck: {why}");
         }
-        let mask = self.node().secrets(record.id).mask();
+        let mask = self.mask();
         let lines = logs::last_lines(&self.node().run_dir.log(record.id), record.log_offset, &mask);
         if !lines.is_empty() {
             message += &format!("; its last lines:\n{lines}");

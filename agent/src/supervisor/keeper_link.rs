@@ -30,6 +30,7 @@ use tokio::time::{sleep, timeout};
 
 const OWN_BINARY: &str = "/proc/self/exe";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+const INPUT_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY_DELAY: Duration = Duration::from_millis(200);
 
 type Connection = AsyncFd<OwnedFd>;
@@ -77,7 +78,8 @@ impl KeeperLink {
         mut input: impl Stream<Item = Result<Vec<u8>, Refusal>> + Unpin,
     ) -> Result<T, Refusal> {
         let (mut channel, mut broke_off) = (self.begin(subject, job).await?, Ok(()));
-        while let Some(data) = input.next().await {
+        let stalled = || Some(Err(Code::Aborted.because("nothing was sent for a minute; try again")));
+        while let Some(data) = timeout(INPUT_TIMEOUT, input.next()).await.unwrap_or_else(|_| stalled()) {
             match data {
                 Ok(data) if channel.0.write_all(&data).await.is_ok() => continue,
                 ended => broke_off = ended.map(drop),

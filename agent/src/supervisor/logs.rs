@@ -29,7 +29,6 @@ pub struct LogReader {
     /// Where to stop, once that is known. Until then the reader follows.
     end: Option<u64>,
     writes: Option<Subscription>,
-    mask: Mask,
 }
 
 impl LogReader {
@@ -39,8 +38,7 @@ impl LogReader {
         let log = File::open(&path).with_context(|| format!("cannot open {path:?}"))?;
         let end = log.metadata()?.len();
         let offset = start_of_last_lines(&log, 0, end, tail.unwrap_or(u32::MAX))?;
-        let mask = unit.node().secrets(unit.read(|record| record.id)).mask();
-        Ok(Self { unit, log, offset, end: (!follow).then_some(end), writes, mask })
+        Ok(Self { unit, log, offset, end: (!follow).then_some(end), writes })
     }
 
     /// `None` at the end.
@@ -52,12 +50,8 @@ impl LogReader {
                 self.offset = 0;
             }
             let end = self.end.unwrap_or(length).min(length);
-            // A reader that outlasts its unit keeps the last mask that it had.
-            let secrets = self.unit.node().secrets(self.unit.read(|record| record.id));
-            if secrets.0.exists() {
-                self.mask = secrets.mask();
-            }
-            let (start, data) = read_masked(&self.log, self.offset, end, &self.mask, self.end.is_none())?;
+            let (start, data) =
+                read_masked(&self.log, self.offset, end, &self.unit.mask(), self.end.is_none())?;
             if !data.is_empty() {
                 let skipped = start - std::mem::replace(&mut self.offset, start + data.len() as u64);
                 return Ok(Some(Chunk { data, skipped }));
@@ -98,7 +92,10 @@ fn read_masked(log: &File, from: u64, end: u64, mask: &Mask, grows: bool) -> io:
     let trail = log.read_at(&mut after, start + data.len() as u64)?;
     let text = [&before, &data, &after[..trail]].concat();
     let decided = text.len() - if grows { mask.undecided(&text) } else { 0 };
-    Ok((start, mask.apply(&text)[lead..decided.clamp(lead, lead + data.len())].to_vec()))
+    let mut masked = mask.apply(&text)[lead..decided.clamp(lead, lead + data.len())].to_vec();
+    // What follows a trimmed part may be the rest of a secret.
+    masked.iter_mut().take(if start > from { mask.reach() } else { 0 }).for_each(|byte| *byte = b'*');
+    Ok((start, masked))
 }
 
 /// Reads a chunk of `from..end`, past whatever has been trimmed, and says where it starts.

@@ -55,7 +55,7 @@ pub struct Supervisor {
     units: Mutex<BTreeMap<Key, Arc<Supervised>>>,
     events: broadcast::Sender<(News, Arc<Record>)>,
     warnings: Mutex<Vec<String>>,
-    /// A record that this version cannot read may name a runtime or a cache, so none is removed.
+    /// A record that this version cannot read may use any runtime or left-over cache, so those stay.
     has_unread_records: std::sync::OnceLock<bool>,
 }
 
@@ -117,9 +117,9 @@ impl Supervisor {
     }
 
     pub fn set_secrets(&self, key: &Key, secrets: &Secrets) -> Result<(), Refusal> {
-        let record = self.get(key)?;
-        secrets.check(&record.spec)?;
-        Ok(self.node.secrets(record.id).replace(secrets)?)
+        let unit = self.require(key)?;
+        unit.read(|record| secrets.check(&record.spec))?;
+        Ok(unit.set_secrets(secrets)?)
     }
 
     /// Also returns the size of the unit's cache folder.

@@ -110,15 +110,14 @@ impl Node {
 
     /// Frees the name of one of the agent's own trees at once, and has a helper delete it.
     pub(super) fn discard(&self, tree: &Path) -> JoinHandle<Result<()>> {
-        let trash = tree.with_file_name(format!("{}.trash", UnitId::generate()));
-        // On a full disk even a rename can fail.
-        let folder = if std::fs::rename(tree, &trash).is_ok() { trash } else { tree.to_owned() };
-        let keeper = Arc::clone(&self.keeper);
+        let folder = tree.with_file_name(format!("{}.trash", UnitId::generate()));
+        let (renamed, keeper) = (std::fs::rename(tree, &folder), Arc::clone(&self.keeper));
         tokio::spawn(async move {
-            if !folder.exists() {
-                return Ok(());
-            }
-            let deleted = keeper.ask(&folder, &Job::Delete { folder: folder.clone() }).await;
+            let deleted = match renamed {
+                Ok(()) => keeper.ask(&folder, &Job::Delete { folder: folder.clone() }).await,
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+                Err(error) => Err(error).with_context(|| format!("cannot move a tree to {folder:?}")),
+            };
             deleted.inspect_err(|error| tracing::error!("{error:#}"))
         })
     }

@@ -90,3 +90,34 @@ impl Record {
         Ok(record)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::Value;
+
+    fn holds(whole: &Value, part: &Value) -> bool {
+        match (whole, part) {
+            (_, Value::Object(fields)) => fields.iter().all(|(name, value)| holds(&whole[name], value)),
+            (Value::Array(all), Value::Array(items)) => {
+                all.len() == items.len() && all.iter().zip(items).all(|(a, b)| holds(a, b))
+            }
+            _ => whole == part,
+        }
+    }
+
+    /// The files are records as each format's agent wrote them. They are never edited.
+    #[test]
+    fn every_stored_format_opens_whole() {
+        for format in 1..=FORMAT {
+            let samples =
+                files::list(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("stored/{format}")));
+            assert!(!samples.is_empty(), "format {format} has no sample");
+            for sample in samples {
+                let read =
+                    serde_json::to_value(Record::parse(&std::fs::read(&sample).unwrap()).unwrap()).unwrap();
+                assert!(holds(&read, &files::read_json(&sample).unwrap()), "{sample:?}");
+            }
+        }
+    }
+}

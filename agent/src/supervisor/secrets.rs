@@ -3,7 +3,8 @@
 //! There are two copies of the folder, which a rotation exchanges in one step. The one that is not
 //! current stays complete, because a daemon may be halfway through looking a file up in it.
 
-use super::Node;
+use super::supervised::Supervised;
+use super::{Node, lock};
 use crate::layout::UnitId;
 use crate::linux::files;
 use crate::unit::{Mask, Secrets};
@@ -12,6 +13,7 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub const CURRENT: &str = "current";
 /// How much of the replaced secrets is remembered, to be kept out of the log.
@@ -26,8 +28,21 @@ impl Node {
     }
 }
 
+impl Supervised {
+    pub(super) fn set_secrets(&self, secrets: &Secrets) -> Result<()> {
+        let dir = self.node().secrets(self.read(|record| record.id));
+        let replaced = dir.replace(secrets);
+        *lock(&self.mask) = Arc::new(dir.mask());
+        replaced
+    }
+
+    pub(super) fn mask(&self) -> Arc<Mask> {
+        Arc::clone(&lock(&self.mask))
+    }
+}
+
 impl SecretsDir {
-    pub fn replace(&self, secrets: &Secrets) -> Result<()> {
+    fn replace(&self, secrets: &Secrets) -> Result<()> {
         let (current, spare) = (self.0.join(CURRENT), self.0.join("spare"));
         let is_new = !current.exists();
         [&self.0, &current].into_iter().try_for_each(|folder| files::make_folder(folder, 0o700))?;

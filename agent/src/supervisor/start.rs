@@ -1,6 +1,6 @@
 //! The start request: admitting a new unit, or finding the one that it repeats.
 
-use super::admission::{occupied, overlaps};
+use super::admission::{is_plainly_inside, occupied, overlaps};
 use super::forced_stops::Subject;
 use super::supervised::Supervised;
 use super::{Record, Supervisor, lock, record, uncancelled};
@@ -70,7 +70,10 @@ impl Supervisor {
                 }
             };
             let Some(record) = unit.join(&request.spec).await? else { continue };
-            if request.binds.is_empty() || is_new && record.life.run == 1 {
+            let is_made = |bind: &Bind| {
+                is_new && record.life.run == 1 && record.life.binds.iter().any(|bound| bound.bind == *bind)
+            };
+            if request.binds.iter().all(is_made) {
                 return Ok(record);
             }
             for bind in &request.binds {
@@ -147,9 +150,13 @@ impl Supervisor {
     async fn resolve_places(&self, grant: &Grant, request: &Start, revives: bool) -> Result<Places, Refusal> {
         let (mut places, key) = (Places::default(), &request.key);
         if let Target::Path { path, create } = &request.spec.target {
-            self.check_target_is_free(grant, TARGET, path)?;
+            // This spares a lookup through another unit's mount, which may hang.
+            if is_plainly_inside(&grant.mount_roots, path) {
+                self.check_target_is_free(grant, TARGET, path)?;
+            }
             let (target, mount) =
                 self.resolve(grant, key, TARGET, path, Role::Target { may_be_missing: *create }).await?;
+            grant.check_expansion(&request.spec, &target)?;
             (places.target, places.mount_on_target) = (Some(target), mount);
         }
         let source = match &request.spec.source {
@@ -222,7 +229,7 @@ impl Supervisor {
         let (log, unit) = (self.node.run_dir.log(record.id), Supervised::new(self, record.clone()));
         let create = || {
             std::fs::write(&log, "").with_context(|| format!("cannot make {log:?}"))?;
-            self.node.secrets(record.id).replace(secrets)?;
+            unit.set_secrets(secrets)?;
             unit.create()
         };
         create().inspect_err(|_| self.node.remove_files_of(&record))?;
@@ -238,7 +245,7 @@ impl Supervisor {
         request: &Start,
     ) -> Result<Arc<Supervised>, Refusal> {
         let new = self.new_record(grant, request, Places::default())?;
-        self.node.secrets(unit.read(|old| old.id)).replace(&request.secrets)?;
+        unit.set_secrets(&request.secrets)?;
         unit.edit(|old| {
             (old.spec, old.limits, old.runtime, old.forced_flags) =
                 (new.spec, new.limits, new.runtime, new.forced_flags)

@@ -5,7 +5,7 @@ use super::checkup::Probes;
 use super::{Node, Record, Supervisor, lock};
 use crate::helper::{Job, Making, Site};
 use crate::linux::fuse::Connection;
-use crate::unit::{Effect, Event, Life, News, Phase, Target};
+use crate::unit::{Effect, Event, Life, Mask, News, Phase, Target};
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use std::sync::{Arc, Mutex};
@@ -22,6 +22,10 @@ pub struct Supervised {
     /// Taken before the unmount, after which the connection could no longer be told from others.
     pub connection: Mutex<Option<Connection>>,
     pub probes: Probes,
+    /// It outlasts the secrets, as a reader of the log may.
+    pub mask: Mutex<Arc<Mask>>,
+    /// Held by whoever changes its limits.
+    pub resizing: tokio::sync::Mutex<()>,
     /// Held by whoever makes, swaps or removes its binds.
     pub binding: tokio::sync::Mutex<()>,
 }
@@ -37,6 +41,8 @@ impl Supervised {
     pub fn new(supervisor: &Arc<Supervisor>, record: Record) -> Arc<Self> {
         Arc::new(Self {
             supervisor: Arc::clone(supervisor),
+            mask: Mutex::new(Arc::new(supervisor.node.secrets(record.id).mask())),
+            resizing: tokio::sync::Mutex::default(),
             record: watch::Sender::new(record),
             step: Mutex::default(),
             timetable: watch::Sender::default(),

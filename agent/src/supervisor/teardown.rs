@@ -6,11 +6,14 @@ use super::supervised::Supervised;
 use super::{Record, lock};
 use crate::helper::{Job, Presence};
 use crate::linux::fuse::Connection;
-use crate::unit::{Cause, Event, Limits, MountId};
-use anyhow::{Context, Result};
+use crate::unit::{Cause, Event, Limits, MountId, Source};
+use anyhow::{Context, Result, ensure};
 use std::sync::Arc;
+use std::time::Duration;
 
 const MAX_NAMED_HOLDERS: usize = 10;
+/// A probe that was under way holds the mount for less than this.
+const PROBE_TIME: Duration = Duration::from_millis(500);
 
 impl Supervised {
     pub(super) async fn unbind_all(&self, record: &Record) -> Result<Event> {
@@ -60,28 +63,42 @@ impl Supervised {
         if let Some(mount) = record.life.mount {
             self.hold_connection(mount, Job::Unmount { target: self.site()?.target, mount }).await?;
         }
+        let is_held = || lock(&self.connection).as_ref().is_some_and(Connection::is_held);
+        if record.life.flushed && is_held() {
+            tokio::time::sleep(PROBE_TIME).await;
+            ensure!(!is_held(), "something still held the mount, and could write after the flush");
+        }
         Ok(Event::Done)
     }
 
     pub(super) async fn let_leave(&self, record: &Record) -> Result<Event> {
         let run = Run::of(self.node(), record)?;
+        // A caller may be about to detach the disk.
+        if matches!(&record.spec.source, Source::Kernel(mount) if mount.is_on_device())
+            && let Some(holders) = self.holders(record).await
+        {
+            return Ok(Event::Failed(format!("the device is still mounted by {holders}")));
+        }
         tokio::select! {
             biased;
             cause = run.ended() => return Ok(Event::Ended(cause)),
             () = self.until(|timetable| timetable.terminate), if run.cgroup.is_populated() => {}
         }
-        let mut why = "the daemon did not leave after the unmount and was signalled".to_owned();
+        let holders =
+            self.holders(record).await.map(|holders| format!("; the mount was still held by {holders}"));
+        Ok(Event::Failed(format!(
+            "the daemon did not leave after the unmount and was signalled{}",
+            holders.unwrap_or_default()
+        )))
+    }
+
+    async fn holders(&self, record: &Record) -> Option<String> {
         // Once nothing holds the connection, its number may be another volume's.
         let released = lock(&self.connection).as_ref().is_some_and(|connection| !connection.is_held());
-        if let Some(MountId { device, .. }) = record.life.mount.filter(|_| !released) {
-            let mut holders: Vec<String> =
-                promptly(self.ask(Job::Holders { device })).await.unwrap_or_default();
-            holders.truncate(MAX_NAMED_HOLDERS);
-            if !holders.is_empty() {
-                why += &format!("; the mount was still held by {}", holders.join(", "));
-            }
-        }
-        Ok(Event::Failed(why))
+        let device = record.life.mount.filter(|_| !released)?.device;
+        let mut holders: Vec<String> = promptly(self.ask(Job::Holders { device })).await.ok()?;
+        holders.truncate(MAX_NAMED_HOLDERS);
+        (!holders.is_empty()).then(|| holders.join(", "))
     }
 
     pub(super) async fn terminate(&self, record: &Record) -> Result<Event> {

@@ -138,8 +138,11 @@ impl Change<'_> {
             }
             (Binding, Rebound { binds, failures }) => {
                 self.life.binds = binds;
-                if failures.is_empty() || self.life.established {
-                    self.life.repair.iter_mut().for_each(|report| report.failures.extend(failures.clone()));
+                if failures.is_empty() {
+                    self.become_ready();
+                } else if self.life.run > 1 {
+                    // One pod's bind must not keep the mount from the others.
+                    self.life.repair.get_or_insert_default().failures.extend(failures);
                     self.become_ready();
                 } else {
                     self.note_ending(Cause::NotStarted(failures.join("; ")));
@@ -186,7 +189,13 @@ impl Change<'_> {
                 self.force(format!("the flush command {why}"));
                 self.unmount_or_terminate();
             }
-            (Unmounting, Done | Failed(_)) => self.enter(Leaving),
+            (Unmounting, Done) => self.enter(Leaving),
+            (Unmounting, Failed(why)) => {
+                if self.life.flushed {
+                    self.force(why);
+                }
+                self.enter(Leaving);
+            }
             (Leaving, Ended(cause)) => {
                 if cause.is_crash() {
                     self.force(format!("the daemon {cause}"));

@@ -6,7 +6,7 @@ use super::{Code, Key, Name, Owner, Program, Refusal, Source, Spec};
 use rustix::mount::MountFlags;
 use serde::{Deserialize, Deserializer, de::Error};
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 const VERSION: u32 = 1;
 
@@ -32,7 +32,8 @@ pub struct Grant {
     runtimes: Vec<String>,
     #[serde(default)]
     kernel_mounts: Vec<String>,
-    #[serde(default, deserialize_with = "roots")]
+    /// Empty if the file leaves it out.
+    #[serde(default, deserialize_with = "some_roots")]
     pub mount_roots: Vec<PathBuf>,
     #[serde(default, deserialize_with = "roots")]
     pub source_roots: Vec<PathBuf>,
@@ -183,6 +184,17 @@ impl Grant {
         }
     }
 
+    /// A comma in a target would add options where it is expanded into a list of them.
+    pub fn check_expansion(&self, spec: &Spec, target: &Path) -> Result<(), Refusal> {
+        let is_expanded = spec.program().is_some_and(|program| program.expand);
+        let is_plain = !is_expanded || !target.to_string_lossy().contains(',');
+        self.require(
+            is_plain,
+            "programs.forbiddenFlags",
+            format!("the target {target:?} has a comma, and cannot be expanded"),
+        )
+    }
+
     /// A refusal by `rule`, which for the operator is a flag of `serve`.
     pub fn forbid(&self, rule: &str, why: impl Display) -> Refusal {
         let rule = match rule {
@@ -265,6 +277,13 @@ fn roots<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> 
     Ok(Vec::<Root>::deserialize(input)?.into_iter().map(|root| root.0).collect())
 }
 
+/// Leaving the key out grants the agent's roots, so an empty list must not be taken for that.
+fn some_roots<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
+    Some(roots(input)?)
+        .filter(|roots| !roots.is_empty())
+        .ok_or_else(|| D::Error::custom("mountRoots is empty; list a folder"))
+}
+
 fn bytes<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
     parse_bytes(&String::deserialize(input)?).map(Some).map_err(D::Error::custom)
 }
@@ -306,6 +325,7 @@ mod tests {
             ("    memoryBudget: 64m", "did you mean 64Mi", "line"),
             ("    sourceRoots: [mnt]", "not an absolute path", "line 4"),
             ("    mountFlags: [exec]", "unknown variant `exec`", "line 4"),
+            ("    mountRoots: []", "is empty", "line"),
             ("  - name: a", "listed twice", ""),
             ("  - name: ../b", "lower-case letters", "line 4"),
             ("  - name: root", "the operator's", "line 4"),

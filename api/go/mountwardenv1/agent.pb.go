@@ -128,7 +128,8 @@ type StartRequest struct {
 	Spec *Spec  `protobuf:"bytes,2,opt,name=spec,proto3" json:"spec,omitempty"`
 	// Files in $MOUNTWARDEN_SECRETS, in memory: at most 64, of up to 64 KiB each. A key is 1 to 253 of
 	// the ASCII letters, digits and `_.-`, and does not begin with a dot. They are not compared, and a
-	// unit that is already running keeps its own; see SetSecrets.
+	// unit that is already running keeps its own; see SetSecrets. So that callers with different
+	// credentials never share a daemon, put their identity in the name.
 	Secrets map[string][]byte `protobuf:"bytes,3,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// They are not compared either, so each user of a shared unit can send its own.
 	Binds         []*Bind `protobuf:"bytes,4,rep,name=binds,proto3" json:"binds,omitempty"`
@@ -2148,7 +2149,7 @@ func (*UndrainRequest) Descriptor() ([]byte, []int) {
 
 type UndrainResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The units that were started again, READY or FAILED.
+	// The units that were started again: READY, FAILED or STUCK.
 	Units         []*Unit `protobuf:"bytes,1,rep,name=units,proto3" json:"units,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -62,6 +62,7 @@ type AgentServiceClient interface {
 	// Starts a unit, and returns once its mount answers or, without a target, once its program is
 	// executing. The same request again succeeds, after a fresh check of the mount. A unit that has
 	// failed or exited is started anew. A request's binds are then made as by Bind, with its codes.
+	// A new unit whose first binds cannot be made has failed.
 	//
 	// | code                | condition                                      | the caller should        |
 	// |---------------------|------------------------------------------------|--------------------------|
@@ -70,13 +71,14 @@ type AgentServiceClient interface {
 	// | ALREADY_EXISTS      | The name is in use with another spec           | stop that unit first     |
 	// | ABORTED             | A stop of that name or target is in flight     | retry                    |
 	// | RESOURCE_EXHAUSTED  | The budget or the number of units is used up   | retry later, or ask less |
-	// | FAILED_PRECONDITION | The program, runtime or source is missing, or the kernel refused | correct host or request |
+	// | FAILED_PRECONDITION | The run could not be set up: a program, runtime or source is missing, the kernel refused, or an earlier unit is stuck | correct host or request |
 	// | INTERNAL            | The daemon ended first; the message has its exit status and last lines | read it, retry |
 	// | DEADLINE_EXCEEDED   | Not ready within `start_timeout`; the daemon was killed | read it, retry  |
 	// | UNAVAILABLE         | The mount does not answer, or the node is drained | retry                 |
 	Start(ctx context.Context, in *StartRequest, opts ...grpc.CallOption) (*StartResponse, error)
 	// Stops a unit, and returns once its mount, processes and cgroup are gone. Stopping what does
-	// not exist succeeds.
+	// not exist succeeds. A container that still holds a copy of the mount keeps it: a daemon is then
+	// signalled at last, and that, like a block device which stays in use, makes the stop FORCED.
 	//
 	// | code                | condition                                      | the caller should        |
 	// |---------------------|------------------------------------------------|--------------------------|
@@ -138,6 +140,7 @@ type AgentServiceClient interface {
 	// | NOT_FOUND          | Only a header was sent, and the digest is unknown   | send the archive too   |
 	// | INVALID_ARGUMENT   | A bad header; the archive is damaged, reaches outside its folder, or has another digest | correct it |
 	// | RESOURCE_EXHAUSTED | It is larger than the operator allows               | send less              |
+	// | ABORTED            | The upload broke off, or stalled for a minute       | retry                  |
 	ImportRuntime(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[ImportRuntimeRequest, ImportRuntimeResponse], error)
 	// Returns the current version of each runtime. It has no codes of its own.
 	ListRuntimes(ctx context.Context, in *ListRuntimesRequest, opts ...grpc.CallOption) (*ListRuntimesResponse, error)
@@ -155,7 +158,7 @@ type AgentServiceClient interface {
 	// | code                | condition          | the caller should |
 	// |---------------------|--------------------|-------------------|
 	// | INVALID_ARGUMENT    | A bad name         | correct it        |
-	// | FAILED_PRECONDITION | A unit is using it | stop it first     |
+	// | FAILED_PRECONDITION | A unit is using it, or one whose record is set aside may be | stop that first |
 	PruneCache(ctx context.Context, in *PruneCacheRequest, opts ...grpc.CallOption) (*PruneCacheResponse, error)
 	// Returns one unit. It never waits for a daemon.
 	//
@@ -423,6 +426,7 @@ type AgentServiceServer interface {
 	// Starts a unit, and returns once its mount answers or, without a target, once its program is
 	// executing. The same request again succeeds, after a fresh check of the mount. A unit that has
 	// failed or exited is started anew. A request's binds are then made as by Bind, with its codes.
+	// A new unit whose first binds cannot be made has failed.
 	//
 	// | code                | condition                                      | the caller should        |
 	// |---------------------|------------------------------------------------|--------------------------|
@@ -431,13 +435,14 @@ type AgentServiceServer interface {
 	// | ALREADY_EXISTS      | The name is in use with another spec           | stop that unit first     |
 	// | ABORTED             | A stop of that name or target is in flight     | retry                    |
 	// | RESOURCE_EXHAUSTED  | The budget or the number of units is used up   | retry later, or ask less |
-	// | FAILED_PRECONDITION | The program, runtime or source is missing, or the kernel refused | correct host or request |
+	// | FAILED_PRECONDITION | The run could not be set up: a program, runtime or source is missing, the kernel refused, or an earlier unit is stuck | correct host or request |
 	// | INTERNAL            | The daemon ended first; the message has its exit status and last lines | read it, retry |
 	// | DEADLINE_EXCEEDED   | Not ready within `start_timeout`; the daemon was killed | read it, retry  |
 	// | UNAVAILABLE         | The mount does not answer, or the node is drained | retry                 |
 	Start(context.Context, *StartRequest) (*StartResponse, error)
 	// Stops a unit, and returns once its mount, processes and cgroup are gone. Stopping what does
-	// not exist succeeds.
+	// not exist succeeds. A container that still holds a copy of the mount keeps it: a daemon is then
+	// signalled at last, and that, like a block device which stays in use, makes the stop FORCED.
 	//
 	// | code                | condition                                      | the caller should        |
 	// |---------------------|------------------------------------------------|--------------------------|
@@ -499,6 +504,7 @@ type AgentServiceServer interface {
 	// | NOT_FOUND          | Only a header was sent, and the digest is unknown   | send the archive too   |
 	// | INVALID_ARGUMENT   | A bad header; the archive is damaged, reaches outside its folder, or has another digest | correct it |
 	// | RESOURCE_EXHAUSTED | It is larger than the operator allows               | send less              |
+	// | ABORTED            | The upload broke off, or stalled for a minute       | retry                  |
 	ImportRuntime(grpc.ClientStreamingServer[ImportRuntimeRequest, ImportRuntimeResponse]) error
 	// Returns the current version of each runtime. It has no codes of its own.
 	ListRuntimes(context.Context, *ListRuntimesRequest) (*ListRuntimesResponse, error)
@@ -516,7 +522,7 @@ type AgentServiceServer interface {
 	// | code                | condition          | the caller should |
 	// |---------------------|--------------------|-------------------|
 	// | INVALID_ARGUMENT    | A bad name         | correct it        |
-	// | FAILED_PRECONDITION | A unit is using it | stop it first     |
+	// | FAILED_PRECONDITION | A unit is using it, or one whose record is set aside may be | stop that first |
 	PruneCache(context.Context, *PruneCacheRequest) (*PruneCacheResponse, error)
 	// Returns one unit. It never waits for a daemon.
 	//

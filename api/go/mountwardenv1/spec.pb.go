@@ -367,7 +367,7 @@ type Cache struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Advice for the daemon. The agent does not enforce it.
 	SizeBytes *uint64 `protobuf:"varint,1,opt,name=size_bytes,json=sizeBytes,proto3,oneof" json:"size_bytes,omitempty"`
-	// It never holds the only copy of anything, and goes when the unit ends.
+	// It never holds the only copy of anything, and goes when the unit is stopped or leaves no mount.
 	Disposable    bool `protobuf:"varint,2,opt,name=disposable,proto3" json:"disposable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -232,7 +232,8 @@ type StopOutcome int32
 const (
 	StopOutcome_STOP_OUTCOME_UNSPECIFIED StopOutcome = 0
 	StopOutcome_STOP_OUTCOME_CLEAN       StopOutcome = 1
-	// An upload may have been cut short: the flush failed, or the daemon crashed or had to be signalled.
+	// An upload may have been cut short: the flush failed or could not run, the mount was still held
+	// after it, or the daemon had to be signalled or crashed during the stop.
 	StopOutcome_STOP_OUTCOME_FORCED StopOutcome = 2
 )
 

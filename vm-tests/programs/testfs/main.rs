@@ -62,6 +62,9 @@ struct Flags {
     /// Log a line at every request.
     #[arg(long)]
     chatty: bool,
+    /// Mount without the `nosuid,nodev` that FUSE libraries add.
+    #[arg(long)]
+    suid_and_dev: bool,
     /// Do nothing.
     #[arg(long)]
     idle: bool,
@@ -141,7 +144,8 @@ fn mount_directly(flags: &Flags) -> Result<OwnedFd> {
     let device = File::options().read(true).write(true).open("/dev/fuse")?;
     let (user, others) = flags.user.map_or((0, ",allow_other"), |user| (user, ""));
     let options = format!("fd={},rootmode=40000,user_id={user},group_id={user}{others}", device.as_raw_fd());
-    mount("testfs", &flags.target, "fuse.testfs", MountFlags::empty(), &*CString::new(options)?)?;
+    let safe = if flags.suid_and_dev { MountFlags::empty() } else { MountFlags::NOSUID | MountFlags::NODEV };
+    mount("testfs", &flags.target, "fuse.testfs", safe, &*CString::new(options)?)?;
     Ok(device.into())
 }
 

@@ -75,6 +75,13 @@ fn binds_and_their_containers_are_redone_after_any_crash() {
     node.assert_nothing_runs();
     node.cli("drain --undo").succeeds();
     assert_eq!([name_at(&whole), name_at(&part)], ["a", "inner"]);
+
+    // One pod's subpath has gone, which keeps the mount from no other.
+    node.cli("drain").succeeds();
+    fs::remove_dir_all(format!("{}/sub", volume.store)).unwrap();
+    node.cli("drain --undo").succeeds();
+    assert_eq!(name_at(&whole), "a");
+    assert_contains(node.unit("a").last_repair.unwrap().message, &format!("cannot bind {part:?}"));
     node.stop_cleanly("a");
     node.assert_empty();
 }

@@ -78,3 +78,16 @@ fn with_the_disk_full_a_stop_still_works_and_frees_it() {
     node.stop_cleanly("a");
     wait_until("the cache to go", || names(CACHES).is_empty());
 }
+
+#[test]
+fn a_cache_is_kept_if_a_container_could_still_write_after_the_flush() {
+    let node = Node::new();
+    let folder = mount(&node, "a", "--flush true");
+    let container = Container::of(&node.directory("a"));
+    let stop = node.begin("stop a");
+    let record = format!("{0}/units/{1}", Node::STATE, names(&format!("{}/units", Node::STATE))[0]);
+    wait_until("the wait for the daemon", || read(&record).contains(r#""phase":"Leaving""#));
+    drop(container);
+    assert_contains(stop.finish().succeeds(), "could write after the flush");
+    assert!(exists(&format!("{folder}/file")));
+}

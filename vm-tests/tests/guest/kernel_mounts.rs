@@ -129,6 +129,10 @@ fn a_block_device_is_mounted_only_from_a_source_root() {
         ("ro,nosuid,nodev,noatime", "ro", "on-disk")
     );
     node.stop_cleanly("a");
+    mount(&node, &format!("ext4 --source {listed}")).succeeds();
+    let container = Container::of(&made.point);
+    assert_contains(node.stop("a").1, &format!("the device is still mounted by pid {}", container.pid()));
+    drop(container);
     sh(&format!("e2fsck -n {listed}; losetup -d {listed} {unlisted}"));
 }
 
@@ -247,8 +251,7 @@ fn mounts_are_nosuid_and_nodev_unless_the_operator_allows_otherwise() {
         [("", "rw,nosuid,nodev,relatime"), ("--allow-mount-flag suid", "rw,nodev,relatime")]
     {
         let node = Node::with(flags);
-        // The test daemon asks for neither flag.
-        assert_eq!(the_mount_at(&node.mount("daemon", "", "").target).options, expected);
+        assert_eq!(the_mount_at(&node.mount("daemon", "", "--suid-and-dev").target).options, expected);
         let ran = mount(&node, "tmpfs --source tmpfs --options suid");
         if flags.is_empty() {
             ran.fails(Code::PermissionDenied);

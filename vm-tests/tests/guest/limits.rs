@@ -176,7 +176,7 @@ fn a_limit_that_cannot_be_set_fails_the_start() {
 #[test]
 fn a_daemon_that_thrashes_at_its_memory_limit_shows_as_degraded() {
     let node = Node::with("--probe-interval 1s");
-    sh("head -c 64M /dev/zero > /var/scratch/large; sync");
+    sh("head -c 11M /dev/zero > /var/scratch/large; sync");
     let script = "dd if=/var/scratch/large iflag=nocache count=0; while :; do cat /var/scratch/large > /dev/null; done";
     node.script("run a --memory 8Mi", script).succeeds();
     assert_contains(

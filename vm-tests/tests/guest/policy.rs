@@ -48,6 +48,10 @@ fn each_refusal_names_its_rule_and_starts_nothing() {
         (daemon("a", "-e LD_PRELOAD=/x", ""), "programs.env"),
         (daemon("a", "--runtime any", ""), "runtimes"),
         ("runtime import any /etc/hosts".to_owned(), "runtimes"),
+        (
+            daemon("a", "--expand --create-target", "").replace("s3/a", "s3/a,cache=x"),
+            "programs.forbiddenFlags",
+        ),
         (on("local/a"), "mountRoots"),
         (on("s3/../local/a"), "mountRoots"),
         (on("s3/link"), "mountRoots"),

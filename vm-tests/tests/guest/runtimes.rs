@@ -68,6 +68,19 @@ fn a_daemon_has_a_read_only_root_its_own_cgroup_and_no_other_volume() {
     // It keeps no other daemon from leaving.
     ["other", "sibling"].iter().for_each(|name| node.stop_cleanly(name));
 
+    // A flush command runs in the runtime too, and sees the mount.
+    let flushed = node.directory("flushed");
+    let mut command = node.command(&format!("mount flushed --target {flushed} --runtime tools --flush"));
+    command.args([
+        "sh -c 'test -e /store && test -e /run/mountwarden/mnt/target/name'",
+        "--",
+        "/payload/testfs",
+        &flushed,
+        "/store",
+    ]);
+    Ran::of(&mut command).succeeds();
+    node.stop_cleanly("flushed");
+
     let script =
         "cat /proc/self/cgroup /sys/fs/cgroup/memory.max; echo $(MOUNTWARDEN_MEMORY_LIMIT_MIB) $LIMIT";
     node.script(

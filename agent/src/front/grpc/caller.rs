@@ -23,7 +23,11 @@ impl Caller {
             .get::<Self>()
             .cloned()
             .ok_or_else(|| Status::internal("the caller is unknown"))?;
-        caller.grant.check_caller(caller.uid)?;
+        let (owner, uid, pid) = (&caller.grant.owner, caller.uid, caller.pid);
+        caller
+            .grant
+            .check_caller(uid)
+            .inspect_err(|refusal| tracing::warn!(%owner, uid, pid, "refused: {refusal}"))?;
         Ok((caller, request.into_inner()))
     }
 

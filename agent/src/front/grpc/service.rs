@@ -54,6 +54,9 @@ impl AgentService for Service {
     async fn start(&self, request: Request<v1::StartRequest>) -> Reply<v1::StartResponse> {
         let (caller, v1::StartRequest { name, spec, secrets, binds }) = Caller::of(request)?;
         let labels = spec.as_ref().map(|spec| spec.labels.clone()).unwrap_or_default();
+        let targets: Vec<&String> = binds.iter().map(|bind| &bind.target).collect();
+        let call =
+            if binds.is_empty() { "Start".to_owned() } else { format!("Start with binds {targets:?} of") };
         let start = async {
             let (key, spec) = (caller.grant.key(&name)?, Arc::new(requests::spec(spec)?));
             let request = Start {
@@ -66,7 +69,7 @@ impl AgentService for Service {
                 unit: Some(replies::unit(&self.0.start(&caller.grant, request).await?, Detail::Whole)),
             })
         };
-        caller.change("Start", &name, &labels, start).await
+        caller.change(&call, &name, &labels, start).await
     }
 
     async fn stop(&self, request: Request<v1::StopRequest>) -> Reply<v1::StopResponse> {
