@@ -1,4 +1,4 @@
-# Each target installs what it needs, given Rust and either Go or micromamba.
+# Each target installs what it needs, given Rust and Go.
 
 .PHONY: demo dist lint test test-all
 
@@ -10,9 +10,11 @@ dist:
 
 lint:
 	scripts/lint
+	scripts/lint-go
 
 test:
 	cargo test --locked
+	cd api/go && go test ./...
 	vm-tests/run
 
 test-all: test
