@@ -1895,7 +1895,12 @@ type InfoResponse struct {
 	Warnings    []string `protobuf:"bytes,11,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	SourceRoots []string `protobuf:"bytes,12,rep,name=source_roots,json=sourceRoots,proto3" json:"source_roots,omitempty"`
 	// The owner of this socket.
-	Owner         string `protobuf:"bytes,13,opt,name=owner,proto3" json:"owner,omitempty"`
+	Owner string `protobuf:"bytes,13,opt,name=owner,proto3" json:"owner,omitempty"`
+	// The largest memory request that would be admitted now, and how many more units would be.
+	MemoryLeftBytes uint64 `protobuf:"varint,14,opt,name=memory_left_bytes,json=memoryLeftBytes,proto3" json:"memory_left_bytes,omitempty"`
+	UnitsLeft       uint32 `protobuf:"varint,15,opt,name=units_left,json=unitsLeft,proto3" json:"units_left,omitempty"`
+	// FUSE mounts under the mount roots that belong to no unit, and so have no limits of ours.
+	ForeignMounts []*ForeignMount `protobuf:"bytes,16,rep,name=foreign_mounts,json=foreignMounts,proto3" json:"foreign_mounts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2021,6 +2026,80 @@ func (x *InfoResponse) GetOwner() string {
 	return ""
 }
 
+func (x *InfoResponse) GetMemoryLeftBytes() uint64 {
+	if x != nil {
+		return x.MemoryLeftBytes
+	}
+	return 0
+}
+
+func (x *InfoResponse) GetUnitsLeft() uint32 {
+	if x != nil {
+		return x.UnitsLeft
+	}
+	return 0
+}
+
+func (x *InfoResponse) GetForeignMounts() []*ForeignMount {
+	if x != nil {
+		return x.ForeignMounts
+	}
+	return nil
+}
+
+type ForeignMount struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Target string                 `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
+	// Such as `fuse.s3fs`.
+	Type          string `protobuf:"bytes,2,opt,name=type,proto3" json:"type,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForeignMount) Reset() {
+	*x = ForeignMount{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForeignMount) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForeignMount) ProtoMessage() {}
+
+func (x *ForeignMount) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForeignMount.ProtoReflect.Descriptor instead.
+func (*ForeignMount) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{36}
+}
+
+func (x *ForeignMount) GetTarget() string {
+	if x != nil {
+		return x.Target
+	}
+	return ""
+}
+
+func (x *ForeignMount) GetType() string {
+	if x != nil {
+		return x.Type
+	}
+	return ""
+}
+
 type DrainRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Default: 60 s.
@@ -2031,7 +2110,7 @@ type DrainRequest struct {
 
 func (x *DrainRequest) Reset() {
 	*x = DrainRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2043,7 +2122,7 @@ func (x *DrainRequest) String() string {
 func (*DrainRequest) ProtoMessage() {}
 
 func (x *DrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2056,7 +2135,7 @@ func (x *DrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainRequest.ProtoReflect.Descriptor instead.
 func (*DrainRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{36}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *DrainRequest) GetTimeout() *durationpb.Duration {
@@ -2076,7 +2155,7 @@ type DrainResponse struct {
 
 func (x *DrainResponse) Reset() {
 	*x = DrainResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2088,7 +2167,7 @@ func (x *DrainResponse) String() string {
 func (*DrainResponse) ProtoMessage() {}
 
 func (x *DrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2101,7 +2180,7 @@ func (x *DrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainResponse.ProtoReflect.Descriptor instead.
 func (*DrainResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{37}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *DrainResponse) GetUnits() []*Unit {
@@ -2119,7 +2198,7 @@ type UndrainRequest struct {
 
 func (x *UndrainRequest) Reset() {
 	*x = UndrainRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2131,7 +2210,7 @@ func (x *UndrainRequest) String() string {
 func (*UndrainRequest) ProtoMessage() {}
 
 func (x *UndrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2144,7 +2223,7 @@ func (x *UndrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndrainRequest.ProtoReflect.Descriptor instead.
 func (*UndrainRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{38}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{39}
 }
 
 type UndrainResponse struct {
@@ -2157,7 +2236,7 @@ type UndrainResponse struct {
 
 func (x *UndrainResponse) Reset() {
 	*x = UndrainResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2169,7 +2248,7 @@ func (x *UndrainResponse) String() string {
 func (*UndrainResponse) ProtoMessage() {}
 
 func (x *UndrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2182,7 +2261,7 @@ func (x *UndrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndrainResponse.ProtoReflect.Descriptor instead.
 func (*UndrainResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{39}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *UndrainResponse) GetUnits() []*Unit {
@@ -2306,7 +2385,7 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\fLogsResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12#\n" +
 	"\rskipped_bytes\x18\x02 \x01(\x04R\fskippedBytes\"\r\n" +
-	"\vInfoRequest\"\xba\x03\n" +
+	"\vInfoRequest\"\xca\x04\n" +
 	"\fInfoResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12\x16\n" +
 	"\x06kernel\x18\x02 \x01(\tR\x06kernel\x12\x16\n" +
@@ -2322,7 +2401,14 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	" \x01(\bR\bdraining\x12\x1a\n" +
 	"\bwarnings\x18\v \x03(\tR\bwarnings\x12!\n" +
 	"\fsource_roots\x18\f \x03(\tR\vsourceRoots\x12\x14\n" +
-	"\x05owner\x18\r \x01(\tR\x05owner\"C\n" +
+	"\x05owner\x18\r \x01(\tR\x05owner\x12*\n" +
+	"\x11memory_left_bytes\x18\x0e \x01(\x04R\x0fmemoryLeftBytes\x12\x1d\n" +
+	"\n" +
+	"units_left\x18\x0f \x01(\rR\tunitsLeft\x12C\n" +
+	"\x0eforeign_mounts\x18\x10 \x03(\v2\x1c.mountwarden.v1.ForeignMountR\rforeignMounts\":\n" +
+	"\fForeignMount\x12\x16\n" +
+	"\x06target\x18\x01 \x01(\tR\x06target\x12\x12\n" +
+	"\x04type\x18\x02 \x01(\tR\x04type\"C\n" +
 	"\fDrainRequest\x123\n" +
 	"\atimeout\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\atimeout\";\n" +
 	"\rDrainResponse\x12*\n" +
@@ -2383,7 +2469,7 @@ func file_mountwarden_v1_agent_proto_rawDescGZIP() []byte {
 }
 
 var file_mountwarden_v1_agent_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_mountwarden_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 43)
+var file_mountwarden_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
 var file_mountwarden_v1_agent_proto_goTypes = []any{
 	(EventKind)(0),                // 0: mountwarden.v1.EventKind
 	(*StartRequest)(nil),          // 1: mountwarden.v1.StartRequest
@@ -2422,89 +2508,91 @@ var file_mountwarden_v1_agent_proto_goTypes = []any{
 	(*LogsResponse)(nil),          // 34: mountwarden.v1.LogsResponse
 	(*InfoRequest)(nil),           // 35: mountwarden.v1.InfoRequest
 	(*InfoResponse)(nil),          // 36: mountwarden.v1.InfoResponse
-	(*DrainRequest)(nil),          // 37: mountwarden.v1.DrainRequest
-	(*DrainResponse)(nil),         // 38: mountwarden.v1.DrainResponse
-	(*UndrainRequest)(nil),        // 39: mountwarden.v1.UndrainRequest
-	(*UndrainResponse)(nil),       // 40: mountwarden.v1.UndrainResponse
-	nil,                           // 41: mountwarden.v1.StartRequest.SecretsEntry
-	nil,                           // 42: mountwarden.v1.SetSecretsRequest.SecretsEntry
-	nil,                           // 43: mountwarden.v1.ListRequest.LabelsEntry
-	(*Spec)(nil),                  // 44: mountwarden.v1.Spec
-	(*Bind)(nil),                  // 45: mountwarden.v1.Bind
-	(*Unit)(nil),                  // 46: mountwarden.v1.Unit
-	(*durationpb.Duration)(nil),   // 47: google.protobuf.Duration
-	(*StopResult)(nil),            // 48: mountwarden.v1.StopResult
-	(*Resources)(nil),             // 49: mountwarden.v1.Resources
-	(*timestamppb.Timestamp)(nil), // 50: google.protobuf.Timestamp
+	(*ForeignMount)(nil),          // 37: mountwarden.v1.ForeignMount
+	(*DrainRequest)(nil),          // 38: mountwarden.v1.DrainRequest
+	(*DrainResponse)(nil),         // 39: mountwarden.v1.DrainResponse
+	(*UndrainRequest)(nil),        // 40: mountwarden.v1.UndrainRequest
+	(*UndrainResponse)(nil),       // 41: mountwarden.v1.UndrainResponse
+	nil,                           // 42: mountwarden.v1.StartRequest.SecretsEntry
+	nil,                           // 43: mountwarden.v1.SetSecretsRequest.SecretsEntry
+	nil,                           // 44: mountwarden.v1.ListRequest.LabelsEntry
+	(*Spec)(nil),                  // 45: mountwarden.v1.Spec
+	(*Bind)(nil),                  // 46: mountwarden.v1.Bind
+	(*Unit)(nil),                  // 47: mountwarden.v1.Unit
+	(*durationpb.Duration)(nil),   // 48: google.protobuf.Duration
+	(*StopResult)(nil),            // 49: mountwarden.v1.StopResult
+	(*Resources)(nil),             // 50: mountwarden.v1.Resources
+	(*timestamppb.Timestamp)(nil), // 51: google.protobuf.Timestamp
 }
 var file_mountwarden_v1_agent_proto_depIdxs = []int32{
-	44, // 0: mountwarden.v1.StartRequest.spec:type_name -> mountwarden.v1.Spec
-	41, // 1: mountwarden.v1.StartRequest.secrets:type_name -> mountwarden.v1.StartRequest.SecretsEntry
-	45, // 2: mountwarden.v1.StartRequest.binds:type_name -> mountwarden.v1.Bind
-	46, // 3: mountwarden.v1.StartResponse.unit:type_name -> mountwarden.v1.Unit
-	47, // 4: mountwarden.v1.StopRequest.grace:type_name -> google.protobuf.Duration
-	48, // 5: mountwarden.v1.StopResponse.result:type_name -> mountwarden.v1.StopResult
-	45, // 6: mountwarden.v1.BindRequest.bind:type_name -> mountwarden.v1.Bind
-	48, // 7: mountwarden.v1.UnbindResponse.stop_result:type_name -> mountwarden.v1.StopResult
-	49, // 8: mountwarden.v1.SetLimitsRequest.resources:type_name -> mountwarden.v1.Resources
-	46, // 9: mountwarden.v1.SetLimitsResponse.unit:type_name -> mountwarden.v1.Unit
-	42, // 10: mountwarden.v1.SetSecretsRequest.secrets:type_name -> mountwarden.v1.SetSecretsRequest.SecretsEntry
+	45, // 0: mountwarden.v1.StartRequest.spec:type_name -> mountwarden.v1.Spec
+	42, // 1: mountwarden.v1.StartRequest.secrets:type_name -> mountwarden.v1.StartRequest.SecretsEntry
+	46, // 2: mountwarden.v1.StartRequest.binds:type_name -> mountwarden.v1.Bind
+	47, // 3: mountwarden.v1.StartResponse.unit:type_name -> mountwarden.v1.Unit
+	48, // 4: mountwarden.v1.StopRequest.grace:type_name -> google.protobuf.Duration
+	49, // 5: mountwarden.v1.StopResponse.result:type_name -> mountwarden.v1.StopResult
+	46, // 6: mountwarden.v1.BindRequest.bind:type_name -> mountwarden.v1.Bind
+	49, // 7: mountwarden.v1.UnbindResponse.stop_result:type_name -> mountwarden.v1.StopResult
+	50, // 8: mountwarden.v1.SetLimitsRequest.resources:type_name -> mountwarden.v1.Resources
+	47, // 9: mountwarden.v1.SetLimitsResponse.unit:type_name -> mountwarden.v1.Unit
+	43, // 10: mountwarden.v1.SetSecretsRequest.secrets:type_name -> mountwarden.v1.SetSecretsRequest.SecretsEntry
 	15, // 11: mountwarden.v1.ImportRuntimeRequest.header:type_name -> mountwarden.v1.Runtime
 	15, // 12: mountwarden.v1.ListRuntimesResponse.runtimes:type_name -> mountwarden.v1.Runtime
 	24, // 13: mountwarden.v1.ListCachesResponse.caches:type_name -> mountwarden.v1.CacheFolder
-	46, // 14: mountwarden.v1.GetResponse.unit:type_name -> mountwarden.v1.Unit
-	43, // 15: mountwarden.v1.ListRequest.labels:type_name -> mountwarden.v1.ListRequest.LabelsEntry
-	46, // 16: mountwarden.v1.ListResponse.units:type_name -> mountwarden.v1.Unit
+	47, // 14: mountwarden.v1.GetResponse.unit:type_name -> mountwarden.v1.Unit
+	44, // 15: mountwarden.v1.ListRequest.labels:type_name -> mountwarden.v1.ListRequest.LabelsEntry
+	47, // 16: mountwarden.v1.ListResponse.units:type_name -> mountwarden.v1.Unit
 	0,  // 17: mountwarden.v1.WatchResponse.kind:type_name -> mountwarden.v1.EventKind
-	50, // 18: mountwarden.v1.WatchResponse.time:type_name -> google.protobuf.Timestamp
-	46, // 19: mountwarden.v1.WatchResponse.unit:type_name -> mountwarden.v1.Unit
-	49, // 20: mountwarden.v1.InfoResponse.defaults:type_name -> mountwarden.v1.Resources
-	47, // 21: mountwarden.v1.DrainRequest.timeout:type_name -> google.protobuf.Duration
-	46, // 22: mountwarden.v1.DrainResponse.units:type_name -> mountwarden.v1.Unit
-	46, // 23: mountwarden.v1.UndrainResponse.units:type_name -> mountwarden.v1.Unit
-	1,  // 24: mountwarden.v1.AgentService.Start:input_type -> mountwarden.v1.StartRequest
-	3,  // 25: mountwarden.v1.AgentService.Stop:input_type -> mountwarden.v1.StopRequest
-	5,  // 26: mountwarden.v1.AgentService.Bind:input_type -> mountwarden.v1.BindRequest
-	7,  // 27: mountwarden.v1.AgentService.Unbind:input_type -> mountwarden.v1.UnbindRequest
-	9,  // 28: mountwarden.v1.AgentService.SetLimits:input_type -> mountwarden.v1.SetLimitsRequest
-	11, // 29: mountwarden.v1.AgentService.SetSecrets:input_type -> mountwarden.v1.SetSecretsRequest
-	13, // 30: mountwarden.v1.AgentService.Stats:input_type -> mountwarden.v1.StatsRequest
-	16, // 31: mountwarden.v1.AgentService.ImportRuntime:input_type -> mountwarden.v1.ImportRuntimeRequest
-	18, // 32: mountwarden.v1.AgentService.ListRuntimes:input_type -> mountwarden.v1.ListRuntimesRequest
-	20, // 33: mountwarden.v1.AgentService.RemoveRuntime:input_type -> mountwarden.v1.RemoveRuntimeRequest
-	22, // 34: mountwarden.v1.AgentService.ListCaches:input_type -> mountwarden.v1.ListCachesRequest
-	25, // 35: mountwarden.v1.AgentService.PruneCache:input_type -> mountwarden.v1.PruneCacheRequest
-	27, // 36: mountwarden.v1.AgentService.Get:input_type -> mountwarden.v1.GetRequest
-	29, // 37: mountwarden.v1.AgentService.List:input_type -> mountwarden.v1.ListRequest
-	31, // 38: mountwarden.v1.AgentService.Watch:input_type -> mountwarden.v1.WatchRequest
-	33, // 39: mountwarden.v1.AgentService.Logs:input_type -> mountwarden.v1.LogsRequest
-	35, // 40: mountwarden.v1.AgentService.Info:input_type -> mountwarden.v1.InfoRequest
-	37, // 41: mountwarden.v1.AgentService.Drain:input_type -> mountwarden.v1.DrainRequest
-	39, // 42: mountwarden.v1.AgentService.Undrain:input_type -> mountwarden.v1.UndrainRequest
-	2,  // 43: mountwarden.v1.AgentService.Start:output_type -> mountwarden.v1.StartResponse
-	4,  // 44: mountwarden.v1.AgentService.Stop:output_type -> mountwarden.v1.StopResponse
-	6,  // 45: mountwarden.v1.AgentService.Bind:output_type -> mountwarden.v1.BindResponse
-	8,  // 46: mountwarden.v1.AgentService.Unbind:output_type -> mountwarden.v1.UnbindResponse
-	10, // 47: mountwarden.v1.AgentService.SetLimits:output_type -> mountwarden.v1.SetLimitsResponse
-	12, // 48: mountwarden.v1.AgentService.SetSecrets:output_type -> mountwarden.v1.SetSecretsResponse
-	14, // 49: mountwarden.v1.AgentService.Stats:output_type -> mountwarden.v1.StatsResponse
-	17, // 50: mountwarden.v1.AgentService.ImportRuntime:output_type -> mountwarden.v1.ImportRuntimeResponse
-	19, // 51: mountwarden.v1.AgentService.ListRuntimes:output_type -> mountwarden.v1.ListRuntimesResponse
-	21, // 52: mountwarden.v1.AgentService.RemoveRuntime:output_type -> mountwarden.v1.RemoveRuntimeResponse
-	23, // 53: mountwarden.v1.AgentService.ListCaches:output_type -> mountwarden.v1.ListCachesResponse
-	26, // 54: mountwarden.v1.AgentService.PruneCache:output_type -> mountwarden.v1.PruneCacheResponse
-	28, // 55: mountwarden.v1.AgentService.Get:output_type -> mountwarden.v1.GetResponse
-	30, // 56: mountwarden.v1.AgentService.List:output_type -> mountwarden.v1.ListResponse
-	32, // 57: mountwarden.v1.AgentService.Watch:output_type -> mountwarden.v1.WatchResponse
-	34, // 58: mountwarden.v1.AgentService.Logs:output_type -> mountwarden.v1.LogsResponse
-	36, // 59: mountwarden.v1.AgentService.Info:output_type -> mountwarden.v1.InfoResponse
-	38, // 60: mountwarden.v1.AgentService.Drain:output_type -> mountwarden.v1.DrainResponse
-	40, // 61: mountwarden.v1.AgentService.Undrain:output_type -> mountwarden.v1.UndrainResponse
-	43, // [43:62] is the sub-list for method output_type
-	24, // [24:43] is the sub-list for method input_type
-	24, // [24:24] is the sub-list for extension type_name
-	24, // [24:24] is the sub-list for extension extendee
-	0,  // [0:24] is the sub-list for field type_name
+	51, // 18: mountwarden.v1.WatchResponse.time:type_name -> google.protobuf.Timestamp
+	47, // 19: mountwarden.v1.WatchResponse.unit:type_name -> mountwarden.v1.Unit
+	50, // 20: mountwarden.v1.InfoResponse.defaults:type_name -> mountwarden.v1.Resources
+	37, // 21: mountwarden.v1.InfoResponse.foreign_mounts:type_name -> mountwarden.v1.ForeignMount
+	48, // 22: mountwarden.v1.DrainRequest.timeout:type_name -> google.protobuf.Duration
+	47, // 23: mountwarden.v1.DrainResponse.units:type_name -> mountwarden.v1.Unit
+	47, // 24: mountwarden.v1.UndrainResponse.units:type_name -> mountwarden.v1.Unit
+	1,  // 25: mountwarden.v1.AgentService.Start:input_type -> mountwarden.v1.StartRequest
+	3,  // 26: mountwarden.v1.AgentService.Stop:input_type -> mountwarden.v1.StopRequest
+	5,  // 27: mountwarden.v1.AgentService.Bind:input_type -> mountwarden.v1.BindRequest
+	7,  // 28: mountwarden.v1.AgentService.Unbind:input_type -> mountwarden.v1.UnbindRequest
+	9,  // 29: mountwarden.v1.AgentService.SetLimits:input_type -> mountwarden.v1.SetLimitsRequest
+	11, // 30: mountwarden.v1.AgentService.SetSecrets:input_type -> mountwarden.v1.SetSecretsRequest
+	13, // 31: mountwarden.v1.AgentService.Stats:input_type -> mountwarden.v1.StatsRequest
+	16, // 32: mountwarden.v1.AgentService.ImportRuntime:input_type -> mountwarden.v1.ImportRuntimeRequest
+	18, // 33: mountwarden.v1.AgentService.ListRuntimes:input_type -> mountwarden.v1.ListRuntimesRequest
+	20, // 34: mountwarden.v1.AgentService.RemoveRuntime:input_type -> mountwarden.v1.RemoveRuntimeRequest
+	22, // 35: mountwarden.v1.AgentService.ListCaches:input_type -> mountwarden.v1.ListCachesRequest
+	25, // 36: mountwarden.v1.AgentService.PruneCache:input_type -> mountwarden.v1.PruneCacheRequest
+	27, // 37: mountwarden.v1.AgentService.Get:input_type -> mountwarden.v1.GetRequest
+	29, // 38: mountwarden.v1.AgentService.List:input_type -> mountwarden.v1.ListRequest
+	31, // 39: mountwarden.v1.AgentService.Watch:input_type -> mountwarden.v1.WatchRequest
+	33, // 40: mountwarden.v1.AgentService.Logs:input_type -> mountwarden.v1.LogsRequest
+	35, // 41: mountwarden.v1.AgentService.Info:input_type -> mountwarden.v1.InfoRequest
+	38, // 42: mountwarden.v1.AgentService.Drain:input_type -> mountwarden.v1.DrainRequest
+	40, // 43: mountwarden.v1.AgentService.Undrain:input_type -> mountwarden.v1.UndrainRequest
+	2,  // 44: mountwarden.v1.AgentService.Start:output_type -> mountwarden.v1.StartResponse
+	4,  // 45: mountwarden.v1.AgentService.Stop:output_type -> mountwarden.v1.StopResponse
+	6,  // 46: mountwarden.v1.AgentService.Bind:output_type -> mountwarden.v1.BindResponse
+	8,  // 47: mountwarden.v1.AgentService.Unbind:output_type -> mountwarden.v1.UnbindResponse
+	10, // 48: mountwarden.v1.AgentService.SetLimits:output_type -> mountwarden.v1.SetLimitsResponse
+	12, // 49: mountwarden.v1.AgentService.SetSecrets:output_type -> mountwarden.v1.SetSecretsResponse
+	14, // 50: mountwarden.v1.AgentService.Stats:output_type -> mountwarden.v1.StatsResponse
+	17, // 51: mountwarden.v1.AgentService.ImportRuntime:output_type -> mountwarden.v1.ImportRuntimeResponse
+	19, // 52: mountwarden.v1.AgentService.ListRuntimes:output_type -> mountwarden.v1.ListRuntimesResponse
+	21, // 53: mountwarden.v1.AgentService.RemoveRuntime:output_type -> mountwarden.v1.RemoveRuntimeResponse
+	23, // 54: mountwarden.v1.AgentService.ListCaches:output_type -> mountwarden.v1.ListCachesResponse
+	26, // 55: mountwarden.v1.AgentService.PruneCache:output_type -> mountwarden.v1.PruneCacheResponse
+	28, // 56: mountwarden.v1.AgentService.Get:output_type -> mountwarden.v1.GetResponse
+	30, // 57: mountwarden.v1.AgentService.List:output_type -> mountwarden.v1.ListResponse
+	32, // 58: mountwarden.v1.AgentService.Watch:output_type -> mountwarden.v1.WatchResponse
+	34, // 59: mountwarden.v1.AgentService.Logs:output_type -> mountwarden.v1.LogsResponse
+	36, // 60: mountwarden.v1.AgentService.Info:output_type -> mountwarden.v1.InfoResponse
+	39, // 61: mountwarden.v1.AgentService.Drain:output_type -> mountwarden.v1.DrainResponse
+	41, // 62: mountwarden.v1.AgentService.Undrain:output_type -> mountwarden.v1.UndrainResponse
+	44, // [44:63] is the sub-list for method output_type
+	25, // [25:44] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_mountwarden_v1_agent_proto_init() }
@@ -2526,7 +2614,7 @@ func file_mountwarden_v1_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_mountwarden_v1_agent_proto_rawDesc), len(file_mountwarden_v1_agent_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   43,
+			NumMessages:   44,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -71,7 +71,7 @@ type AgentServiceClient interface {
 	// | ALREADY_EXISTS      | The name is in use with another spec           | stop that unit first     |
 	// | ABORTED             | A stop of that name or target is in flight     | retry                    |
 	// | RESOURCE_EXHAUSTED  | The budget or the number of units is used up   | retry later, or ask less |
-	// | FAILED_PRECONDITION | The run could not be set up: a program, runtime or source is missing, the kernel refused, or an earlier unit is stuck | correct host or request |
+	// | FAILED_PRECONDITION | The run could not be set up: a program, runtime, source or pod is missing, the kernel refused, or an earlier unit is stuck | correct host or request |
 	// | INTERNAL            | The daemon ended first; the message has its exit status and last lines | read it, retry |
 	// | DEADLINE_EXCEEDED   | Not ready within `start_timeout`; the daemon was killed | read it, retry  |
 	// | UNAVAILABLE         | The mount does not answer, or the node is drained | retry                 |
@@ -90,7 +90,7 @@ type AgentServiceClient interface {
 	//
 	// | code                | condition                                      | the caller should        |
 	// |---------------------|------------------------------------------------|--------------------------|
-	// | INVALID_ARGUMENT    | A bad field, or a unit without a mount         | correct it               |
+	// | INVALID_ARGUMENT    | A bad field, a unit without a mount, or one that is charged to another pod | correct it |
 	// | PERMISSION_DENIED   | The target is not under a mount root           | choose another target    |
 	// | NOT_FOUND           | No such unit                                   | start it                 |
 	// | ALREADY_EXISTS      | The target is bound otherwise                  | unbind it first          |
@@ -435,7 +435,7 @@ type AgentServiceServer interface {
 	// | ALREADY_EXISTS      | The name is in use with another spec           | stop that unit first     |
 	// | ABORTED             | A stop of that name or target is in flight     | retry                    |
 	// | RESOURCE_EXHAUSTED  | The budget or the number of units is used up   | retry later, or ask less |
-	// | FAILED_PRECONDITION | The run could not be set up: a program, runtime or source is missing, the kernel refused, or an earlier unit is stuck | correct host or request |
+	// | FAILED_PRECONDITION | The run could not be set up: a program, runtime, source or pod is missing, the kernel refused, or an earlier unit is stuck | correct host or request |
 	// | INTERNAL            | The daemon ended first; the message has its exit status and last lines | read it, retry |
 	// | DEADLINE_EXCEEDED   | Not ready within `start_timeout`; the daemon was killed | read it, retry  |
 	// | UNAVAILABLE         | The mount does not answer, or the node is drained | retry                 |
@@ -454,7 +454,7 @@ type AgentServiceServer interface {
 	//
 	// | code                | condition                                      | the caller should        |
 	// |---------------------|------------------------------------------------|--------------------------|
-	// | INVALID_ARGUMENT    | A bad field, or a unit without a mount         | correct it               |
+	// | INVALID_ARGUMENT    | A bad field, a unit without a mount, or one that is charged to another pod | correct it |
 	// | PERMISSION_DENIED   | The target is not under a mount root           | choose another target    |
 	// | NOT_FOUND           | No such unit                                   | start it                 |
 	// | ALREADY_EXISTS      | The target is bound otherwise                  | unbind it first          |

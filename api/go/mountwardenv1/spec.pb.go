@@ -94,7 +94,11 @@ type Spec struct {
 	// How long each run may take to become ready. Default: 90 s.
 	StartTimeout *durationpb.Duration `protobuf:"bytes,6,opt,name=start_timeout,json=startTimeout,proto3" json:"start_timeout,omitempty"`
 	// For the caller to find its units by. At most 64, with keys and values of up to 512 bytes.
-	Labels        map[string]string `protobuf:"bytes,9,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Labels map[string]string `protobuf:"bytes,9,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Charges the program to this pod of the node: it runs under the pod's cgroup, within the pod's
+	// limits too. kubelet kills it with that cgroup, so stop it first, as NodeUnpublishVolume does. It
+	// cannot be shared: it shows at one place, or only at places in kubelet's folder for that pod.
+	PodUid        string `protobuf:"bytes,10,opt,name=pod_uid,json=podUid,proto3" json:"pod_uid,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -203,6 +207,13 @@ func (x *Spec) GetLabels() map[string]string {
 		return x.Labels
 	}
 	return nil
+}
+
+func (x *Spec) GetPodUid() string {
+	if x != nil {
+		return x.PodUid
+	}
+	return ""
 }
 
 type isSpec_Source interface {
@@ -976,7 +987,7 @@ var File_mountwarden_v1_spec_proto protoreflect.FileDescriptor
 
 const file_mountwarden_v1_spec_proto_rawDesc = "" +
 	"\n" +
-	"\x19mountwarden/v1/spec.proto\x12\x0emountwarden.v1\x1a\x1egoogle/protobuf/duration.proto\"\xd9\x04\n" +
+	"\x19mountwarden/v1/spec.proto\x12\x0emountwarden.v1\x1a\x1egoogle/protobuf/duration.proto\"\xf2\x04\n" +
 	"\x04Spec\x123\n" +
 	"\aprogram\x18\x01 \x01(\v2\x17.mountwarden.v1.ProgramH\x00R\aprogram\x12@\n" +
 	"\fkernel_mount\x18\a \x01(\v2\x1b.mountwarden.v1.KernelMountH\x00R\vkernelMount\x12I\n" +
@@ -986,7 +997,9 @@ const file_mountwarden_v1_spec_proto_rawDesc = "" +
 	"\arestart\x18\x04 \x01(\v2\x1d.mountwarden.v1.RestartPolicyR\arestart\x12.\n" +
 	"\x04stop\x18\x05 \x01(\v2\x1a.mountwarden.v1.StopPolicyR\x04stop\x12>\n" +
 	"\rstart_timeout\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\fstartTimeout\x128\n" +
-	"\x06labels\x18\t \x03(\v2 .mountwarden.v1.Spec.LabelsEntryR\x06labels\x1a9\n" +
+	"\x06labels\x18\t \x03(\v2 .mountwarden.v1.Spec.LabelsEntryR\x06labels\x12\x17\n" +
+	"\apod_uid\x18\n" +
+	" \x01(\tR\x06podUid\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\b\n" +
