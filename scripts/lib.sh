@@ -5,7 +5,8 @@ repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${MOUNTWARDEN_BUILD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/mountwarden}
 target_dir=${CARGO_TARGET_DIR:-$repo/target}
 musl=x86_64-unknown-linux-musl
-export repo target_dir musl
+version=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$repo/Cargo.toml")
+export repo target_dir musl version
 export PATH="$cache/bin:$PATH:/usr/sbin:/sbin"
 mkdir -p "$cache/bin"
 
@@ -35,19 +36,25 @@ need_packages() {
 # need_tool NAME: puts a program that Debian lacks, or has too old, in $cache/bin. It comes from
 # conda-forge where micromamba is installed, and is otherwise built with Go, which takes minutes.
 need_tool() {
-  local name=$1 version module
+  local name=$1 package=$1 release module=''
   case $name in
-    buf) version=1.66.0 module=github.com/bufbuild/buf/cmd/buf ;;
-    grpcurl) version=1.9.3 module=github.com/fullstorydev/grpcurl/cmd/grpcurl ;;
-    rclone) version=1.73.3 module=github.com/rclone/rclone ;;
+    buf) release=1.66.0 module=github.com/bufbuild/buf/cmd/buf ;;
+    etcd) release=3.4.16 ;;
+    grpcurl) release=1.9.3 module=github.com/fullstorydev/grpcurl/cmd/grpcurl ;;
+    helm) release=4.2.0 package=kubernetes-helm module=helm.sh/helm/v4/cmd/helm ;;
+    kube-*) release=1.34.3 package=kubernetes-server ;;
+    kubectl) release=1.34.3 package=kubernetes-client ;;
+    kubelet) release=1.34.3 package=kubernetes-node ;;
+    rclone) release=1.73.3 module=github.com/rclone/rclone ;;
     *) die "no recipe for $name" ;;
   esac
-  local prefix=$cache/tools/$name-$version
+  local prefix=$cache/tools/$package-$release
   if [ ! -x "$prefix/bin/$name" ]; then
-    say "installing $name $version"
-    if ! { command -v micromamba >/dev/null && micromamba create -q -y -p "$prefix" -c conda-forge "$name=$version" >&2; }; then
+    say "installing $name $release"
+    if ! { command -v micromamba >/dev/null && micromamba create -q -y -p "$prefix" -c conda-forge "$package=$release" >&2; }; then
+      [ -n "$module" ] || die "$name comes from conda-forge; install micromamba"
       command -v go >/dev/null || die "$name needs micromamba or Go; install either one"
-      CGO_ENABLED=0 GOBIN=$prefix/bin go install "$module@v$version"
+      CGO_ENABLED=0 GOBIN=$prefix/bin go install "$module@v$release"
     fi
   fi
   ln -sf "$prefix/bin/$name" "$cache/bin/$name"

@@ -1,0 +1,44 @@
+{{/* The labels of the agent's objects. */}}
+{{- define "mountwarden.labels" -}}
+app.kubernetes.io/name: mountwarden
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end }}
+
+{{/* Whether the agent serves, as opposed to being absent or cleaning up. */}}
+{{- define "mountwarden.serves" -}}
+{{- if and .Values.agent.enabled (not .Values.uninstall.enabled) }}true{{ end }}
+{{- end }}
+
+{{- define "mountwarden.image" -}}
+image: {{ printf "%s:%s" .Values.agent.image.repository (.Values.agent.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.agent.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{/* What `serve` and `uninstall` both need. */}}
+{{- define "mountwarden.onHost" -}}
+{{ include "mountwarden.image" . }}
+securityContext:
+  privileged: true
+  runAsUser: 0
+  readOnlyRootFilesystem: true
+env:
+  - name: MOUNTWARDEN_ENTER_HOST
+    value: "true"
+  # For `kubectl exec` and the probes. A hostPath would copy the host's mounts into each new container.
+  - name: MOUNTWARDEN_SOCKET
+    value: {{ printf "/proc/1/root%s/api/v1.sock" (.Values.agent.env.MOUNTWARDEN_RUN_DIR | default "/run/mountwarden") | quote }}
+  - name: MOUNTWARDEN_MOUNT_ROOT
+    value: {{ prepend .Values.agent.mountRoots .Values.kubeletDir | join ":" | quote }}
+  {{- if or .Values.featureFile.enabled .Values.uninstall.enabled }}
+  - name: MOUNTWARDEN_FEATURE_FILE
+    value: {{ .Values.featureFile.path | quote }}
+  {{- end }}
+  {{- if hasKey .Values.agent.env "MOUNTWARDEN_MEMORY_BUDGET" }}
+  {{- fail "agent.env: set agent.memoryBudget instead of MOUNTWARDEN_MEMORY_BUDGET, so that the scheduler counts it" }}
+  {{- end }}
+  {{- range $name, $value := .Values.agent.env }}
+  - name: {{ $name | quote }}
+    value: {{ $value | quote }}
+  {{- end }}
+{{- end }}

@@ -1,0 +1,139 @@
+{{- if .Values.agent.enabled }}
+{{- $agent := .Values.agent }}
+{{- $pooled := list }}
+{{- $names := list "default" }}
+{{- range $agent.pools }}
+{{- $pooled = concat $pooled .values }}
+{{- $names = append $names .name }}
+{{- end }}
+{{- if ne (len $pooled) (len (uniq $pooled)) }}
+{{- fail "agent.pools: a value is listed twice, which would put two agents on a node; keep it in one pool" }}
+{{- end }}
+{{- if ne (len $names) (len (uniq $names)) }}
+{{- fail "agent.pools: a name is used twice, or is \"default\"; give each pool its own" }}
+{{- end }}
+{{- range $pool := prepend $agent.pools (dict "name" "default" "memoryBudget" $agent.memoryBudget) }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ $.Release.Name }}{{ if $pool.values }}-pool-{{ $pool.name }}{{ end }}
+  namespace: {{ $.Release.Namespace }}
+  labels:
+    {{- include "mountwarden.labels" $ | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "mountwarden.labels" $ | nindent 6 }}
+      mountwarden/pool: {{ $pool.name | quote }}
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: {{ $agent.maxUnavailable }}
+  template:
+    metadata:
+      labels:
+        {{- include "mountwarden.labels" $ | nindent 8 }}
+        mountwarden/pool: {{ $pool.name | quote }}
+      {{- if or $agent.policy $agent.podAnnotations }}
+      annotations:
+        {{- toYaml (merge (dict "mountwarden/policy" (toJson $agent.policy | sha256sum)) $agent.podAnnotations) | nindent 8 }}
+      {{- end }}
+    spec:
+      priorityClassName: system-node-critical
+      # Daemons must outlive the pod, and see the pids of their callers.
+      hostPID: true
+      hostNetwork: true
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      tolerations:
+        - operator: Exists
+      nodeSelector: {{ toJson $agent.nodeSelector }}
+      {{- with $.Values.imagePullSecrets }}
+      imagePullSecrets: {{ toJson . }}
+      {{- end }}
+      {{- if $pooled }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - key: {{ $agent.poolLabel | quote }}
+                    operator: {{ if $pool.values }}In{{ else }}NotIn{{ end }}
+                    values: {{ toJson ($pool.values | default $pooled) }}
+      {{- end }}
+      {{- if $.Values.uninstall.enabled }}
+      initContainers:
+        - name: uninstall
+          args: [uninstall{{ if $.Values.uninstall.force }}, --force{{ end }}]
+          {{- include "mountwarden.onHost" $ | nindent 10 }}
+      containers:
+        - name: done
+          args: [pause]
+          {{- include "mountwarden.image" $ | nindent 10 }}
+      {{- else }}
+      containers:
+        - name: agent
+          args: [serve]
+          {{- include "mountwarden.onHost" $ | nindent 10 }}
+            - name: MOUNTWARDEN_MEMORY_BUDGET
+              valueFrom:
+                resourceFieldRef: {resource: requests.memory}
+            - name: MOUNTWARDEN_ECHO_LINES
+              value: {{ $agent.echoLines | int | quote }}
+            {{- with $agent.sourceRoots }}
+            - name: MOUNTWARDEN_SOURCE_ROOT
+              value: {{ join ":" . | quote }}
+            {{- end }}
+            {{- if $agent.policy }}
+            - name: MOUNTWARDEN_POLICY
+              value: /etc/mountwarden/policy.yaml
+            {{- end }}
+            {{- if $.Values.metrics.enabled }}
+            - name: HOST_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.hostIP}
+            - name: MOUNTWARDEN_METRICS_ADDRESS
+              value: "[{{ $.Values.metrics.address | default "$(HOST_IP)" }}]:{{ $.Values.metrics.port }}"
+            - name: MOUNTWARDEN_METRICS_LABEL
+              value: {{ join "," $.Values.metrics.unitLabels | quote }}
+          ports:
+            - name: metrics
+              containerPort: {{ $.Values.metrics.port }}
+            {{- end }}
+          # The daemons run beside the pod and not in it. Its request holds their place on the node.
+          resources:
+            requests:
+              memory: {{ $pool.memoryBudget }}
+              cpu: {{ $agent.cpuRequest | quote }}
+          {{- range $probe, $timing := dict "startup" (list 3 100) "readiness" (list 30 2) "liveness" (list 60 3) }}
+          {{ $probe }}Probe:
+            exec:
+              command: [mountwarden, health]
+            periodSeconds: {{ first $timing }}
+            failureThreshold: {{ last $timing }}
+            timeoutSeconds: 20
+          {{- end }}
+          {{- if $agent.policy }}
+          volumeMounts:
+            - {name: policy, mountPath: /etc/mountwarden, readOnly: true}
+      volumes:
+        - name: policy
+          configMap:
+            name: {{ $.Release.Name }}-policy
+          {{- end }}
+      {{- end }}
+{{- end }}
+{{- if $agent.policy }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}-policy
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "mountwarden.labels" . | nindent 4 }}
+data:
+  policy.yaml: |
+    {{- toYaml $agent.policy | nindent 4 }}
+{{- end }}
+{{- end }}

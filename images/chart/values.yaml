@@ -1,0 +1,68 @@
+# docs/kubernetes.md explains these. An unknown key is an error.
+
+# kubelet's --root-dir, such as /var/lib/k0s/kubelet.
+kubeletDir: /var/lib/kubelet
+imagePullSecrets: []
+
+agent:
+  enabled: true
+  image:
+    repository: localhost/mountwarden
+    # The chart's appVersion if empty.
+    tag: ""
+    pullPolicy: IfNotPresent
+  # The memory that all mounts of a node share. It is also the pod's request, so the scheduler counts it.
+  memoryBudget: 1Gi
+  cpuRequest: 10m
+  # Nodes whose poolLabel has one of a pool's values get that pool's budget instead.
+  poolLabel: node.kubernetes.io/instance-type
+  pools: []
+  #  - name: large
+  #    values: [m7i.4xlarge, m7i.8xlarge]
+  #    memoryBudget: 8Gi
+  # Folders for targets, besides kubeletDir.
+  mountRoots: []
+  # Folders and devices that may be mounted, such as /var/mnt/kubernetes-local.
+  sourceRoots: []
+  # The contents of a policy file; see docs/security.md.
+  policy: {}
+  # How many lines a second of each daemon's output reach `kubectl logs`.
+  echoLines: 50
+  # Further MOUNTWARDEN_* variables; see docs/settings.md.
+  env: {}
+  nodeSelector:
+    kubernetes.io/os: linux
+  podAnnotations: {}
+  # Replacing the pod harms no mount, but none starts or stops on that node meanwhile.
+  maxUnavailable: 10%
+
+metrics:
+  enabled: false
+  # On the host's network, with no authentication. The node's own address if empty.
+  address: ""
+  port: 9746
+  # The labels of units that their metrics carry.
+  unitLabels: [volume, namespace, pod]
+  # These two need the Prometheus Operator.
+  podMonitor:
+    enabled: false
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
+
+# For Node Feature Discovery.
+featureFile:
+  enabled: false
+  path: /etc/kubernetes/node-feature-discovery/features.d/mountwarden
+
+# Replaces the agent with pods that clean their nodes. Run `helm uninstall` once they are ready.
+uninstall:
+  enabled: false
+  # Stop the mounts that are left, and delete caches with whatever was not uploaded.
+  force: false
