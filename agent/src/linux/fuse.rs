@@ -4,8 +4,8 @@ use super::mount::Place;
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags, major, minor, openat};
 use std::fs::File;
-use std::io::Write;
-use std::os::fd::AsRawFd;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
 
 pub const DEVICE: &str = "/dev/fuse";
 pub const MAGIC: u32 = 0x6573_5546;
@@ -30,7 +30,7 @@ pub fn dead_mount() -> Result<Place> {
 
 /// A handle on one connection. It stays with that connection when the number is used again.
 pub struct Connection {
-    abort: File,
+    folder: OwnedFd,
 }
 
 impl Connection {
@@ -38,19 +38,25 @@ impl Connection {
     pub fn open(device: u64) -> Result<Self> {
         let control = Place::new_mount("fusectl", [])?;
         let number = u64::from(major(device)) << 20 | u64::from(minor(device));
-        let abort =
-            openat(&control, format!("{number}/abort"), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
-        Ok(Self { abort: abort.with_context(|| format!("cannot open FUSE connection {number}"))?.into() })
+        let folder = openat(&control, number.to_string(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        Ok(Self { folder: folder.with_context(|| format!("cannot open FUSE connection {number}"))? })
     }
 
     /// Whether some mount or open file still holds it, and so its device number.
     pub fn is_held(&self) -> bool {
-        let link = std::fs::read_link(format!("/proc/self/fd/{}", self.abort.as_raw_fd()));
-        link.is_ok_and(|path| path.ends_with("abort"))
+        // The files of a connection that is gone are missing, or read as empty.
+        self.file("waiting", OFlags::RDONLY).and_then(|mut file| file.read_exact(&mut [0])).is_ok()
     }
 
     /// Fails every call that waits for the daemon, and all later ones.
     pub fn abort(&self) -> Result<()> {
-        (&self.abort).write(b"1").map(drop).context("cannot abort the FUSE connection")
+        match self.file("abort", OFlags::WRONLY).and_then(|mut file| file.write_all(b"1")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            aborted => aborted.context("cannot abort the FUSE connection"),
+        }
+    }
+
+    fn file(&self, name: &str, access: OFlags) -> io::Result<File> {
+        Ok(openat(&self.folder, name, access | OFlags::CLOEXEC, Mode::empty())?.into())
     }
 }
