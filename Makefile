@@ -19,5 +19,6 @@ test:
 
 test-all: test
 	vm-tests/run slow
+	vm-tests/run cluster-systemd
 	scripts/demo
 	scripts/test-install

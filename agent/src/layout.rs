@@ -70,6 +70,11 @@ impl RunDir {
         self.0.join("bin")
     }
 
+    /// A tmpfs for the agent's binary, when that comes from a container.
+    pub fn binaries(&self) -> PathBuf {
+        self.0.join("binaries")
+    }
+
     pub fn state(&self) -> PathBuf {
         self.0.join("state")
     }
@@ -157,6 +162,10 @@ pub struct DataDir(PathBuf);
 impl DataDir {
     pub fn new(path: PathBuf) -> Self {
         Self(path)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
     }
 
     pub fn runtimes(&self) -> PathBuf {

@@ -44,13 +44,21 @@ pub type Client = v1::agent_service_client::AgentServiceClient<Channel>;
 ///
 /// Outside a Tokio runtime.
 pub fn connect(socket: impl Into<PathBuf>) -> Client {
+    Client::new(channel(socket)).max_decoding_message_size(MAX_REPLY_BYTES)
+}
+
+/// The connection under [`connect`], for the agent's other services, such as health.
+///
+/// # Panics
+///
+/// Outside a Tokio runtime.
+pub fn channel(socket: impl Into<PathBuf>) -> Channel {
     let socket = socket.into();
     let connector = tower::service_fn(move |_| {
         let socket = socket.clone();
         async move { UnixStream::connect(socket).await.map(TokioIo::new) }
     });
-    let channel = Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector);
-    Client::new(channel).max_decoding_message_size(MAX_REPLY_BYTES)
+    Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector)
 }
 
 impl v1::Spec {

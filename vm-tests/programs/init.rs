@@ -1,15 +1,18 @@
 //! The guest's only init: it mounts what a node has, runs one command, and powers off.
 //!
 //! It starts from an initramfs that holds /payload. With a disk it moves into the Debian root there.
-//! Without one, the root is a read-only tmpfs with nothing but the payload.
+//! Without one, the root is a read-only tmpfs with nothing but the payload. If it is asked to, it hands
+//! PID 1 over to systemd, and a child of its own runs the command.
 
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change, mount_move, mount_remount};
 use rustix::system::{RebootCommand, reboot};
 use std::error::Error;
 use std::ffi::CStr;
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
@@ -27,14 +30,34 @@ fn main() {
 }
 
 fn run() -> Result<i32> {
-    let command = fs::read_to_string("/command")?;
-    let bare = Path::new("/bare").exists();
+    if std::process::id() != 1 {
+        while !Command::new("/bin/systemctl")
+            .args(["is-active", "--quiet", "dbus"])
+            .stderr(Stdio::null())
+            .status()?
+            .success()
+        {
+            std::thread::sleep(Duration::from_millis(500));
+        }
+        return run_command(&std::env::args().nth(1).unwrap_or_default());
+    }
+    let (command, own) = (fs::read_to_string("/command")?, fs::read("/init")?);
+    let [bare, systemd] = ["/bare", "/systemd"].map(|marker| Path::new(marker).exists());
     enter_root(bare)?;
     mount_node(bare)?;
     // Without the cpu controller there is nothing to hold.
     let _ = hold_cpu_quotas_on();
+    if !systemd {
+        return run_command(&command);
+    }
+    fs::write("/init", own)?;
+    fs::set_permissions("/init", PermissionsExt::from_mode(0o755))?;
+    Command::new("/init").arg(command).spawn()?;
+    Err(Command::new("/lib/systemd/systemd").args(["--unit=dbus.service", "--show-status=no"]).exec().into())
+}
 
-    let mut words = command.lines();
+fn run_command(lines: &str) -> Result<i32> {
+    let mut words = lines.lines();
     let mut command = Command::new(words.next().ok_or("no command")?);
     command
         .args(words)
@@ -101,7 +124,9 @@ fn mount_node(bare: bool) -> Result {
 /// QEMU's emulation, another core that is running that code can then crash the guest.
 fn hold_cpu_quotas_on() -> Result {
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu")?;
-    fs::create_dir("/sys/fs/cgroup/quota")?;
+    // systemd would take the controller away again, unless a child uses it too.
+    fs::create_dir_all("/sys/fs/cgroup/quota/holder")?;
+    fs::write("/sys/fs/cgroup/quota/cgroup.subtree_control", "+cpu")?;
     let second_core = |online| fs::write("/sys/devices/system/cpu/cpu1/online", online);
     second_core("0")?;
     fs::write("/sys/fs/cgroup/quota/cpu.max", "100000")?;

@@ -11,7 +11,7 @@ mod trim;
 
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
-use crate::linux::{descriptors, files, sys};
+use crate::linux::{descriptors, files, namespace, sys};
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -20,7 +20,6 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{SocketFlags, accept_with};
 use rustix::stdio::stdin;
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use std::ffi::CString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -37,9 +36,7 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
         let _ = files::set("/proc/self/oom_score_adj", "-1000");
         sys::reset_signals();
         // A pod's network goes with the pod. Without the right to look at PID 1, the agent's must do.
-        if let Ok(hosts) = std::fs::File::open("/proc/1/ns/net") {
-            let _ = move_into_link_name_space(hosts.as_fd(), Some(LinkNameSpaceType::Network));
-        }
+        let _ = namespace::join_hosts("net");
     }
     rustix::thread::set_name(c"mountwarden")?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;

@@ -130,10 +130,16 @@ impl Cgroup {
         field(&self.text(file), name)
     }
 
-    /// The percentage of the last ten seconds in which some process waited for memory.
-    pub fn memory_pressure(&self) -> f64 {
-        let text = self.text("memory.pressure");
-        text.split_whitespace().find_map(|word| word.strip_prefix("avg10=")?.parse().ok()).unwrap_or(0.0)
+    /// A file that holds one number; 0 if it does not.
+    pub fn number(&self, file: &str) -> u64 {
+        self.text(file).trim().parse().unwrap_or(0)
+    }
+
+    /// How long some process has waited: `avg10` is a percentage of the last ten seconds, and `total`
+    /// is in microseconds. `None` if the kernel does not measure it.
+    pub fn pressure<T: std::str::FromStr>(&self, file: &str, figure: &str) -> Option<T> {
+        let text = self.text(file);
+        text.split_whitespace().find_map(|word| word.strip_prefix(figure)?.strip_prefix('=')?.parse().ok())
     }
 
     pub fn usage(&self) -> Option<Usage> {

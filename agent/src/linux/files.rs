@@ -45,6 +45,11 @@ pub fn replace_durably(path: &Path, contents: &[u8]) -> Result<()> {
     write().inspect_err(|_| _ = fs::remove_file(&draft)).with_context(|| format!("cannot write {path:?}"))
 }
 
+/// Where to draft a file in a folder that another program reads.
+pub fn hidden_draft(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".{}.draft", name(path)))
+}
+
 pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
     serde_json::from_slice(&fs::read(path).ok()?).ok()
 }

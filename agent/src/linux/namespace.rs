@@ -28,6 +28,14 @@ pub fn work_from_proc() -> Result<()> {
     std::env::set_current_dir("/proc").context("cannot enter /proc")
 }
 
+/// Moves into one of PID 1's namespaces, as /proc names it.
+pub fn join_hosts(name: &str) -> Result<()> {
+    let path = format!("/proc/1/ns/{name}");
+    File::open(&path)
+        .and_then(|hosts| Ok(move_into_link_name_space(hosts.as_fd(), None)?))
+        .with_context(|| format!("cannot enter {path}"))
+}
+
 impl Host {
     pub fn here() -> Result<Self> {
         let file = File::open("/proc/self/ns/mnt").context("cannot open the mount namespace")?;
@@ -89,7 +97,7 @@ impl Host {
 }
 
 impl Namespace {
-    fn of(pid: u32) -> Option<Self> {
+    pub fn of(pid: u32) -> Option<Self> {
         let file = File::open(format!("/proc/{pid}/ns/mnt")).ok()?;
         let command = fs::read(format!("/proc/{pid}/comm")).ok()?;
         let label = format!("pid {pid} ({})", command.trim_ascii_end().escape_ascii());

@@ -66,7 +66,10 @@ impl Supervisor {
             guards.map(|journal| tokio::spawn(Arc::clone(self).lift_guard(journal))).collect();
         let _ = tokio::time::timeout(SWEEP_WAIT, futures_util::future::join_all(lifts)).await;
 
-        self.all().iter().for_each(|unit| unit.apply(Event::Adopted));
+        for unit in self.all() {
+            unit.begin_echo();
+            unit.apply(Event::Adopted);
+        }
         // The last agent may have died halfway through telling its units of a drain.
         if self.is_draining() {
             self.drain_units(None);

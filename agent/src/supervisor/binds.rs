@@ -77,7 +77,11 @@ impl Supervisor {
                 None if record.life.binds.len() >= MAX_BINDS => {
                     return Err(Code::ResourceExhausted.because(format!("a unit may have {MAX_BINDS} binds; use another")));
                 }
-                None => this.resolve_bind(&grant, &record.key, field, bind).await?,
+                None => {
+                    let binds = record.life.binds.iter().map(|bound| &bound.bind);
+                    record.spec.check_sharing(field, binds.chain([&bind]))?;
+                    this.resolve_bind(&grant, &record.key, field, bind).await?
+                }
             };
             let job = Job::Bind { site: unit.site()?, mount: unit.mount_to_bind()?, binds: vec![bound.clone()], insist: true };
             unit.set_bind(&bound.path, Some(bound.clone()));

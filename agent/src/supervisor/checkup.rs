@@ -163,7 +163,7 @@ impl Strain {
         let strain = if mostly_throttled {
             Some("it is throttled at its CPU limit; raise the limit")
         } else {
-            (cgroup.memory_pressure() >= MEMORY_STRAIN)
+            (cgroup.pressure("memory.pressure", "avg10") >= Some(MEMORY_STRAIN))
                 .then_some("it keeps waiting for memory; raise its limit or the budget")
         };
         self.since = strain.map(|_| self.since.unwrap_or_else(Instant::now));

@@ -17,6 +17,7 @@ const ERROR_BYTES: u64 = 1500;
 const ERROR_LINES: u32 = 10;
 
 pub struct Chunk {
+    pub start: u64,
     pub data: Vec<u8>,
     /// How many bytes before it were trimmed unread.
     pub skipped: u64,
@@ -54,7 +55,7 @@ impl LogReader {
                 read_masked(&self.log, self.offset, end, &self.unit.mask(), self.end.is_none())?;
             if !data.is_empty() {
                 let skipped = start - std::mem::replace(&mut self.offset, start + data.len() as u64);
-                return Ok(Some(Chunk { data, skipped }));
+                return Ok(Some(Chunk { start, data, skipped }));
             }
             let Some(writes) = self.writes.as_mut().filter(|_| self.end.is_none()) else { return Ok(None) };
             tokio::select! {
@@ -80,6 +81,21 @@ pub fn last_lines(path: &Path, from: u64, mask: &Mask) -> String {
     };
     let text = String::from_utf8_lossy(&read_end().unwrap_or_default().1).into_owned();
     text.trim_end().replace(|c: char| c.is_control() && c != '\n' && c != '\t', "")
+}
+
+/// The last `lines` after `from`, as far as they fit in one chunk.
+pub(super) fn newest(
+    log: &File,
+    from: u64,
+    end: u64,
+    lines: u32,
+    mask: &Mask,
+    grows: bool,
+) -> io::Result<Chunk> {
+    let from = if from > end { 0 } else { from };
+    let start = start_of_last_lines(log, from.max(end.saturating_sub(CHUNK_BYTES)), end, lines)?;
+    let (start, data) = read_masked(log, start, end, mask, grows)?;
+    Ok(Chunk { start, data, skipped: start - from })
 }
 
 /// The same as `read`, with secrets starred out, even those that reach past the chunk's edges. While

@@ -10,11 +10,16 @@ mod caches;
 mod changes;
 mod checkup;
 mod drain;
+mod echo;
+mod folders;
 mod forced_stops;
+mod info;
 mod join;
 mod keeper_link;
+mod kubepods;
 mod launch;
 mod logs;
+mod meters;
 mod node;
 mod record;
 mod resize;
@@ -27,16 +32,18 @@ mod steps;
 mod subtree;
 mod supervised;
 mod teardown;
+mod uninstall;
 
 pub use drain::DEFAULT_DRAIN_TIMEOUT;
+pub use folders::install_binary;
 pub use logs::LogReader;
 pub use node::Node;
 pub use record::Record;
-pub use settings::{MountRoots, Settings};
+pub use settings::{HostSettings, Settings};
 pub use start::Start;
+pub use uninstall::uninstall;
 
 use crate::helper::{Answer, Statistics};
-use crate::linux::cgroup::Cgroup;
 use crate::unit::{Code, Grant, Key, News, Refusal, Secrets, check_duration};
 use forced_stops::Subject;
 use std::collections::BTreeMap;
@@ -52,20 +59,12 @@ const MAX_RESULTS: usize = 256;
 
 pub struct Supervisor {
     pub node: Node,
+    pub meters: meters::Meters,
     units: Mutex<BTreeMap<Key, Arc<Supervised>>>,
     events: broadcast::Sender<(News, Arc<Record>)>,
     warnings: Mutex<Vec<String>>,
     /// A record that this version cannot read may use any runtime or left-over cache, so those stay.
     has_unread_records: std::sync::OnceLock<bool>,
-}
-
-pub struct Info {
-    pub cgroup: Cgroup,
-    pub memory_budget: u64,
-    pub memory_requested: u64,
-    pub units: usize,
-    pub draining: bool,
-    pub warnings: Vec<String>,
 }
 
 impl Supervisor {
@@ -74,6 +73,7 @@ impl Supervisor {
         let supervisor = Arc::new(Self {
             warnings: Mutex::new(node.warnings()),
             node,
+            meters: meters::Meters::new(),
             units: Mutex::default(),
             events: broadcast::Sender::new(EVENT_BACKLOG),
             has_unread_records: std::sync::OnceLock::new(),
@@ -140,18 +140,6 @@ impl Supervisor {
             None => None,
         };
         Ok((statistics, cache))
-    }
-
-    pub fn info(&self, grant: &Grant) -> Info {
-        let (units, memory_requested) = self.admitted(|record| grant.may_see(&record.key.owner));
-        Info {
-            cgroup: self.node.subtree(),
-            memory_budget: self.node.budget().min(grant.memory_budget.unwrap_or(u64::MAX)),
-            memory_requested,
-            units,
-            draining: self.is_draining(),
-            warnings: lock(&self.warnings).clone(),
-        }
     }
 
     fn find(&self, key: &Key) -> Option<Arc<Supervised>> {

@@ -1,6 +1,7 @@
 //! The agent's hold on its node: the settings in force, its folders, its lock and its keeper.
 
 use super::changes::{FileChanges, MountChanges};
+use super::folders;
 use super::keeper_link::KeeperLink;
 use super::record::Record;
 use super::settings::Settings;
@@ -8,16 +9,12 @@ use super::subtree::Subtree;
 use crate::helper::Job;
 use crate::layout::{DataDir, RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
-use crate::linux::mount::Place;
-use crate::linux::mount_table::Propagation;
 use crate::linux::{files, host};
 use crate::unit::quantity::show_bytes;
 use crate::unit::{Grant, Limits, MIN_MEMORY, Policy, Resources};
-use anyhow::{Context, Result, bail, ensure};
-use rustix::mount::{MountFlags, mount, mount_remount};
+use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use std::ffi::CString;
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,6 +24,8 @@ use tokio::task::JoinHandle;
 const OPEN_FILES: u64 = 65536;
 const MEASURE_TIMEOUT: Duration = Duration::from_secs(60);
 const MIN_LOG_SPACE: u64 = 1 << 20;
+const MAX_METRICS_LABELS: usize = 8;
+const TRASH: &str = "trash";
 
 pub struct Node {
     pub settings: Settings,
@@ -40,7 +39,7 @@ pub struct Node {
     pub(super) keeper: Arc<KeeperLink>,
     pub(super) file_changes: Arc<FileChanges>,
     pub(super) mount_changes: Arc<MountChanges>,
-    _lock: File,
+    pub(super) lock: File,
 }
 
 impl Node {
@@ -64,14 +63,16 @@ impl Node {
             "--log-space is too small; give at least {}",
             show_bytes(MIN_LOG_SPACE)
         );
+        ensure!(
+            settings.metrics_labels.len() <= MAX_METRICS_LABELS,
+            "--metrics-label is given too often; the most is {MAX_METRICS_LABELS}"
+        );
 
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
         std::env::set_current_dir("/")?;
-        files::make_folder(&settings.run_dir, 0o755)?;
-        let run_dir = RunDir::new(settings.run_dir.canonicalize()?);
-        let lock = take_lock(&run_dir)?;
-        make_folders(&run_dir, settings.log_space)?;
-        link_fusermount(&run_dir)?;
+        let run_dir = folders::open(&settings.run_dir)?;
+        let lock = folders::take_lock(&run_dir)?;
+        folders::prepare(&run_dir, settings.log_space)?;
 
         let cgroups = Subtree::new(settings.cgroup_parent.as_ref().map(Cgroup::at), budget);
         cgroups.prepare(&cgroups.locate())?;
@@ -81,7 +82,7 @@ impl Node {
             mount_changes: MountChanges::open(),
             data_dir: DataDir::new(settings.data_dir.clone()),
             boot_id: host::boot_id()?,
-            _lock: lock,
+            lock,
             settings,
             defaults,
             grants,
@@ -94,8 +95,8 @@ impl Node {
         self.cgroups.budget
     }
 
-    pub(super) fn subtree(&self) -> Cgroup {
-        self.cgroups.locate()
+    pub fn operator(&self) -> &Grant {
+        &self.grants[0]
     }
 
     /// The record goes first. What is left without one is swept by the next agent.
@@ -110,7 +111,7 @@ impl Node {
 
     /// Frees the name of one of the agent's own trees at once, and has a helper delete it.
     pub(super) fn discard(&self, tree: &Path) -> JoinHandle<Result<()>> {
-        let folder = tree.with_file_name(format!("{}.trash", UnitId::generate()));
+        let folder = tree.with_file_name(format!("{}.{TRASH}", UnitId::generate()));
         let (renamed, keeper) = (std::fs::rename(tree, &folder), Arc::clone(&self.keeper));
         tokio::spawn(async move {
             let deleted = match renamed {
@@ -122,6 +123,10 @@ impl Node {
         })
     }
 
+    pub(super) fn is_discarded(tree: &Path) -> bool {
+        tree.extension() == Some(TRASH.as_ref()) && UnitId::of(files::name(tree)).is_some()
+    }
+
     pub(super) async fn measure(&self, folder: PathBuf) -> Result<u64> {
         let job = Job::Measure { folder: folder.clone() };
         tokio::time::timeout(MEASURE_TIMEOUT, self.keeper.ask(&folder, &job))
@@ -131,7 +136,7 @@ impl Node {
 
     /// What the agent can run without, but the operator should know.
     pub(super) fn warnings(&self) -> Vec<String> {
-        let roots = self.settings.roots.mount_roots.iter().map(|root| host::check_propagation(root));
+        let roots = self.settings.host.mount_roots.iter().map(|root| host::check_propagation(root));
         let checks = [host::check_fuse(), host::check_pid_namespace()].into_iter().chain(roots);
         let warnings: Vec<String> = checks.filter_map(|check| Some(format!("{:#}", check.err()?))).collect();
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -146,7 +151,7 @@ fn grants(settings: &Settings) -> Result<Vec<Arc<Grant>>> {
         policy.map_err(|why| anyhow::anyhow!("cannot use the policy {path:?}: {why}"))
     };
     let mut owners = settings.policy.as_ref().map(read).transpose()?.unwrap_or_default().owners;
-    let roots = &settings.roots.mount_roots;
+    let roots = &settings.host.mount_roots;
     owners
         .iter_mut()
         .filter(|owner| owner.mount_roots.is_empty())
@@ -178,62 +183,4 @@ fn raise_open_files_limit() -> u64 {
         setrlimit(Resource::Nofile, Rlimit { current: Some(*limit), maximum: Some(*limit) }).is_ok()
     };
     [hard.max(OPEN_FILES), hard].into_iter().find(raise).unwrap_or(hard)
-}
-
-fn take_lock(dir: &RunDir) -> Result<File> {
-    files::make_folder(&dir.state(), 0o700)?;
-    let path = dir.supervisor_lock();
-    let lock = File::options()
-        .create(true)
-        .append(true)
-        .open(&path)
-        .with_context(|| format!("cannot open {path:?}"))?;
-    match lock.try_lock() {
-        Ok(()) => Ok(lock),
-        Err(TryLockError::WouldBlock) => {
-            bail!(
-                "another agent is already running on {:?}; stop it first, or give this one its own --run-dir",
-                dir.path()
-            )
-        }
-        Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {path:?}")),
-    }
-}
-
-fn make_folders(dir: &RunDir, log_space: u64) -> Result<()> {
-    files::make_folder(&dir.bin(), 0o755)?;
-    mount_own(&dir.tmpfs(), "tmpfs", &format!("size={log_space},mode=700"), Propagation::Private)?;
-    mount_own(&dir.all_secrets(), "ramfs", "mode=700", Propagation::Private)?;
-    mount_own(&dir.stages(), "tmpfs", "size=4k,mode=700", Propagation::Shared)?;
-    let folders = [dir.records(), dir.runs(), dir.forced_stops(), dir.logs(), dir.all_pins()];
-    folders.iter().try_for_each(|folder| files::make_folder(folder, 0o700))
-}
-
-/// Mounts a file system of the agent's own, unless an earlier agent has.
-fn mount_own(point: &Path, kind: &str, options: &str, propagation: Propagation) -> Result<()> {
-    files::make_folder(point, 0o700)?;
-    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    if Place::open(point)?.facts()?.is_mount_root {
-        // It cannot shrink below what it holds, and then keeps its size until the next start.
-        let _ = mount_remount(point, flags, options);
-    } else {
-        mount("mountwarden", point, kind, flags, &*CString::new(options)?)
-            .with_context(|| format!("cannot mount a {kind} on {point:?}"))?;
-        // It leaves the group of whatever it is mounted on, so that no other namespace gets its mounts.
-        Place::open(point)?.set_propagation(Propagation::Private)?;
-    }
-    Place::open(point)?.set_propagation(propagation)
-}
-
-/// Links and not copies, because /run is often `noexec`. Running daemons never find a link missing.
-fn link_fusermount(dir: &RunDir) -> Result<()> {
-    let program = std::env::current_exe().context("cannot find the agent's own binary")?;
-    let draft = dir.bin().join(".draft");
-    for name in ["fusermount", "fusermount3"] {
-        files::remove(&draft)?;
-        std::os::unix::fs::symlink(&program, &draft)
-            .and_then(|()| std::fs::rename(&draft, dir.bin().join(name)))
-            .with_context(|| format!("cannot link {name} in {:?}", dir.bin()))?;
-    }
-    Ok(())
 }

@@ -30,6 +30,8 @@ pub struct Record {
     pub source: Option<PathBuf>,
     /// The version that the unit keeps, whatever its runtime's name comes to stand for.
     pub runtime: Option<Digest>,
+    /// The cgroup of the pod that it is charged to.
+    pub pod: Option<Cgroup>,
     /// The bits of the `MountFlags` that the policy gave its mount.
     pub forced_flags: u32,
     pub life: Life,

@@ -15,17 +15,23 @@ const REAPING_TIME: Duration = Duration::from_millis(250);
 
 pub struct Run<'a> {
     node: &'a Node,
+    pod: Option<Cgroup>,
     pub cgroup: Cgroup,
 }
 
 impl<'a> Run<'a> {
     pub fn of(node: &'a Node, record: &Record) -> Result<Self> {
-        Ok(Self { node, cgroup: record.cgroup.clone().context("the unit has no run")? })
+        Ok(Self {
+            node,
+            pod: record.pod.clone(),
+            cgroup: record.cgroup.clone().context("the unit has no run")?,
+        })
     }
 
     /// The flush command has a cgroup of its own, so that it can never push its daemon over the limit.
     pub fn flush(&self) -> Self {
-        Self { node: self.node, cgroup: self.cgroup.sibling(&format!("{}-flush", self.cgroup.name())) }
+        let cgroup = self.cgroup.sibling(&format!("{}-flush", self.cgroup.name()));
+        Self { node: self.node, pod: self.pod.clone(), cgroup }
     }
 
     pub fn has_begun(&self) -> bool {
@@ -39,7 +45,7 @@ impl<'a> Run<'a> {
             return Ok(self.cgroup.is_populated() || self.note().first.is_some());
         }
         let launch = self.node.launch(record, argv, &self.cgroup, limits)?;
-        self.node.cgroups.make_run(&self.cgroup, limits)?;
+        self.node.cgroups.make_run(self.pod.as_ref(), &self.cgroup, limits)?;
         Note::create(&self.note_path())?;
         Ok(self.node.keeper.spawn(&self.cgroup, &launch).await? || self.cgroup.is_populated())
     }
@@ -102,7 +108,7 @@ impl<'a> Run<'a> {
     pub async fn kill(&self) -> Result<()> {
         self.cgroup.kill()?;
         self.watch(|| !self.cgroup.is_populated()).await;
-        self.cgroup.remove()?;
+        self.node.cgroups.remove_run(self.pod.as_ref(), &self.cgroup)?;
         files::remove(&self.note_path())
     }
 

@@ -3,13 +3,14 @@
 use crate::layout::DEFAULT_RUN_DIR;
 use crate::unit::MountFlag;
 use crate::unit::quantity::{parse_bytes, parse_millis};
+use std::net::SocketAddr;
 use std::path::{Component, PathBuf};
 use std::time::Duration;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Settings {
     #[command(flatten)]
-    pub roots: MountRoots,
+    pub host: HostSettings,
 
     /// A folder or device from which local directories and block devices may be mounted [default: none]
     #[arg(long = "source-root", env = "MOUNTWARDEN_SOURCE_ROOT", value_name = "PATH", value_delimiter = ':', value_parser = absolute)]
@@ -79,6 +80,27 @@ pub struct Settings {
     #[arg(long, env = "MOUNTWARDEN_LOG_SPACE", value_name = "BYTES", default_value = "16Mi", value_parser = parse_bytes)]
     pub log_space: u64,
 
+    /// How many lines a second of each unit's output are copied to the agent's own log
+    #[arg(long, env = "MOUNTWARDEN_ECHO_LINES", value_name = "N", default_value = "0")]
+    pub echo_lines: u32,
+
+    /// Where to serve Prometheus metrics, like 127.0.0.1:9746 [default: nowhere]
+    #[arg(long, env = "MOUNTWARDEN_METRICS_ADDRESS", value_name = "IP:PORT", value_parser = address)]
+    pub metrics_address: Option<SocketAddr>,
+
+    /// A label of units that their metrics carry; repeat it, or separate keys with commas
+    #[arg(long = "metrics-label", env = "MOUNTWARDEN_METRICS_LABEL", value_name = "KEY")]
+    #[arg(default_value = "volume,namespace,pod", value_delimiter = ',')]
+    pub metrics_labels: Vec<String>,
+
+    /// A feature file to keep for Node Feature Discovery [default: none]
+    #[arg(long, env = "MOUNTWARDEN_FEATURE_FILE", value_name = "FILE", value_parser = absolute)]
+    pub feature_file: Option<PathBuf>,
+
+    /// How long the feature file holds unless it is renewed
+    #[arg(long, env = "MOUNTWARDEN_FEATURE_LIFETIME", value_name = "TIME", default_value = "5m", value_parser = period)]
+    pub feature_lifetime: Duration,
+
     /// The cgroup under which the agent makes its own [default: kubepods if there is one, or else the root]
     #[arg(long, env = "MOUNTWARDEN_CGROUP_PARENT", value_name = "CGROUP", value_parser = absolute)]
     pub cgroup_parent: Option<PathBuf>,
@@ -93,9 +115,13 @@ pub struct Settings {
     pub data_dir: PathBuf,
 }
 
-/// `doctor` takes this setting too.
+/// `doctor` takes these too.
 #[derive(Clone, Debug, clap::Args)]
-pub struct MountRoots {
+pub struct HostSettings {
+    /// Leave the container for PID 1's namespaces, so that every path but the policy's is the host's
+    #[arg(long, env = "MOUNTWARDEN_ENTER_HOST")]
+    pub enter_host: bool,
+
     /// A folder under which targets may lie; repeat it, or separate folders with colons
     #[arg(long = "mount-root", env = "MOUNTWARDEN_MOUNT_ROOT", value_name = "DIR")]
     #[arg(default_value = "/var/lib/kubelet", value_delimiter = ':', value_parser = absolute)]
@@ -108,6 +134,12 @@ fn absolute(text: &str) -> Result<PathBuf, &'static str> {
         return Err("give an absolute path without `..`");
     }
     Ok(path.components().collect())
+}
+
+/// Any address may be in brackets, so that a manifest can write `[$(HOST_IP)]:PORT` for both kinds.
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let parsed = text.parse().or_else(|_| text.replace(['[', ']'], "").parse());
+    parsed.map_err(|_| "give an IP address and a port, like 127.0.0.1:9746 or [::]:9746")
 }
 
 fn period(text: &str) -> Result<Duration, String> {

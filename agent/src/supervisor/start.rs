@@ -45,6 +45,7 @@ impl Start {
             ));
         }
         self.binds.iter().try_for_each(|bind| bind.check("binds"))?;
+        self.spec.check_sharing("binds", self.binds.iter())?;
         grant.check(&self.spec)
     }
 }
@@ -214,6 +215,7 @@ impl Supervisor {
                 .or_else(|| (spec.target == Target::Chosen).then(|| self.node.run_dir.chosen_target(id))),
             source: places.source,
             runtime: runtime.map(|name| self.current_runtime(&Key { name, ..key.clone() })).transpose()?,
+            pod: spec.pod.as_ref().map(|uid| self.node.cgroups.find_pod(uid)).transpose()?,
             forced_flags: grant.forced_flags().bits(),
             life: Life { binds: places.binds, ..Life::default() },
             cgroup: None,
@@ -233,6 +235,7 @@ impl Supervisor {
             unit.create()
         };
         create().inspect_err(|_| self.node.remove_files_of(&record))?;
+        unit.begin_echo();
         lock(&self.units).insert(record.key, Arc::clone(&unit));
         Ok(unit)
     }
@@ -245,10 +248,13 @@ impl Supervisor {
         request: &Start,
     ) -> Result<Arc<Supervised>, Refusal> {
         let new = self.new_record(grant, request, Places::default())?;
+        unit.read(|old| {
+            new.spec.check_sharing("spec.pod_uid", old.life.binds.iter().map(|bound| &bound.bind))
+        })?;
         unit.set_secrets(&request.secrets)?;
         unit.edit(|old| {
-            (old.spec, old.limits, old.runtime, old.forced_flags) =
-                (new.spec, new.limits, new.runtime, new.forced_flags)
+            (old.spec, old.limits, old.runtime, old.pod, old.forced_flags) =
+                (new.spec, new.limits, new.runtime, new.pod, new.forced_flags)
         })?;
         unit.apply(Event::Revived);
         Ok(unit)

@@ -6,7 +6,7 @@ use super::Record;
 use super::run::Run;
 use super::supervised::Supervised;
 use crate::helper::{Answer, Covering, Job, Making, Uncovering};
-use crate::unit::{Cause, Event, KernelMount, MountId, Phase, RepairReport, Source};
+use crate::unit::{Cause, Event, KernelMount, MountId, Phase, RepairReport, Source, Wanted};
 use anyhow::{Context, Result, anyhow};
 use futures_util::FutureExt;
 use std::future::pending;
@@ -130,7 +130,11 @@ impl Supervised {
     async fn back_off(&self, record: &Record) -> Result<Event> {
         let unmounted =
             timeout(record.life.restart_delay(&record.spec), self.until_unmounted(record.life.mount));
-        unmounted.await.unwrap_or(Ok(Event::Done))
+        unmounted.await.unwrap_or_else(|_| {
+            // kubelet has killed the run with its pod, and no driver is going to stop the unit.
+            let is_orphan = record.pod.as_ref().is_some_and(|pod| !pod.exists());
+            Ok(if is_orphan { Event::Stop { wanted: Wanted::Removed, within: None } } else { Event::Done })
+        })
     }
 
     async fn uncover(&self, record: &Record) -> Result<Event> {

@@ -1,17 +1,17 @@
 //! The agent's part of the cgroup tree: `<parent>/mountwarden`, which holds the budget, and under it
-//! one cgroup for each run and one for the keeper.
+//! one cgroup for each run and one for the keeper. A pod's units are in `<pod>/mountwarden` instead.
 //!
-//! kubelet kills any child of `kubepods` whose name contains `pod`, so that level's name is fixed.
+//! kubelet kills any child of `kubepods` whose name contains `pod`, so that level's name is fixed. The
+//! level also keeps limits in force under systemd, which cannot take away a controller that it uses.
 
+use super::kubepods::Kubepods;
 use crate::layout::UnitId;
 use crate::linux::cgroup::Cgroup;
-use crate::linux::limits;
-use crate::unit::Limits;
-use anyhow::Result;
+use crate::linux::{files, limits};
+use crate::unit::{Code, Limits, PodUid, Refusal};
+use anyhow::{Result, ensure};
 
 const NAME: &str = "mountwarden";
-/// With kubelet's cgroupfs driver, and with its systemd driver.
-const KUBEPODS: [&str; 2] = ["kubepods", "kubepods.slice"];
 const KEEPER_PREFIX: &str = "keeper-";
 /// Far more than the keeper and its helpers use, so that they are the last to be paged out.
 const KEEPER_MEMORY: u64 = 16 << 20;
@@ -20,18 +20,36 @@ const KEEPER_CPU_WEIGHT: u64 = 1000;
 #[derive(Clone)]
 pub struct Subtree {
     parent: Option<Cgroup>,
+    kubepods: Kubepods,
     pub budget: u64,
 }
 
 impl Subtree {
     pub fn new(parent: Option<Cgroup>, budget: u64) -> Self {
-        Self { parent, budget }
+        let hints = parent.clone().into_iter().chain(Cgroup::of(rustix::process::getpid()));
+        Self { kubepods: Kubepods::around(hints), parent, budget }
     }
 
     /// Asked anew for each run, because at boot the agent is up before kubelet.
     pub fn locate(&self) -> Cgroup {
-        let kubepods = || KUBEPODS.map(Cgroup::at).into_iter().find(Cgroup::exists);
-        self.parent.clone().or_else(kubepods).unwrap_or_else(|| Cgroup::at("/")).child(NAME)
+        self.parent.clone().or_else(|| self.kubepods.find()).unwrap_or_else(|| Cgroup::at("/")).child(NAME)
+    }
+
+    /// Wherever it has been since the boot.
+    pub fn all_places(&self) -> [Cgroup; 2] {
+        [self.locate(), self.parent.clone().unwrap_or_else(|| Cgroup::at("/")).child(NAME)]
+    }
+
+    pub fn find_pod(&self, uid: &PodUid) -> Result<Cgroup, Refusal> {
+        self.kubepods.find_pod(uid).ok_or_else(|| {
+            Code::FailedPrecondition.because(format!(
+                "spec.pod_uid: kubelet has no cgroup for the pod {uid}; give the UID of a pod that is on this node"
+            ))
+        })
+    }
+
+    pub fn locate_run(&self, pod: Option<&Cgroup>, unit: UnitId, run: u32) -> Cgroup {
+        pod.map_or_else(|| self.locate(), |pod| pod.child(NAME)).child(&format!("{unit}-{run}"))
     }
 
     pub fn prepare(&self, subtree: &Cgroup) -> Result<()> {
@@ -39,11 +57,26 @@ impl Subtree {
         limits::set_memory_limit(subtree, self.budget)
     }
 
-    pub fn make_run(&self, cgroup: &Cgroup, limits: &Limits) -> Result<()> {
-        cgroup.ancestors().nth(1).iter().try_for_each(|subtree| self.prepare(subtree))?;
+    pub fn make_run(&self, pod: Option<&Cgroup>, cgroup: &Cgroup, limits: &Limits) -> Result<()> {
+        match pod {
+            Some(pod) => {
+                ensure!(pod.exists(), "its pod has left the node");
+                pod.child(NAME).make_parent()?;
+            }
+            None => cgroup.ancestors().nth(1).iter().try_for_each(|subtree| self.prepare(subtree))?,
+        }
         cgroup.make()?;
         limits::kill_whole_on_oom(cgroup)?;
         crate::helper::set_limits(cgroup, limits)
+    }
+
+    pub fn remove_run(&self, pod: Option<&Cgroup>, cgroup: &Cgroup) -> Result<()> {
+        cgroup.remove()?;
+        if let Some(pod) = pod {
+            // The kernel refuses while the pod has another run.
+            let _ = files::remove_folder(&pod.child(NAME).folder());
+        }
+        Ok(())
     }
 
     /// Always a new one: many kernels kill a child that is cloned out of a cgroup that was once killed.

@@ -100,7 +100,7 @@ impl Supervised {
     pub fn create(self: &Arc<Self>) -> Result<()> {
         let old = self.record();
         let (life, effects) = old.life.next(&old.spec, Event::Created);
-        let record = self.advance(old, life);
+        let record = self.advance(&old, life);
         record.save(&self.node().run_dir)?;
         self.record.send_replace(record);
         self.carry_out(effects);
@@ -122,7 +122,8 @@ impl Supervised {
         let old = self.record();
         let (life, effects) = old.life.next(&old.spec, event);
         if life != old.life {
-            let record = self.advance(old, life);
+            let record = self.advance(&old, life);
+            self.supervisor.meters.note_change(&old, &record);
             if record.life.phase == Phase::Gone {
                 self.supervisor.forget(&record);
             } else if let Err(error) = record.save(&self.node().run_dir) {
@@ -145,7 +146,7 @@ impl Supervised {
     }
 
     /// Adds to a new life what the pure machine cannot know.
-    fn advance(&self, old: Record, life: Life) -> Record {
+    fn advance(&self, old: &Record, life: Life) -> Record {
         let mut record = Record { life, ..old.clone() };
         if record.state() != old.state() {
             record.since = SystemTime::now();
@@ -161,7 +162,8 @@ impl Supervised {
         if !record.life.needs_run() && record.life.phase != Phase::Killing {
             record.cgroup = None;
         } else if record.life.phase == Phase::Starting && record.cgroup.is_none() {
-            record.cgroup = Some(self.node().subtree().child(&format!("{}-{}", record.id, record.life.run)));
+            record.cgroup =
+                Some(self.node().cgroups.locate_run(record.pod.as_ref(), record.id, record.life.run));
         }
         record
     }

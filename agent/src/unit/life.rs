@@ -30,6 +30,17 @@ pub struct Life {
     pub forced: Option<String>,
     /// Why the present phase cannot finish.
     pub stuck: Option<String>,
+    #[serde(default)]
+    pub tally: Tally,
+}
+
+/// The unit's mishaps, over all of its runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    pub oom_kills: u64,
+    /// Consumers and binds that a restart left broken.
+    pub failed_repairs: u64,
+    pub forced_stops: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,6 +97,14 @@ pub enum State {
     Exited,
     Drained,
     Stopped,
+}
+
+impl State {
+    /// Those that a unit which exists can be in.
+    pub const LISTED: [Self; 8] = {
+        use State::*;
+        [Starting, Ready, Restarting, Stopping, Stuck, Failed, Exited, Drained]
+    };
 }
 
 /// Tells one mount from another. The kernel reuses `id` and `device` at once, and `unique` never.
@@ -200,6 +219,21 @@ impl Life {
 }
 
 impl Cause {
+    /// Its name in metrics, which is the one that the command line's JSON has.
+    pub fn word(&self) -> &'static str {
+        match self {
+            Self::Exited(_) => "exited",
+            Self::Signalled(_) => "signalled",
+            Self::Oom => "oom",
+            Self::DeadMount => "dead-mount",
+            Self::Unmounted => "unmounted",
+            Self::Unresponsive => "unresponsive",
+            Self::StartTimeout => "start-timeout",
+            Self::NotStarted(_) => "not-started",
+            Self::Unknown => "unknown",
+        }
+    }
+
     /// Whether the daemon is known to have ended badly.
     pub fn is_crash(&self) -> bool {
         matches!(self, Self::Exited(1..) | Self::Signalled(_) | Self::Oom)

@@ -133,6 +133,7 @@ impl Change<'_> {
             }
             (Repairing, Repaired(mut report)) => {
                 report.failures.append(&mut self.life.stranded);
+                self.life.tally.failed_repairs += report.failures.len() as u64;
                 self.life.repair = Some(report);
                 self.bind();
             }
@@ -142,6 +143,7 @@ impl Change<'_> {
                     self.become_ready();
                 } else if self.life.run > 1 {
                     // One pod's bind must not keep the mount from the others.
+                    self.life.tally.failed_repairs += failures.len() as u64;
                     self.life.repair.get_or_insert_default().failures.extend(failures);
                     self.become_ready();
                 } else {
@@ -305,6 +307,7 @@ impl Change<'_> {
     }
 
     fn note_ending(&mut self, cause: Cause) {
+        self.life.tally.oom_kills += u64::from(cause == Cause::Oom);
         self.life.ending =
             Some(Ending { run: self.life.run, cause, was_ready: self.life.phase == Phase::Running });
         self.life.failures = self.life.failures.saturating_add(1);
@@ -328,6 +331,7 @@ impl Change<'_> {
 
     /// The first reason is the one that matters.
     fn force(&mut self, why: String) {
+        self.life.tally.forced_stops += u64::from(self.life.forced.is_none());
         self.life.forced.get_or_insert(why);
     }
 

@@ -289,6 +289,7 @@ fn spec(mounts: bool, restarts: bool, flushes: bool) -> Spec {
         stop: Stop { flush: Vec::from_iter(flushes.then(|| "flush".to_owned())), ..Stop::default() },
         start_timeout: None,
         labels: Labels::new(),
+        pod: None,
     }
 }
 

@@ -3,10 +3,10 @@
 use super::checks::{
     MAX_PATH_BYTES, check_argv, check_count, check_duration, check_path, check_text, refuse_any,
 };
-use super::{Program, Refusal, Resources, mount_options};
+use super::{Bind, PodUid, Program, Refusal, Resources, mount_options};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 const MAX_LABELS: usize = 64;
@@ -28,6 +28,7 @@ pub struct Spec {
     pub stop: Stop,
     pub start_timeout: Option<Duration>,
     pub labels: Labels,
+    pub pod: Option<PodUid>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -151,7 +152,22 @@ impl Spec {
                 needs_program,
             ),
             (no_program && self.flushes(), "spec.stop.flush_argv", needs_program),
+            (no_program && self.pod.is_some(), "spec.pod_uid", needs_program),
         ])
+    }
+
+    /// Whether the unit may have these binds.
+    pub fn check_sharing<'a>(
+        &'a self,
+        field: &str,
+        binds: impl Iterator<Item = &'a Bind>,
+    ) -> Result<(), Refusal> {
+        let own: Option<&Path> = match &self.target {
+            Target::Path { path, .. } => Some(path),
+            Target::None | Target::Chosen => None,
+        };
+        let places = own.into_iter().chain(binds.map(|bind| bind.target.as_path()));
+        self.pod.as_ref().map_or(Ok(()), |pod| pod.check_not_shared(field, places))
     }
 }
 

@@ -69,3 +69,41 @@ fn many_busy_logs_share_the_space() {
         assert_eq!(node.cli(&format!("logs u{index} --tail 2")).succeeds(), "40000\nthe end\n");
     }
 }
+
+#[test]
+fn output_is_echoed_marked_and_masked_and_a_flood_keeps_its_last_lines() {
+    let node = Node::with("--echo-lines 5");
+    fs::write("/var/scratch/key", "made-up-marker").unwrap();
+    let script = r"cat $MOUNTWARDEN_SECRETS/key; printf '\033[2J\nunfinished'; exec sleep 1000";
+    node.script("run quiet --secret key=@/var/scratch/key", script).succeeds();
+    let echoed = |unit: &str| -> Vec<String> {
+        let mark = format!("Output unit={unit} owner=root line=");
+        read(Node::LOG).lines().filter_map(|line| Some(line.split_once(&mark)?.1.to_owned())).collect()
+    };
+    wait_until("the unfinished line", || echoed("quiet").len() == 2);
+    assert_eq!(echoed("quiet"), [r#""**************\u{1b}[2J""#, r#""unfinished""#]);
+
+    let began = Instant::now();
+    node.script("run loud", "seq 300000").succeeds();
+    node.wait_state("loud", v1::State::Exited);
+    node.stop_cleanly("loud");
+    wait_until("the last line", || echoed("loud").last().is_some_and(|line| line == r#""300000""#));
+    assert!(echoed("loud").len() as u64 <= 5 * (began.elapsed().as_secs() + 1), "{:?}", echoed("loud"));
+    assert_contains(read(Node::LOG), "Output skipped unit=loud");
+}
+
+#[test]
+fn a_reader_of_the_agents_log_that_stalls_holds_nothing_up() {
+    let mut node = Node::stopped("");
+    let mut agent = Process::capture(&mut node.command("serve --echo-lines 1000"));
+    let mut pipe = std::io::BufReader::new(agent.0.stderr.take().unwrap());
+    node.supervisor = Some(agent);
+    wait_until("the agent", || node.cli("health").code == Some(0));
+    node.script("run loud", "while :; do seq 1000; sleep 0.5; done").succeeds();
+    wait_until("a full pipe", || rustix::io::ioctl_fionread(pipe.get_ref()).unwrap() > 56_000);
+    let volume = node.mount("a", "", "");
+    node.crash("a");
+    volume.assert_works();
+    let mut lines = std::io::BufRead::lines(&mut pipe).take(20_000);
+    assert!(lines.any(|line| line.unwrap().ends_with("lines were lost, because no one read this log")));
+}

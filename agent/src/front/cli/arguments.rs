@@ -1,7 +1,7 @@
 //! The commands and their flags.
 
 use super::unit_arguments::{MountArguments, ResourceArguments, UnitArguments, duration, pair};
-use crate::supervisor::{MountRoots, Settings};
+use crate::supervisor::{HostSettings, Settings};
 use clap::{Parser, Subcommand, ValueEnum, ValueHint};
 use std::path::PathBuf;
 
@@ -33,12 +33,19 @@ pub enum Command {
     #[command(flatten)]
     Call(Call),
     /// Check that this host has what the agent needs
-    Doctor {
+    Doctor(HostSettings),
+    /// Remove all that the agent has put on this node; give it the settings that `serve` had
+    Uninstall {
+        /// Stop the units that are left, and delete caches with whatever was not uploaded
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
-        mount_roots: MountRoots,
+        settings: Settings,
     },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+    #[command(hide = true)]
+    Pause,
     #[command(hide = true)]
     Keeper { run_dir: PathBuf, cgroup: Option<PathBuf> },
 }
@@ -125,8 +132,10 @@ pub enum Call {
         #[arg(long)]
         once: bool,
     },
-    /// Show the agent's version, budget and warnings
+    /// Show the agent's version, what is left of its budget, and its warnings
     Info,
+    /// Succeed if the agent answers, for use as a probe
+    Health,
     /// Refuse new units and stop all, keeping their records
     Drain {
         /// The time for all units together [default: 60s]

@@ -14,6 +14,7 @@ use std::io::{Read, Write};
 use std::path::Path;
 use std::time::Duration;
 use tonic::{Code, Status};
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 const CHUNK_BYTES: u64 = 256 << 10;
 const RECONNECT_DELAY: Duration = Duration::from_millis(500);
@@ -31,7 +32,7 @@ impl Output {
 }
 
 pub async fn run(call: Call, socket: &Path, output: Output) -> Result<()> {
-    let result = dispatch(call, mountwarden_api::connect(socket), output).await;
+    let result = dispatch(call, socket, output).await;
     result.map_err(|error| match error.downcast_ref::<Status>().and_then(transport_fault) {
         Some(fault) => Status::unavailable(format!(
             "cannot reach the agent at {socket:?}: {fault}; check that `mountwarden serve` is running, and that you are root"
@@ -47,7 +48,8 @@ fn transport_fault(status: &Status) -> Option<String> {
     causes.last().map(ToString::to_string)
 }
 
-async fn dispatch(call: Call, mut agent: Client, output: Output) -> Result<()> {
+async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
+    let mut agent = mountwarden_api::connect(socket);
     match call {
         Call::Mount(mount) => start(agent, mount.into_request()?, output).await,
         Call::Run(unit) => start(agent, unit.into_request()?, output).await,
@@ -143,6 +145,10 @@ async fn dispatch(call: Call, mut agent: Client, output: Output) -> Result<()> {
         Call::Info => {
             let info = agent.info(v1::InfoRequest {}).await?.into_inner();
             output.print(|| text::info(&info), || json::info(&info))
+        }
+        Call::Health => {
+            HealthClient::new(mountwarden_api::channel(socket)).check(HealthCheckRequest::default()).await?;
+            output.done("the agent is serving".to_owned())
         }
         Call::Drain { undo: false, timeout } => {
             let units = with_progress("draining", agent.drain(v1::DrainRequest { timeout }))

@@ -21,6 +21,7 @@ pub fn unit(unit: &v1::Unit) -> Value {
         "argv": argv,
         "owner": unit.owner,
         "labels": unit.spec.as_ref().map(|spec| &spec.labels),
+        "pod_uid": unit.spec.as_ref().and_then(|spec| given(&spec.pod_uid)),
         "binds": unit.binds.iter().map(bind).collect::<Value>(),
         "runtime_digest": given(&unit.runtime_digest),
         "resources": unit.resources.as_ref().map(resources),
@@ -58,6 +59,7 @@ pub fn event(event: &v1::WatchResponse) -> Value {
 }
 
 pub fn info(info: &v1::InfoResponse) -> Value {
+    let foreign = |mount: &v1::ForeignMount| json!({ "target": mount.target, "type": mount.r#type });
     json!({
         "version": info.version,
         "kernel": info.kernel,
@@ -67,10 +69,13 @@ pub fn info(info: &v1::InfoResponse) -> Value {
         "source_roots": info.source_roots,
         "memory_budget_bytes": info.memory_budget_bytes,
         "memory_requested_bytes": info.memory_requested_bytes,
+        "memory_left_bytes": info.memory_left_bytes,
         "units": info.units,
+        "units_left": info.units_left,
         "max_units": info.max_units,
         "defaults": info.defaults.as_ref().map(resources),
         "draining": info.draining,
+        "foreign_mounts": info.foreign_mounts.iter().map(foreign).collect::<Value>(),
         "warnings": info.warnings,
     })
 }

@@ -1,4 +1,4 @@
-//! The command line. Apart from `serve` and `doctor`, every command is a client of the gRPC API.
+//! The command line. Apart from `serve`, `doctor` and `uninstall`, every command is a client of the gRPC API.
 
 mod arguments;
 mod client;
@@ -9,6 +9,7 @@ mod text;
 mod top;
 mod unit_arguments;
 
+use super::{console, host_entry, serve};
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
 use arguments::{Arguments, Command};
@@ -17,7 +18,10 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 pub fn main() -> ExitCode {
-    let Err(error) = run(Arguments::parse()) else { return ExitCode::SUCCESS };
+    let error = match run(Arguments::parse()) {
+        Ok(code) => return code,
+        Err(error) => error,
+    };
     if let Some(status) = error.downcast_ref::<tonic::Status>() {
         complain(&format!("mountwarden: {}: {}", code_name(status.code()), status.message()));
         return ExitCode::from(status.code() as u8);
@@ -35,14 +39,25 @@ pub fn complain(message: &str) {
     let _ = writeln!(std::io::stderr(), "{message}");
 }
 
-fn run(arguments: Arguments) -> anyhow::Result<()> {
+fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
-    match arguments.command {
-        Command::Serve(settings) => runtime()?.block_on(super::serve::serve(settings)),
+    let done = match arguments.command {
+        Command::Serve(settings) => {
+            console::open();
+            return host_entry::run(settings, |settings| runtime()?.block_on(serve::serve(settings)));
+        }
+        Command::Uninstall { force, settings } => {
+            console::open();
+            return host_entry::run(settings, |settings| crate::supervisor::uninstall(settings, force));
+        }
+        Command::Pause => host_entry::pause(),
         Command::Keeper { run_dir, cgroup } => {
             crate::keeper::run(&RunDir::new(run_dir), cgroup.map(Cgroup::at).as_ref())
         }
-        Command::Doctor { mount_roots } => doctor::run(&mount_roots.mount_roots, arguments.output),
+        Command::Doctor(host) => {
+            let check = || doctor::run(&host.mount_roots, arguments.output);
+            if host.enter_host { host_entry::visit(check) } else { check() }
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "mountwarden", &mut script);
@@ -56,7 +71,8 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
             });
             runtime()?.block_on(client::run(call, &socket, arguments.output))
         }
-    }
+    };
+    done.map(|()| ExitCode::SUCCESS)
 }
 
 /// `InvalidArgument` as gRPC spells it: `INVALID_ARGUMENT`.

@@ -84,6 +84,7 @@ pub fn status(unit: &v1::Unit) -> String {
         ("Target", given(&unit.target)),
         ("Source", source),
         ("Runtime", given(&unit.runtime_digest)),
+        ("Pod", given(&spec.pod_uid)),
         ("Run", Some(unit.run.to_string())),
         ("Cgroup", given(&unit.cgroup)),
         ("Pids", usage.map(|usage| usage.pids.iter().map(u32::to_string).collect::<Vec<_>>().join(" "))),
@@ -105,7 +106,8 @@ pub fn status(unit: &v1::Unit) -> String {
 }
 
 pub fn info(info: &v1::InfoResponse) -> String {
-    let [requested, budget] = [info.memory_requested_bytes, info.memory_budget_bytes].map(show_bytes);
+    let [requested, budget, left] =
+        [info.memory_requested_bytes, info.memory_budget_bytes, info.memory_left_bytes].map(show_bytes);
     let facts = [
         ("Version", Some(info.version.clone())),
         ("Kernel", Some(info.kernel.clone())),
@@ -113,12 +115,17 @@ pub fn info(info: &v1::InfoResponse) -> String {
         ("Mount roots", Some(info.mount_roots.join(" "))),
         ("Source roots", (!info.source_roots.is_empty()).then(|| info.source_roots.join(" "))),
         ("Owner", Some(info.owner.clone())),
-        ("Memory budget", Some(format!("{requested} requested of {budget}"))),
-        ("Units", Some(format!("{} of at most {}", info.units, info.max_units))),
+        ("Memory budget", Some(format!("{requested} requested of {budget}, {left} left"))),
+        ("Units", Some(format!("{} of at most {}, {} left", info.units, info.max_units, info.units_left))),
         ("Defaults", info.defaults.as_ref().map(resources)),
         ("Drained", info.draining.then(|| "yes; `mountwarden drain --undo` accepts units again".to_owned())),
     ];
-    fields(facts.into_iter().chain(info.warnings.iter().map(|warning| ("Warning", Some(warning.clone())))))
+    let foreign = info
+        .foreign_mounts
+        .iter()
+        .map(|mount| ("Foreign mount", Some(format!("{} ({})", mount.target, mount.r#type))));
+    let warnings = info.warnings.iter().map(|warning| ("Warning", Some(warning.clone())));
+    fields(facts.into_iter().chain(foreign).chain(warnings))
 }
 
 pub fn stats(stats: &v1::StatsResponse) -> String {

@@ -8,8 +8,18 @@ use mountwarden_api::v1::{self, spec::Source, target::Location};
 use std::collections::BTreeMap;
 
 /// The flags that mean nothing without a program.
-const OF_PROGRAMS: [&str; 9] =
-    ["argv", "helper", "env", "capabilities", "secret_env", "runtime", "resolv_conf", "cache", "expand"];
+const OF_PROGRAMS: [&str; 10] = [
+    "argv",
+    "helper",
+    "env",
+    "capabilities",
+    "secret_env",
+    "runtime",
+    "resolv_conf",
+    "cache",
+    "expand",
+    "pod",
+];
 
 #[derive(Args)]
 #[command(mut_arg("argv", |argv| argv.required_unless_present("kind")))]
@@ -54,6 +64,9 @@ pub struct UnitArguments {
     name: String,
     #[command(flatten)]
     resources: ResourceArguments,
+    /// Charge the program to this pod of the node; the unit cannot then be shared
+    #[arg(long, value_name = "UID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pod: Option<String>,
     /// Whether to restart after a crash [default: on-failure for mount, no for run]
     #[arg(long, value_name = "WHEN")]
     restart: Option<Restart>,
@@ -227,6 +240,7 @@ impl UnitArguments {
             }),
             start_timeout: self.start_timeout,
             labels: self.labels.into_iter().collect(),
+            pod_uid: self.pod.unwrap_or_default(),
         };
         Ok(v1::StartRequest {
             secrets: read_secrets(&self.secrets)?,

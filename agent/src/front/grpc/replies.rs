@@ -206,6 +206,7 @@ fn spec(spec: &Spec, detail: Detail) -> v1::Spec {
             when_unbound: spec.stop.when_unbound,
         }),
         labels: spec.labels.clone(),
+        pod_uid: spec.pod.as_ref().map(ToString::to_string).unwrap_or_default(),
         start_timeout: duration(spec.start_timeout),
     }
 }

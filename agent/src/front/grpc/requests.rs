@@ -1,8 +1,8 @@
 //! From the API's messages to the agent's own types.
 
 use crate::unit::{
-    Bind, Cache, KernelMount, Name, Program, Refusal, Resources, Restart, RestartMode, Source, Spec, Stop,
-    Target,
+    Bind, Cache, KernelMount, Name, PodUid, Program, Refusal, Resources, Restart, RestartMode, Source, Spec,
+    Stop, Target,
 };
 use mountwarden_api::v1;
 use std::time::Duration;
@@ -48,6 +48,7 @@ pub fn spec(spec: Option<v1::Spec>) -> Result<Spec, Refusal> {
         },
         start_timeout: duration("spec.start_timeout", spec.start_timeout)?,
         labels: spec.labels,
+        pod: given(spec.pod_uid).map(|uid| PodUid::parse("spec.pod_uid", &uid)).transpose()?,
     })
 }
 
@@ -61,7 +62,6 @@ pub fn bind(bind: v1::Bind) -> Bind {
 }
 
 fn program(program: v1::Program) -> Result<Program, Refusal> {
-    let given = |text: String| Some(text).filter(|text| !text.is_empty());
     Ok(Program {
         argv: program.argv,
         env: program.env,
@@ -73,6 +73,10 @@ fn program(program: v1::Program) -> Result<Program, Refusal> {
         cache: program.cache.map(|cache| Cache { size: cache.size_bytes, disposable: cache.disposable }),
         expand: program.expand,
     })
+}
+
+fn given(text: String) -> Option<String> {
+    Some(text).filter(|text| !text.is_empty())
 }
 
 pub fn duration(field: &str, duration: Option<prost_types::Duration>) -> Result<Option<Duration>, Refusal> {

@@ -17,6 +17,22 @@ type Reply<T> = Result<Response<T>, Status>;
 pub struct Service(pub Arc<Supervisor>);
 
 impl Service {
+    /// Logs a change, and counts it if it fails. `call` begins with the method's name.
+    async fn change<T>(
+        &self,
+        caller: &Caller,
+        call: &str,
+        subject: &str,
+        labels: &Labels,
+        work: impl Future<Output = Result<T, Status>>,
+    ) -> Reply<T> {
+        caller.change(call, subject, labels, work).await.inspect_err(|status| {
+            let method = call.split(' ').next().unwrap_or_default().to_owned();
+            let labels = [("call", method), ("code", format!("{:?}", status.code()))];
+            self.0.meters.refusals.get_or_create(&labels).inc();
+        })
+    }
+
     /// A change to a unit that may exist, logged with that unit's labels.
     async fn change_unit<T, F>(
         &self,
@@ -34,7 +50,7 @@ impl Service {
             .flat_map(|key| self.0.get(key))
             .flat_map(|record| record.spec.labels.clone())
             .collect();
-        caller.change(call, name, &labels, async { work(key?).await }).await
+        self.change(caller, call, name, &labels, async { work(key?).await }).await
     }
 }
 
@@ -69,7 +85,7 @@ impl AgentService for Service {
                 unit: Some(replies::unit(&self.0.start(&caller.grant, request).await?, Detail::Whole)),
             })
         };
-        caller.change(&call, &name, &labels, start).await
+        self.change(&caller, &call, &name, &labels, start).await
     }
 
     async fn stop(&self, request: Request<v1::StopRequest>) -> Reply<v1::StopResponse> {
@@ -102,7 +118,7 @@ impl AgentService for Service {
                 stop_result: self.0.unbind(&caller.grant, path).await?.map(replies::stop_result),
             })
         };
-        caller.change("Unbind", &target, &labels, unbind).await
+        self.change(&caller, "Unbind", &target, &labels, unbind).await
     }
 
     async fn set_limits(&self, request: Request<v1::SetLimitsRequest>) -> Reply<v1::SetLimitsResponse> {
@@ -149,9 +165,14 @@ impl AgentService for Service {
             });
             Ok(self.0.import_runtime(key, digest, archive).await.map(|()| v1::ImportRuntimeResponse {})?)
         };
-        caller
-            .change("ImportRuntime", &format!("{}@{}", header.name, header.digest), &Labels::new(), import)
-            .await
+        self.change(
+            &caller,
+            "ImportRuntime",
+            &format!("{}@{}", header.name, header.digest),
+            &Labels::new(),
+            import,
+        )
+        .await
     }
 
     async fn list_runtimes(
@@ -178,7 +199,7 @@ impl AgentService for Service {
                 .remove_runtime(&caller.grant.qualified_key(&name)?)
                 .map(|()| v1::RemoveRuntimeResponse {})?)
         };
-        caller.change("RemoveRuntime", &name, &Labels::new(), remove).await
+        self.change(&caller, "RemoveRuntime", &name, &Labels::new(), remove).await
     }
 
     async fn list_caches(&self, request: Request<v1::ListCachesRequest>) -> Reply<v1::ListCachesResponse> {
@@ -202,7 +223,7 @@ impl AgentService for Service {
                 .await
                 .map(|()| v1::PruneCacheResponse {})?)
         };
-        caller.change("PruneCache", &name, &Labels::new(), prune).await
+        self.change(&caller, "PruneCache", &name, &Labels::new(), prune).await
     }
 
     async fn get(&self, request: Request<v1::GetRequest>) -> Reply<v1::GetResponse> {
@@ -242,6 +263,7 @@ impl AgentService for Service {
     async fn info(&self, request: Request<v1::InfoRequest>) -> Reply<v1::InfoResponse> {
         let (Caller { grant, .. }, _) = Caller::of(request)?;
         let (info, node) = (self.0.info(&grant), &self.0.node);
+        let foreign = self.0.foreign_mounts(&grant).map_err(Refusal::from)?;
         Ok(Response::new(v1::InfoResponse {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             kernel: host::kernel_release(),
@@ -256,6 +278,12 @@ impl AgentService for Service {
             defaults: Some(replies::resources(node.defaults.into())),
             draining: info.draining,
             warnings: info.warnings,
+            memory_left_bytes: info.memory_left,
+            units_left: replies::count(info.units_left),
+            foreign_mounts: foreign
+                .into_iter()
+                .map(|mount| v1::ForeignMount { target: replies::text(&mount.point), r#type: mount.kind })
+                .collect(),
         }))
     }
 
@@ -266,7 +294,7 @@ impl AgentService for Service {
             let timeout = requests::duration("timeout", request.timeout)?.unwrap_or(DEFAULT_DRAIN_TIMEOUT);
             Ok(v1::DrainResponse { units: summaries(&self.0.drain(timeout).await?) })
         };
-        caller.change("Drain", "", &Labels::new(), drain).await
+        self.change(&caller, "Drain", "", &Labels::new(), drain).await
     }
 
     async fn undrain(&self, request: Request<v1::UndrainRequest>) -> Reply<v1::UndrainResponse> {
@@ -275,6 +303,6 @@ impl AgentService for Service {
             caller.grant.check_operator()?;
             Ok(v1::UndrainResponse { units: summaries(&self.0.undrain().await?) })
         };
-        caller.change("Undrain", "", &Labels::new(), undrain).await
+        self.change(&caller, "Undrain", "", &Labels::new(), undrain).await
     }
 }

@@ -1,12 +1,14 @@
 //! What the tests share: an agent of their own, containers, servers, and views of the kernel.
 
 mod container;
+mod http;
 mod kernel;
 mod node;
 mod servers;
 mod volume;
 
 pub use container::Container;
+pub use http::{Metrics, http};
 pub use kernel::*;
 pub use node::{AGENT, Node, Ran};
 pub use servers::{S3, free_address, listening};
@@ -14,7 +16,7 @@ pub use volume::{Volume, Writer};
 
 pub use mountwarden_api::v1;
 pub use rustix::process::Signal;
-pub use serde_json::Value;
+pub use serde_json::{Value, json};
 pub use std::fs;
 pub use std::time::{Duration, Instant};
 pub use tonic::Code;
@@ -27,14 +29,24 @@ pub use std::process::{Command, Stdio};
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
+    poll_for(what, Duration::from_millis(20), PATIENCE, look)
+}
+
+#[track_caller]
+pub fn poll_for<T>(
+    what: &str,
+    interval: Duration,
+    patience: Duration,
+    mut look: impl FnMut() -> Option<T>,
+) -> T {
     let began = Instant::now();
     loop {
         if let Some(found) = look() {
             return found;
         }
-        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(20));
+        assert!(began.elapsed() < patience, "gave up waiting for {what}");
+        std::thread::sleep(interval);
     }
 }
 

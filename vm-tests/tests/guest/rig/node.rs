@@ -13,6 +13,8 @@ pub struct Node {
     pub flags: Vec<String>,
     pub supervisor: Option<Process>,
     pub runtime: tokio::runtime::Runtime,
+    /// False for the agent of a cluster, which the test only calls.
+    is_own: bool,
     _watchdog: mpsc::Sender<()>,
 }
 
@@ -69,6 +71,14 @@ impl Node {
 
     /// One whose agent has not been started.
     pub fn stopped(flags: &str) -> Self {
+        Self::prepare(flags, true)
+    }
+
+    pub fn of_cluster() -> Self {
+        Self::prepare("", false)
+    }
+
+    fn prepare(flags: &str, is_own: bool) -> Self {
         assert!(
             std::env::var_os("MOUNTWARDEN_GUEST").is_some(),
             "these tests change the machine's mounts and cgroups; run them with vm-tests/run"
@@ -80,7 +90,8 @@ impl Node {
             flags: flags.split_whitespace().map(str::to_owned).collect(),
             supervisor: None,
             runtime,
-            _watchdog: watchdog(),
+            is_own,
+            _watchdog: watchdog(PATIENCE * if is_own { 5 } else { 15 }),
         }
     }
 
@@ -283,10 +294,10 @@ impl Node {
 }
 
 /// A test that hangs on a mount cannot be failed from inside, so it ends the whole run.
-fn watchdog() -> mpsc::Sender<()> {
+fn watchdog(patience: Duration) -> mpsc::Sender<()> {
     let (test, (alive, ended)) = (std::thread::current(), mpsc::channel());
     std::thread::spawn(move || {
-        if ended.recv_timeout(PATIENCE * 5) == Err(mpsc::RecvTimeoutError::Timeout) {
+        if ended.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout) {
             let _ = writeln!(std::io::stderr(), "{:?} hangs\n{}", test.name(), end_of_log());
             std::process::abort();
         }
@@ -302,6 +313,9 @@ fn end_of_log() -> String {
 
 impl Drop for Node {
     fn drop(&mut self) {
+        if !self.is_own {
+            return;
+        }
         if std::thread::panicking() {
             println!("{}", end_of_log());
         }

@@ -1,0 +1,50 @@
+//! The metrics of the node as a whole. docs/monitoring.md lists them.
+
+use crate::supervisor::{Record, Supervisor};
+use crate::unit::State;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::registry::Registry;
+
+pub fn registry(supervisor: &Supervisor, records: &[Record]) -> Registry {
+    let (info, meters) = (supervisor.info(supervisor.node.operator()), &supervisor.meters);
+    let mut registry = Registry::with_prefix("mountwarden");
+    let gauges = [
+        ("memory_budget_bytes", "The memory that all units share", info.memory_budget),
+        ("memory_requested_bytes", "The memory requests of all admitted units", info.memory_requested),
+        (
+            "memory_used_bytes",
+            "The memory that is charged to the budget's cgroup",
+            info.cgroup.number("memory.current"),
+        ),
+        ("units_limit", "The most units at a time", supervisor.node.settings.max_units.into()),
+        ("draining", "Whether the node is drained", info.draining.into()),
+        ("warnings", "How many warnings the agent has for the operator", info.warnings.len() as u64),
+    ];
+    for (name, help, value) in gauges {
+        registry.register(name, help, ConstGauge::new(value));
+    }
+
+    let (build, states) = (Family::<_, Gauge>::default(), Family::<_, Gauge>::default());
+    build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
+    for state in State::LISTED {
+        let count = records.iter().filter(|record| record.state() == state).count();
+        states.get_or_create(&[("state", format!("{state:?}").to_lowercase())]).set(count as i64);
+    }
+    registry.register("build_info", "The agent's version", build);
+    registry.register("units", "Units, by state", states);
+    registry.register(
+        "start_duration_seconds",
+        "From a unit's admission until it is first ready",
+        meters.start_seconds.clone(),
+    );
+    registry.register("run_endings", "Runs that ended unasked, by reason", meters.endings.clone());
+    registry.register("forced_stops", "Stops that may have cut an upload short", meters.forced_stops.clone());
+    registry.register(
+        "failed_repairs",
+        "Consumers and binds that a restart left broken",
+        meters.failed_repairs.clone(),
+    );
+    registry.register("call_errors", "Calls that ask for a change and failed", meters.refusals.clone());
+    registry
+}

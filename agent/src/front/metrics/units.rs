@@ -1,0 +1,143 @@
+//! The metrics of each unit. docs/monitoring.md lists them.
+
+use crate::linux::cgroup::Usage;
+use crate::supervisor::{Record, Supervisor};
+use crate::unit::{Health, Limits, State, Tally};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
+use prometheus_client::metrics::counter::ConstCounter;
+use std::fmt;
+
+type Reading = fn(&Sample) -> Option<f64>;
+
+#[rustfmt::skip]
+const METRICS: [(&str, MetricType, &str, Reading); 17] = [
+    ("ready", Gauge, "Whether it is up, and its mount answers", |unit| Some(unit.status?.is_ready.into())),
+    ("degraded", Gauge, "Whether a limit has long held it back", |unit| Some(unit.status?.is_degraded.into())),
+    ("binds", Gauge, "The further places where its mount shows", |unit| Some(unit.status?.binds as f64)),
+    ("restarts", Counter, "Its runs after the first", |unit| Some(unit.status?.restarts.into())),
+    ("oom_kills", Counter, "Its runs that ran out of memory", |unit| unit.status.and(Some(unit.tally.oom_kills as f64))),
+    ("failed_repairs", Counter, "Consumers and binds that its restarts left broken", |unit| unit.status.and(Some(unit.tally.failed_repairs as f64))),
+    ("forced_stops", Counter, "Its stops that may have cut an upload short", |unit| Some(unit.tally.forced_stops as f64)),
+    ("memory_request_bytes", Gauge, "Its share of the budget", |unit| Some(unit.limits?.memory_request as f64)),
+    ("memory_limit_bytes", Gauge, "Its memory limit", |unit| Some(unit.limits?.memory_limit as f64)),
+    ("cpu_limit_cores", Gauge, "Its CPU quota", |unit| Some(unit.limits?.cpu_limit? as f64 / 1e3)),
+    ("memory_used_bytes", Gauge, "Its memory, with the page cache", |unit| Some(unit.run.as_ref()?.usage.memory_bytes as f64)),
+    ("memory_working_set_bytes", Gauge, "Its memory, less inactive page cache", |unit| Some(unit.run.as_ref()?.working_set as f64)),
+    ("tasks", Gauge, "Its processes and threads", |unit| Some(unit.run.as_ref()?.usage.tasks as f64)),
+    ("cpu_seconds", Counter, "The CPU time of this run", |unit| seconds(unit.run.as_ref()?.usage.cpu_micros)),
+    ("cpu_throttled_seconds", Counter, "The time that this run was held at its CPU quota", |unit| seconds(unit.run.as_ref()?.usage.cpu_throttled_micros)),
+    ("cpu_pressure_seconds", Counter, "The time in which some of this run waited for a CPU", |unit| seconds(unit.run.as_ref()?.cpu_wait?)),
+    ("memory_pressure_seconds", Counter, "The time in which some of this run waited for memory", |unit| seconds(unit.run.as_ref()?.memory_wait?)),
+];
+
+#[derive(Debug)]
+pub struct Units(Vec<Sample>);
+
+#[derive(Debug)]
+struct Sample {
+    labels: Vec<(String, String)>,
+    tally: Tally,
+    /// `None` for a unit that is gone, and is listed only for its forced stop.
+    status: Option<Status>,
+    limits: Option<Limits>,
+    run: Option<Run>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Status {
+    is_ready: bool,
+    is_degraded: bool,
+    binds: usize,
+    restarts: u32,
+    last_ending: Option<&'static str>,
+}
+
+#[derive(Debug)]
+struct Run {
+    usage: Usage,
+    working_set: u64,
+    cpu_wait: Option<u64>,
+    memory_wait: Option<u64>,
+}
+
+fn seconds(micros: u64) -> Option<f64> {
+    Some(micros as f64 / 1e6)
+}
+
+impl Units {
+    pub fn sample(supervisor: &Supervisor, records: &[Record]) -> Self {
+        let mut gone = supervisor.meters.forced_out();
+        gone.retain(|gone| supervisor.get(&gone.key).is_err());
+        let keys = &supervisor.node.settings.metrics_labels;
+        Self(records.iter().chain(&gone).map(|record| Sample::of(record, keys)).collect())
+    }
+}
+
+impl Sample {
+    fn of(record: &Record, keys: &[String]) -> Self {
+        let (life, state) = (&record.life, record.state());
+        let mut labels = vec![
+            ("unit".to_owned(), record.key.name.to_string()),
+            ("owner".to_owned(), record.key.owner.to_string()),
+        ];
+        for key in keys {
+            let name = format!("label_{}", key.replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
+            // Two keys may differ only in what a label's name cannot hold.
+            if let Some(value) =
+                record.spec.labels.get(key).filter(|_| labels.iter().all(|(known, _)| *known != name))
+            {
+                labels.push((name, value.clone()));
+            }
+        }
+        let status = (state != State::Stopped).then(|| Status {
+            is_ready: state == State::Ready && life.health != Health::Unresponsive,
+            is_degraded: state == State::Ready && matches!(life.health, Health::Degraded(_)),
+            binds: life.binds.len(),
+            restarts: life.run.saturating_sub(1),
+            last_ending: life.ending.as_ref().map(|ending| ending.cause.word()),
+        });
+        let run = record.cgroup.as_ref().and_then(|cgroup| {
+            let usage = cgroup.usage()?;
+            Some(Run {
+                working_set: usage
+                    .memory_bytes
+                    .saturating_sub(cgroup.counter("memory.stat", "inactive_file")),
+                cpu_wait: cgroup.pressure("cpu.pressure", "total"),
+                memory_wait: cgroup.pressure("memory.pressure", "total"),
+                usage,
+            })
+        });
+        Self {
+            labels,
+            tally: life.tally,
+            status,
+            limits: status.and(record.spec.program()).map(|_| record.limits),
+            run,
+        }
+    }
+}
+
+impl Collector for Units {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for (name, kind, help, reading) in METRICS {
+            let (name, help) = (format!("unit_{name}"), format!("{help}."));
+            let mut family = encoder.encode_descriptor(&name, &help, None, kind)?;
+            for (unit, value) in self.0.iter().filter_map(|unit| Some((unit, reading(unit)?))) {
+                let mut series = family.encode_family(&unit.labels)?;
+                if kind == Counter {
+                    ConstCounter::new(value).encode(series)?
+                } else {
+                    series.encode_gauge(&value)?
+                }
+            }
+        }
+        let mut family =
+            encoder.encode_descriptor("unit_last_ending", "Why its last run ended.", None, Gauge)?;
+        for (unit, reason) in self.0.iter().filter_map(|unit| Some((unit, unit.status?.last_ending?))) {
+            family.encode_family(&(&unit.labels[..], [("reason", reason)]))?.encode_gauge(&1)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,122 @@
+//! Removes all that the agent has put on its node. It can be run again after any failure.
+
+use super::subtree::Subtree;
+use super::{Node, Record, Settings, Supervisor};
+use crate::layout::{CacheDir, DataDir, RunDir};
+use crate::linux::cgroup::Cgroup;
+use crate::linux::{files, mount_table};
+use crate::unit::{Key, Phase};
+use anyhow::{Context, Result, ensure};
+use futures_util::future::join_all;
+use rustix::mount::{UnmountFlags, unmount};
+use std::time::{Duration, Instant};
+
+const KEEPER_EXIT_TIME: Duration = Duration::from_secs(30);
+/// Units must not lose memory in the middle of their last upload.
+const NO_BUDGET: u64 = 1 << 50;
+const MAX_NAMED: usize = 10;
+
+/// Unless it may `force`, it changes nothing on a node that has units or caches.
+pub fn uninstall(settings: Settings, force: bool) -> Result<()> {
+    let data_dir = DataDir::new(settings.data_dir.clone());
+    check_unused(&RunDir::new(settings.run_dir.clone()), &data_dir, force)?;
+    let feature_file = settings.feature_file.clone();
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (run_dir, cgroups, _lock) = runtime.block_on(async {
+        let node = Node::claim(Settings { memory_budget: Some(NO_BUDGET), policy: None, ..settings }).await?;
+        let supervisor = Supervisor::open(node).await?;
+        supervisor.clear().await?;
+        let node = &supervisor.node;
+        anyhow::Ok((node.run_dir.clone(), node.cgroups.clone(), node.lock.try_clone()?))
+    })?;
+    // This hangs up on the keeper, which then has nothing to stay for.
+    drop(runtime);
+
+    remove_cgroups(&cgroups)?;
+    feature_file
+        .iter()
+        .try_for_each(|file| files::remove(file).and(files::remove(&files::hidden_draft(file))))?;
+    remove_run_dir(&run_dir)?;
+    // The operator may have chosen folders that hold more, or are mount points.
+    [data_dir.path(), run_dir.path()].iter().for_each(|folder| _ = files::remove_folder(folder));
+    tracing::info!("nothing of the agent's is left on this node");
+    Ok(())
+}
+
+fn check_unused(run_dir: &RunDir, data_dir: &DataDir, force: bool) -> Result<()> {
+    let mut units = Vec::new();
+    for path in
+        files::list(&run_dir.records()).iter().filter(|path| path.extension() == Some("json".as_ref()))
+    {
+        let record = Record::load(path).with_context(|| {
+            format!("cannot use {path:?}; uninstall with the version that wrote it, or unmount its target and delete it")
+        })?;
+        units.extend((record.life.phase != Phase::Idle || record.life.mount.is_some()).then_some(record.key));
+    }
+    ensure!(
+        force || units.is_empty(),
+        "the node still has units ({}); remove the pods that use them, or give --force to stop them",
+        names(&units)
+    );
+    let caches = files::list(&data_dir.caches()).into_iter().filter(|cache| cache.extension().is_none());
+    let caches: Vec<Key> = caches.filter_map(|cache| files::read_json(&CacheDir(cache).label())).collect();
+    ensure!(
+        force || caches.is_empty(),
+        "the node has caches that may hold files which were never uploaded ({}); start those units again, or \
+         give --force to delete the caches",
+        names(&caches)
+    );
+    Ok(())
+}
+
+fn names(keys: &[Key]) -> String {
+    let names: Vec<String> = keys.iter().take(MAX_NAMED).map(|key| key.name.to_string()).collect();
+    names.join(", ") + if keys.len() > MAX_NAMED { ", ..." } else { "" }
+}
+
+impl Supervisor {
+    /// Stops every unit, and empties the data folder.
+    async fn clear(&self) -> Result<()> {
+        let units = self.all();
+        join_all(units.iter().map(|unit| unit.stop(None)))
+            .await
+            .into_iter()
+            .try_for_each(|stop| stop.map(drop))?;
+        let data = &self.node.data_dir;
+        files::remove_folder(&data.guards())
+            .context("a target is still immutable; see the warnings above")?;
+        for tree in [data.runtime_names(), data.runtimes(), data.caches()] {
+            self.node.discard(&tree).await??;
+        }
+        // What an earlier attempt had begun to delete.
+        for tree in files::list(data.path()).iter().filter(|tree| Node::is_discarded(tree)) {
+            self.node.discard(tree).await??;
+        }
+        Ok(())
+    }
+}
+
+fn remove_cgroups(cgroups: &Subtree) -> Result<()> {
+    let (began, places) = (Instant::now(), cgroups.all_places());
+    while places.iter().any(Cgroup::is_populated) && began.elapsed() < KEEPER_EXIT_TIME {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    places.iter().try_for_each(Cgroup::remove)
+}
+
+fn remove_run_dir(dir: &RunDir) -> Result<()> {
+    let own = [dir.tmpfs(), dir.all_secrets(), dir.stages(), dir.binaries()];
+    let folders = [dir.api(), dir.owners(), dir.bin(), dir.binaries(), dir.state()];
+    for mount in
+        mount_table::read()?.iter().filter(|mount| folders.iter().any(|top| mount.point.starts_with(top)))
+    {
+        ensure!(own.contains(&mount.point), "{:?} is someone else's mount; unmount it", mount.point);
+    }
+    // Lazily, because this very program may run from one. Those that are no mount points fail.
+    own.iter().for_each(|point| _ = unmount(point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW));
+    for folder in folders.iter().filter(|folder| folder.exists()) {
+        std::fs::remove_dir_all(folder).with_context(|| format!("cannot delete {folder:?}"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,75 @@
+//! The pod that a unit is charged to.
+
+use super::Refusal;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::path::Path;
+
+const MAX_UID_CHARS: usize = 64;
+
+/// Plain enough to look a cgroup up by.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PodUid(String);
+
+impl PodUid {
+    /// A static pod's UID is a hash, with no dashes.
+    pub fn parse(field: &str, text: &str) -> Result<Self, Refusal> {
+        let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+        if is_plain && (1..=MAX_UID_CHARS).contains(&text.len()) {
+            return Ok(Self(text.to_owned()));
+        }
+        Err(Refusal::invalid(field, "is not a pod's UID; give its metadata.uid"))
+    }
+
+    /// The daemon dies with its pod, so no other pod may depend on it. `places` are all where it would show.
+    pub fn check_not_shared<'a>(
+        &self,
+        field: &str,
+        places: impl Iterator<Item = &'a Path>,
+    ) -> Result<(), Refusal> {
+        let (places, folder): (Vec<&Path>, _) = (places.collect(), Path::new("pods").join(&self.0));
+        let is_own = |place: &&Path| {
+            place.iter().all(|part| part != "..") && place.ancestors().any(|path| path.ends_with(&folder))
+        };
+        if places.len() <= 1 || places.iter().all(is_own) {
+            return Ok(());
+        }
+        Err(Refusal::invalid(
+            field,
+            format!(
+                "the unit is charged to the pod {self} and dies with it, so it cannot be shared; keep all of its \
+                 targets in kubelet's folder for that pod, or start it without a pod"
+            ),
+        ))
+    }
+}
+
+impl fmt::Display for PodUid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_uid_cannot_name_another_cgroup() {
+        for uid in ["", "../system", "a/b", "a_b", "a.slice", &"a".repeat(65)] {
+            assert!(PodUid::parse("uid", uid).is_err(), "{uid:?}");
+        }
+        assert!(PodUid::parse("uid", "0b3c9a1e-5d1f-4c57-9a53-0f0e6a7f2c11").is_ok());
+    }
+
+    #[test]
+    fn further_places_must_be_the_pods_own() {
+        let allows = |places: &[&str]| {
+            PodUid("a".into()).check_not_shared("binds", places.iter().map(Path::new)).is_ok()
+        };
+        assert!(allows(&["/k/anywhere"]) && allows(&["/k/pods/a/x", "/k/pods/a/y"]));
+        for other in ["/k/pods/b/x", "/k/pods/ab/x", "/k/staging", "/k/pods/a/../b/x"] {
+            assert!(!allows(&["/k/pods/a/x", other]), "{other}");
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! The tests on real Kubernetes. They share one cluster, and each leaves it with no pod or unit of its own.
+
+mod accounting;
+mod chart;
+mod daemon_set;
+mod rig;
