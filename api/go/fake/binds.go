@@ -52,6 +52,9 @@ func (n *node) bind(u *unit, bind *pb.Bind) error {
 	if i := u.bindIndex(bind.Target); i >= 0 && proto.Equal(u.Binds[i], bind) {
 		return nil
 	}
+	if err := checkSharing("bind.target", u.Spec, append(slices.Clone(u.Binds), bind)); err != nil {
+		return err
+	}
 	if other := n.holder(bind.Target); other != nil {
 		return status.Errorf(codes.AlreadyExists, "%s is bound otherwise, to %s", bind.Target, other.Name)
 	}

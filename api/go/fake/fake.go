@@ -32,6 +32,8 @@ type Options struct {
 	MountRoots []string
 	// MemoryBudget is in bytes, and defaults to 4 GiB.
 	MemoryBudget uint64
+	// Pods are the UIDs of the pods that have a cgroup. Nil means every pod.
+	Pods []string
 }
 
 // Agent is a running fake. It is safe for concurrent use.

@@ -15,7 +15,7 @@ import (
 
 func TestConformance(t *testing.T) {
 	conformance.Run(t, func(t *testing.T) conformance.Subject {
-		agent := fake.New(t, fake.Options{MemoryBudget: conformance.Budget})
+		agent := fake.New(t, fake.Options{MemoryBudget: conformance.Budget, Pods: []string{}})
 		return conformance.Subject{
 			Client:  agent.Client,
 			Folder:  "/var/lib/kubelet/pods",
@@ -24,6 +24,27 @@ func TestConformance(t *testing.T) {
 			Recover: agent.Recover,
 		}
 	})
+}
+
+func TestAPodsUnitTakesFurtherBindsOnlyInThatPodsFolder(t *testing.T) {
+	agent := fake.New(t, fake.Options{Pods: []string{"a"}})
+	_, err := agent.Client.Start(t.Context(), &pb.StartRequest{
+		Name: "own",
+		Spec: &pb.Spec{
+			Source: &pb.Spec_Program{Program: &pb.Program{Argv: []string{"daemon"}}},
+			Target: &pb.Target{Location: &pb.Target_Path{Path: "/var/lib/kubelet/pods/a/first"}},
+			PodUid: "a",
+		},
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	for folder, want := range map[string]codes.Code{"a": codes.OK, "ab": codes.InvalidArgument, "a/../b": codes.InvalidArgument} {
+		bind := &pb.Bind{Target: "/var/lib/kubelet/pods/" + folder + "/second"}
+		if _, err := agent.Client.Bind(t.Context(), &pb.BindRequest{Name: "own", Bind: bind}); status.Code(err) != want {
+			t.Errorf("in %s: got %v, want %v", folder, err, want)
+		}
+	}
 }
 
 func TestInjectedErrorsComeInOrderAndOnlyFromTheirCall(t *testing.T) {

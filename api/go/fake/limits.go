@@ -90,6 +90,8 @@ func (n *node) Info(context.Context, *pb.InfoRequest) (*pb.InfoResponse, error) 
 		MemoryRequestedBytes: requested,
 		Units:                units,
 		MaxUnits:             maxUnits,
+		MemoryLeftBytes:      n.MemoryBudget - requested,
+		UnitsLeft:            maxUnits - units,
 		Defaults:             withDefaults(nil),
 	}, nil
 }

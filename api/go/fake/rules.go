@@ -19,6 +19,7 @@ import (
 var (
 	namePattern = regexp.MustCompile(`^[A-Za-z0-9:_.@\\-]{1,255}$`)
 	keyPattern  = regexp.MustCompile(`^[A-Za-z0-9_-][A-Za-z0-9_.-]{0,252}$`)
+	uidPattern  = regexp.MustCompile(`^[A-Za-z0-9-]{0,64}$`)
 )
 
 func invalid(field, why string) error {
@@ -57,6 +58,9 @@ func (n *node) checkStart(request *pb.StartRequest) error {
 		refuseIf(program.GetRuntime() != "" && spec.Target.GetPath() != "", "spec.target", "must be chosen_by_agent in a runtime"),
 		refuseIf(len(request.Binds) > 0 && spec.Target == nil, "binds", "the unit has no mount"),
 		refuseIf(len(spec.Labels) > 64, "spec.labels", "the most is 64"),
+		refuseIf(!uidPattern.MatchString(spec.PodUid), "spec.pod_uid", "is not a pod's UID"),
+		refuseIf(program == nil && spec.PodUid != "", "spec.pod_uid", "needs a program"),
+		checkSharing("binds", spec, request.Binds),
 		checkResources("spec.resources", spec.Resources),
 		checkSecrets(request.Secrets, spec),
 	}
@@ -92,6 +96,22 @@ func (n *node) checkBind(field string, bind *pb.Bind) error {
 		refuseIf(path.IsAbs(subpath) || slices.Contains(strings.Split(subpath, "/"), ".."), field+".subpath", "leads outside the mount"),
 		n.checkTarget(field+".target", bind.GetTarget()),
 	)
+}
+
+// A pod's daemon dies with that pod, so no other may depend on it.
+func checkSharing(field string, spec *pb.Spec, binds []*pb.Bind) error {
+	var places []string
+	if own := spec.Target.GetPath(); own != "" {
+		places = append(places, own)
+	}
+	for _, bind := range binds {
+		places = append(places, bind.GetTarget())
+	}
+	isForeign := func(place string) bool {
+		return strings.Contains(place+"/", "/../") || !strings.Contains(path.Clean(place)+"/", "/pods/"+spec.PodUid+"/")
+	}
+	isShared := spec.PodUid != "" && len(places) > 1 && slices.ContainsFunc(places, isForeign)
+	return refuseIf(isShared, field, "the unit is charged to the pod "+spec.PodUid+", so it cannot be shared")
 }
 
 func checkResources(field string, asked *pb.Resources) error {

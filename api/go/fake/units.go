@@ -121,6 +121,9 @@ func (n *node) admit(request *pb.StartRequest) (*unit, error) {
 			return nil, status.Errorf(codes.FailedPrecondition, "there is no runtime %s; import it", program.Runtime)
 		}
 	}
+	if spec.PodUid != "" && n.Pods != nil && !slices.Contains(n.Pods, spec.PodUid) {
+		return nil, status.Errorf(codes.FailedPrecondition, "the pod %s has no cgroup on this node", spec.PodUid)
+	}
 	if err := n.checkRoom(name, u.Resources); err != nil {
 		return nil, err
 	}

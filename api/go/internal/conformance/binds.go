@@ -52,3 +52,19 @@ func firstBindFails(r rig) {
 	r.is(codes.PermissionDenied, "outside the roots", r.start("c", sharedAt(&pb.Bind{Target: "/var/outside", Create: true})))
 	r.shows("[a]", r.list(nil))
 }
+
+func badPods(r rig) {
+	chargedTo := func(uid string, targets ...string) change {
+		return func(q *pb.StartRequest) {
+			q.Spec.PodUid = uid
+			for _, target := range targets {
+				q.Binds = append(q.Binds, r.at(target))
+			}
+		}
+	}
+	r.is(codes.InvalidArgument, "no UID", r.start("a", chargedTo("../a")))
+	r.is(codes.InvalidArgument, "two pods' places", r.start("a", chargedTo("a", "pods/a/1", "pods/b/1")))
+	r.is(codes.InvalidArgument, "a target and a bind", r.start("a", on(r.at("own").Target), chargedTo("a", "1")))
+	r.is(codes.FailedPrecondition, "no cgroup", r.start("a", chargedTo("a", "1")))
+	r.shows("[]", r.list(nil))
+}

@@ -18,7 +18,7 @@ import (
 // Budget is the memory budget that a subject must have.
 const Budget = 1 << 30
 
-// Subject is an agent with no units and no runtimes.
+// Subject is an agent with no units, no runtimes and no pods.
 type Subject struct {
 	Client *mountwarden.Client
 	// Folder is an empty one under a mount root.
@@ -50,6 +50,7 @@ func Run(t *testing.T, newSubject func(*testing.T) Subject) {
 		{"Binds", binds},
 		{"SharedUnit", sharedUnit},
 		{"FirstBindFails", firstBindFails},
+		{"BadPods", badPods},
 		{"Runtimes", runtimes},
 		{"BadRuntimes", badRuntimes},
 	} {

@@ -132,6 +132,7 @@ func limits(r rig) {
 	r.ok(err)
 	r.shows("2 264 1024 2048 root", info.Units, info.MemoryRequestedBytes>>20, info.MemoryBudgetBytes>>20,
 		info.Defaults.GetMemoryLimitBytes()>>20, info.Owner)
+	r.shows("760 2", info.MemoryLeftBytes>>20, info.MaxUnits-info.UnitsLeft)
 }
 
 func restart(r rig) {
