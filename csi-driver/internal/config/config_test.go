@@ -1,0 +1,79 @@
+// The operator's file: the forms that it may take, and the mistakes that stop the driver.
+
+package config
+
+import (
+	"strings"
+	"testing"
+)
+
+func TestFilesFromAnyEditorAreRead(t *testing.T) {
+	for text, want := range map[string]Bytes{
+		"":            128 << 20,
+		"# nothing\n": 128 << 20,
+		"profiles:\n": 128 << 20,
+		"\ufeff---\r\nprofiles: {}\r\nmemoryPerVolume: 1.5Gi\r\n": 3 << 29,
+		"memoryPerVolume: 2000000":                                2e6,
+	} {
+		if config, err := Parse([]byte(text)); err != nil || config.MemoryPerVolume != want {
+			t.Errorf("%q: got %v, %v; want %v", text, config, err, want)
+		}
+	}
+}
+
+func TestNullsTakeThingsAway(t *testing.T) {
+	config, err := Parse([]byte(`{inlineEndpoints: [null], profiles: {p: {program: d, memory: {default: 8Mi},
+		args: [null, "{{.to}}"], env: {A: null}, attributes: {to: {schemes: [http]}}}}}`))
+	if err != nil {
+		t.Fatal(err)
+	}
+	if _, err := config.Admit(config.Profiles["p"], map[string]string{"to": "http://127.0.0.1"}, true); err == nil {
+		t.Error("an empty entry allowed an endpoint")
+	}
+	command, err := config.Profiles["p"].Render(Values{"to": ""}, 8<<20, "")
+	if err != nil || len(command.Argv) != 1 || len(command.Env) != 0 {
+		t.Errorf("got %v, %v; want the program alone", command, err)
+	}
+}
+
+func TestMistakesNameTheirPlace(t *testing.T) {
+	profile := func(keys string) string {
+		return "profiles:\n  p: {program: d, memory: {default: 8Mi}, " + keys + "}"
+	}
+	for text, want := range map[string]string{
+		"\nprofile: {}":                                     `line 2: unknown key "profile"`,
+		profile("arg: []"):                                  `line 2: unknown key "arg"`,
+		"profiles: [":                                       "line 1",
+		"profiles: {}\n---\nprofiles: {}":                   "more than one",
+		"profiles: {}\nprofiles: {}":                        "already defined",
+		"memoryPerVolume: 64m":                              `line 1: "64m" is no size`,
+		"memoryPerVolume: [1]":                              "a single value",
+		"memoryPerVolume: 0":                                "memoryPerVolume: is 0",
+		"namespaceSharePercent: 101":                        "from 1 to 100",
+		"nodeDirectorySize: {max: 1Mi}":                     "nodeDirectorySize: 64Mi is out of bounds",
+		"inlineEndpoints: [s3.store.test]":                  "is not like https://",
+		"profiles: {P: {}}":                                 `"P" is no name`,
+		"profiles: {p: null}":                               "profiles.p.program: is missing",
+		"profiles: {p: {program: d}}":                       "profiles.p.memory: has no default",
+		"profiles: {p: {program: '{{.a}}'}}":                "program: is no template",
+		profile("flush: ['{{.fsGroup}}']"):                  "flush: its first word",
+		profile("args: ['{{.bucket}}']"):                    `profiles.p.args: template: {{.bucket}}`,
+		profile("args: ['{{']"):                             "line 2: template",
+		profile("env: {A: '{{if .fsGroup}}{{.b}}{{end}}'}"): "profiles.p.env.A",
+		profile("cache: kept"):                              "add a flush command",
+		profile("cache: yes"):                               "kept or disposable",
+		profile("grace: 25h"):                               "up to 24h",
+		profile("cpu: {limit: 1Gi}"):                        "no amount of CPU",
+		profile("clusterDNS: true"):                         "runtime: is missing",
+		profile("caBundle: /etc/ca.crt"):                    "give PEM text",
+		profile("secrets: {ca.crt: {}}"):                    "the driver writes that file",
+		profile("attributes: {a: {}}"):                      "attributes.a: give exactly one",
+		profile("attributes: {a: {pattern: 'a)|(b'}}"):      "attributes.a: error parsing regexp",
+		profile("attributes: {a: {max: 3, default: 4}}"):    "attributes.a: its default",
+		profile("attributes: {fsGroup: {pattern: a}}"):      "attributes.fsGroup: use letters",
+	} {
+		if _, err := Parse([]byte(text)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q: got %v, want %q", text, err, want)
+		}
+	}
+}

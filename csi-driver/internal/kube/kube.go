@@ -1,0 +1,145 @@
+// Package kube makes the driver's two optional calls to the Kubernetes API. They are too few for client-go.
+package kube
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+)
+
+// AccountDir is where a pod finds its service account's token and the cluster's CA.
+const AccountDir = "/var/run/secrets/kubernetes.io/serviceaccount"
+
+// Client calls the API server as the pod's service account.
+type Client struct {
+	server, tokenFile string
+	http              *http.Client
+}
+
+type object = map[string]any
+
+var errConflict = errors.New("409 Conflict")
+
+// New takes the values of KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT.
+func New(host, port, accountDir string) (*Client, error) {
+	if host == "" || port == "" {
+		return nil, errors.New("KUBERNETES_SERVICE_HOST or KUBERNETES_SERVICE_PORT is not set; API access needs a pod")
+	}
+	authority, err := os.ReadFile(filepath.Join(accountDir, "ca.crt"))
+	if err != nil {
+		return nil, fmt.Errorf("%w; API access needs automountServiceAccountToken", err)
+	}
+	roots := x509.NewCertPool()
+	if !roots.AppendCertsFromPEM(authority) {
+		return nil, fmt.Errorf("%s/ca.crt has no certificate; check the ConfigMap kube-root-ca.crt", accountDir)
+	}
+	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, DisableKeepAlives: true}
+	return &Client{
+		server:    "https://" + net.JoinHostPort(host, port),
+		tokenFile: filepath.Join(accountDir, "token"),
+		http:      &http.Client{Transport: transport, Timeout: 15 * time.Second},
+	}, nil
+}
+
+func (c *Client) call(ctx context.Context, method, path string, body, reply any) error {
+	// Kubelet replaces it before it expires.
+	token, err := os.ReadFile(c.tokenFile)
+	if err != nil {
+		return err
+	}
+	var text []byte
+	if body != nil {
+		if text, err = json.Marshal(body); err != nil {
+			return err
+		}
+	}
+	request, err := http.NewRequestWithContext(ctx, method, c.server+path, bytes.NewReader(text))
+	if err != nil {
+		return err
+	}
+	request.Header.Set("Authorization", "Bearer "+strings.TrimSpace(string(token)))
+	request.Header.Set("Content-Type", "application/json")
+	if method == http.MethodPatch {
+		request.Header.Set("Content-Type", "application/merge-patch+json")
+	}
+	response, err := c.http.Do(request)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	switch {
+	case response.StatusCode == http.StatusConflict:
+		return fmt.Errorf("%s %s: %w", method, path, errConflict)
+	case response.StatusCode >= 300:
+		why, _ := io.ReadAll(io.LimitReader(response.Body, 1024))
+		return fmt.Errorf("%s %s: %s: %s", method, path, response.Status, bytes.TrimSpace(why))
+	case reply != nil:
+		return json.NewDecoder(response.Body).Decode(reply)
+	}
+	return nil
+}
+
+// RemoveTaint takes all taints with a key off a node. It fails if the node changes meanwhile.
+func (c *Client) RemoveTaint(ctx context.Context, name, key string) error {
+	var node struct {
+		Metadata struct{ ResourceVersion string }
+		Spec     struct{ Taints []object }
+	}
+	path := "/api/v1/nodes/" + url.PathEscape(name)
+	if err := c.call(ctx, http.MethodGet, path, nil, &node); err != nil {
+		return err
+	}
+	var kept []object
+	for _, taint := range node.Spec.Taints {
+		if taint["key"] != key {
+			kept = append(kept, taint)
+		}
+	}
+	if len(kept) == len(node.Spec.Taints) {
+		return nil
+	}
+	patch := object{"metadata": object{"resourceVersion": node.Metadata.ResourceVersion}, "spec": object{"taints": kept}}
+	return c.call(ctx, http.MethodPatch, path, patch, nil)
+}
+
+// Warning is an Event about a pod.
+type Warning struct {
+	Namespace, Pod, PodUID string
+	Component, Node        string
+	Reason, Message        string
+	Time                   time.Time
+}
+
+// Warn raises an Event. Its name comes from its content, so the same one is never raised twice.
+func (c *Client) Warn(ctx context.Context, w Warning) error {
+	digest := sha256.Sum256(fmt.Appendln(nil, w.PodUID, w.Reason, w.Message, w.Time.UnixNano()))
+	when := w.Time.UTC().Format(time.RFC3339)
+	err := c.call(ctx, http.MethodPost, "/api/v1/namespaces/"+url.PathEscape(w.Namespace)+"/events", object{
+		"metadata":       object{"name": fmt.Sprintf("%s.%.12x", w.Component, digest)},
+		"involvedObject": object{"apiVersion": "v1", "kind": "Pod", "namespace": w.Namespace, "name": w.Pod, "uid": w.PodUID},
+		"source":         object{"component": w.Component, "host": w.Node},
+		"type":           "Warning",
+		"reason":         w.Reason,
+		"message":        w.Message,
+		"count":          1,
+		"firstTimestamp": when,
+		"lastTimestamp":  when,
+	}, nil)
+	if errors.Is(err, errConflict) {
+		return nil
+	}
+	return err
+}

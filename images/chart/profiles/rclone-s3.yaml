@@ -1,0 +1,51 @@
+# An S3 bucket through rclone. Writes go to a cache on the node's disk, and are uploaded after close.
+runtime: rclone
+program: rclone-helper
+args:
+  - mount
+  - "store:{{.bucket}}{{with .prefix}}/{{.}}{{end}}"
+  - $(MOUNTWARDEN_TARGET)
+  - --allow-other
+  - "{{with .fsGroup}}--gid={{.}}{{end}}"
+  - "--umask={{if .fsGroup}}007{{else}}000{{end}}"
+  - --cache-dir=$(MOUNTWARDEN_CACHE)
+  - --vfs-cache-mode=writes
+  - --vfs-cache-max-size=1G
+  - --vfs-cache-max-age=10m
+  - --vfs-write-back=2s
+  - --dir-cache-time=10s
+  - "--s3-directory-markers={{.directoryMarkers}}"
+  - "--transfers={{div .memoryMiB 64}}"
+  - "--buffer-size={{div .memoryMiB 64}}M"
+  - --s3-upload-concurrency=2
+  - --multi-thread-streams=2
+env:
+  GOMEMLIMIT: "{{div .memoryMiB 2}}MiB"
+  RCLONE_CONFIG: /dev/null
+  RCLONE_CA_CERT: "{{.caBundle}}"
+  RCLONE_CONFIG_STORE_TYPE: s3
+  RCLONE_CONFIG_STORE_PROVIDER: Other
+  RCLONE_CONFIG_STORE_ENDPOINT: "{{.endpoint}}"
+  RCLONE_CONFIG_STORE_REGION: "{{.region}}"
+  RCLONE_CONFIG_STORE_NO_CHECK_BUCKET: "true"
+  # rclone reads rotated keys only through the AWS SDK. This file makes the volume's Secret the SDK's
+  # one source, and the node's own identity is switched off.
+  RCLONE_CONFIG_STORE_ENV_AUTH: "true"
+  AWS_CONFIG_FILE: /etc/aws-config
+  AWS_SHARED_CREDENTIALS_FILE: /dev/null
+  AWS_EC2_METADATA_DISABLED: "true"
+flush: [rclone-helper, flush, $(MOUNTWARDEN_CACHE)]
+grace: 10m
+cache: kept
+memory: {default: 128Mi, min: 32Mi, max: 2Gi}
+attributes:
+  endpoint: {schemes: [https, http]}
+  bucket: {pattern: "[A-Za-z0-9][A-Za-z0-9._-]{0,254}"}
+  prefix: {pattern: "[^/:]+(/[^/:]+)*", optional: true}
+  region: {pattern: "[a-z0-9-]{1,40}", default: us-east-1}
+  # Off, because some servers store the marker of a folder as a file.
+  directoryMarkers: {pattern: true|false, default: "false"}
+secrets:
+  accessKeyID: {}
+  secretAccessKey: {}
+  sessionToken: {optional: true}

@@ -1,0 +1,21 @@
+# A folder of an SSH server. Its host key must be in the Secret, and only the Secret's key is offered.
+runtime: sshfs
+program: sshfs
+args:
+  - "{{.user}}@{{.endpointHost}}:{{.path}}"
+  - $(MOUNTWARDEN_TARGET)
+  - -f
+  - "{{with .endpointPort}}-oport={{.}}{{end}}"
+  - "-oallow_other{{with .fsGroup}},gid={{.}}{{end}}"
+  - -oreconnect,ServerAliveInterval=15,ConnectTimeout=30
+  - -ossh_command=ssh -F none -oIdentityAgent=none -oUpdateHostKeys=no
+  - -oBatchMode=yes,PreferredAuthentications=publickey,IdentitiesOnly=yes,IdentityFile=$(MOUNTWARDEN_SECRETS)/privateKey
+  - -oStrictHostKeyChecking=yes,GlobalKnownHostsFile=/dev/null,UserKnownHostsFile=$(MOUNTWARDEN_SECRETS)/knownHosts
+memory: {default: 64Mi, min: 16Mi, max: 1Gi}
+attributes:
+  endpoint: {schemes: [ssh]}
+  user: {pattern: "[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"}
+  path: {pattern: "[^:]+", optional: true}
+secrets:
+  privateKey: {}
+  knownHosts: {}
