@@ -66,3 +66,39 @@ uninstall:
   enabled: false
   # Stop the mounts that are left, and delete caches with whatever was not uploaded.
   force: false
+
+# The driver csi.mountwarden; see docs/csi-driver.md.
+csi:
+  enabled: true
+  image:
+    repository: localhost/mountwarden-csi
+    # The chart's appVersion if empty.
+    tag: ""
+    pullPolicy: IfNotPresent
+  # The files of profiles/ that are offered.
+  shippedProfiles: [rclone-s3, s3fs, sshfs]
+  # Further profiles, and changes that are merged into the shipped ones.
+  profiles: {}
+  #  rclone-s3:
+  #    clusterDNS: true
+  # What a pod's author may name in an inline volume, such as https://s3.*.amazonaws.com.
+  inlineEndpoints: []
+  # The node's volume limit is the agent's budget divided by this.
+  memoryPerVolume: 128Mi
+  # How much of the agent's budget one namespace may take on a node.
+  namespaceSharePercent: 100
+  nodeDirectorySize: {default: 64Mi, min: 1Mi, max: 256Mi}
+  # As in a CSIDriver, for profiles with a tokenAudience.
+  tokenRequests: []
+  # These two give the driver API access: to create Events, and to read and patch nodes.
+  events: false
+  startupTaint: ""
+  # The folder of the agent's socket, if it is not the operator's.
+  agentSocketDir: ""
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  seLinuxOptions: {}
+  nodeSelector:
+    kubernetes.io/os: linux
+  podAnnotations: {}
+  maxUnavailable: 10%

@@ -1,0 +1,124 @@
+// The chart's output and the examples, as the driver reads them. Helm is installed if it is missing.
+
+package driver
+
+import (
+	"bytes"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"go.yaml.in/yaml/v3"
+
+	"mountwarden.invalid/csi-driver/internal/config"
+)
+
+const repo = "../../.."
+
+type csiSource struct {
+	Driver     string
+	Attributes texts `yaml:"volumeAttributes"`
+}
+
+type manifest struct {
+	Kind       string
+	Data       texts
+	StringData texts `yaml:"stringData"`
+	Spec       struct {
+		CSI          *csiSource
+		MountOptions []string `yaml:"mountOptions"`
+		Volumes      []struct{ CSI *csiSource }
+	}
+}
+
+func manifests(text []byte) (all []manifest) {
+	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
+		var next manifest
+		err := decoder.Decode(&next)
+		if err == io.EOF {
+			return all
+		}
+		all = append(all, must(next, err))
+	}
+}
+
+func render(t *testing.T, flags ...string) string {
+	script := `. scripts/lib.sh && need_tool helm && helm template mountwarden images/chart --set agent.enabled=false "$@"`
+	helm := exec.Command("bash", append([]string{"-c", script, "helm"}, flags...)...)
+	helm.Dir, helm.Stderr = repo, t.Output()
+	text, err := helm.Output()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(text)
+}
+
+func renderedConfig(t *testing.T, flags ...string) *config.Config {
+	for _, object := range manifests([]byte(render(t, flags...))) {
+		if object.Kind == "ConfigMap" {
+			return must(config.Parse([]byte(object.Data["config.yaml"])))
+		}
+	}
+	t.Fatal("the chart has no ConfigMap")
+	return nil
+}
+
+func TestEachExampleIsPublished(t *testing.T) {
+	files := must(filepath.Glob(repo + "/examples/*.yaml"))
+	r := newRig(t, "")
+	r.rerunWith(renderedConfig(t, "-f", "examples/values/private-store.yaml"))
+	for _, file := range files {
+		var secrets texts
+		publish := func(source *csiSource, as func(request) request) {
+			if source != nil {
+				r.equal(source.Driver, "csi.mountwarden")
+				q := as(persistent(strings.TrimSuffix(filepath.Base(file), ".yaml"), source.Attributes))
+				q.Secrets = secrets
+				r.published(q)
+			}
+		}
+		for _, object := range manifests(must(os.ReadFile(file))) {
+			if object.Kind == "Secret" {
+				secrets = object.StringData
+			}
+			publish(object.Spec.CSI, func(q request) request { return withOptions(q, object.Spec.MountOptions...) })
+			for _, volume := range object.Spec.Volumes {
+				publish(volume.CSI, inline)
+			}
+		}
+	}
+	r.equal(len(r.agent.Units()), max(1, len(files)))
+}
+
+func TestTheExampleProfilesAreAddedToTheShippedOnes(t *testing.T) {
+	r := newRig(t, "")
+	flags := []string{"-f", "examples/values/mount-s3.yaml", "-f", "examples/values/web-identity.yaml", "--set", "csi.shippedProfiles={s3fs}"}
+	r.has([]string{render(t, flags...)}, `tokenRequests: [{"audience":"sts.example.com"`)
+	r.rerunWith(renderedConfig(t, flags...))
+	r.equal(len(r.options.Planner.Config.Profiles), 3)
+	unit := r.published(persistent("a", texts{"profile": "mount-s3", "bucket": "photos", "region": "eu-west-1"}))
+	r.has(unit.Spec.GetProgram().Argv, "mount-s3 photos $(MOUNTWARDEN_TARGET) --foreground --region=eu-west-1")
+	q := persistent("b", texts{"profile": "rclone-web-identity", "bucket": "photos", "role": "arn:aws:iam::1:role/photos"})
+	unit = r.published(with(q, "@serviceAccount.tokens", `{"sts.example.com":{"token":"made-up"}}`))
+	r.equal(r.agent.Secrets(unit.Name)["token"], "made-up")
+}
+
+func TestTheDriversPodIsUnprivilegedAndHasAPIAccessOnlyOnRequest(t *testing.T) {
+	r := &rig{T: t}
+	plain := render(t)
+	r.has([]string{plain}, "app.kubernetes.io/name: mountwarden-csi", "drop: [ALL]", "readOnlyRootFilesystem: true", "automountServiceAccountToken: false")
+	for _, word := range []string{"privileged", "mountPropagation", "hostPID", "hostNetwork", "kubelet/pods", "ClusterRole"} {
+		r.equal(word+strings.Repeat("!", strings.Count(plain, word)), word)
+	}
+	r.equal(strings.Count(plain, " image: "), 1)
+
+	events := render(t, "--set", "csi.events=true")
+	r.has([]string{events}, "- --events", "resources: [events]", "serviceAccountName: mountwarden-csi")
+	r.equal(strings.Contains(events, "[nodes]"), false)
+	r.has([]string{render(t, "--set", "csi.startupTaint=a/b,kubeletDir=/k")},
+		"--startup-taint=a/b", "resources: [nodes]", "--kubelet-dir=/k", `"/k/plugins/csi.mountwarden"`, `"/k/plugins_registry"`)
+	r.equal(len(manifests([]byte(strings.TrimSpace(render(t, "--set", "uninstall.enabled=true"))))), 0)
+}

@@ -1,0 +1,32 @@
+# Helm values for Mountpoint for Amazon S3. The flags are read from its source, and have not been run.
+# It needs a runtime called mount-s3, which the image does not carry; see docs/csi-driver.md.
+csi:
+  profiles:
+    mount-s3:
+      runtime: mount-s3
+      program: mount-s3
+      args:
+        - "{{.bucket}}"
+        - $(MOUNTWARDEN_TARGET)
+        - --foreground
+        # Without these two it asks the instance metadata service.
+        - "--region={{.region}}"
+        - --maximum-throughput-gbps=10
+        - "{{with .prefix}}--prefix={{.}}/{{end}}"
+        - --allow-other
+        - --allow-delete
+        - --allow-overwrite
+        # It refuses the group 0, which is its default.
+        - '{{if and .fsGroup (ne .fsGroup "0")}}--gid={{.fsGroup}}{{end}}'
+        - "--dir-mode={{if .fsGroup}}0770{{else}}0777{{end}}"
+        - "--file-mode={{if .fsGroup}}0660{{else}}0666{{end}}"
+      env:
+        AWS_EC2_METADATA_DISABLED: "true"
+      memory: {default: 768Mi, min: 640Mi, max: 8Gi}
+      attributes:
+        bucket: {pattern: "[a-z0-9][a-z0-9.-]{2,62}"}
+        region: {pattern: "[a-z0-9-]{1,40}"}
+        prefix: {pattern: "[^/:]+(/[^/:]+)*", optional: true}
+      secrets:
+        accessKeyID: {env: AWS_ACCESS_KEY_ID}
+        secretAccessKey: {env: AWS_SECRET_ACCESS_KEY}

@@ -1,0 +1,39 @@
+# Helm values for a profile that needs no Secret: rclone trades the pod's service account token for
+# keys at the store's token service, and again whenever those expire.
+csi:
+  tokenRequests:
+    - {audience: sts.example.com, expirationSeconds: 3600}
+  profiles:
+    rclone-web-identity:
+      runtime: rclone
+      program: rclone-helper
+      args:
+        - mount
+        - "store:{{.bucket}}"
+        - $(MOUNTWARDEN_TARGET)
+        - --allow-other
+        - "{{with .fsGroup}}--gid={{.}}{{end}}"
+        - "--umask={{if .fsGroup}}007{{else}}000{{end}}"
+        - --cache-dir=$(MOUNTWARDEN_CACHE)
+        - --vfs-cache-mode=writes
+      env:
+        GOMEMLIMIT: "{{div .memoryMiB 2}}MiB"
+        RCLONE_CONFIG: /dev/null
+        RCLONE_CONFIG_STORE_TYPE: s3
+        RCLONE_CONFIG_STORE_PROVIDER: Other
+        RCLONE_CONFIG_STORE_ENDPOINT: https://s3.example.com
+        RCLONE_CONFIG_STORE_NO_CHECK_BUCKET: "true"
+        RCLONE_CONFIG_STORE_ENV_AUTH: "true"
+        AWS_EC2_METADATA_DISABLED: "true"
+        AWS_REGION: us-east-1
+        AWS_ENDPOINT_URL_STS: https://sts.example.com
+        AWS_ROLE_ARN: "{{.role}}"
+        AWS_WEB_IDENTITY_TOKEN_FILE: $(MOUNTWARDEN_SECRETS)/token
+      flush: [rclone-helper, flush, $(MOUNTWARDEN_CACHE)]
+      grace: 10m
+      cache: kept
+      memory: {default: 256Mi}
+      tokenAudience: sts.example.com
+      attributes:
+        bucket: {pattern: "[a-z0-9][a-z0-9.-]{2,62}"}
+        role: {pattern: "arn:.+"}

@@ -1,0 +1,35 @@
+{{- $csi := .Values.csi }}
+{{- if and $csi.enabled (not .Values.uninstall.enabled) (or $csi.events $csi.startupTaint) }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ .Release.Name }}-csi
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "mountwarden.csi.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ .Release.Name }}-csi
+  labels:
+    {{- include "mountwarden.csi.labels" . | nindent 4 }}
+rules:
+  {{- if $csi.events }}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- end }}
+  {{- if $csi.startupTaint }}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ .Release.Name }}-csi
+  labels:
+    {{- include "mountwarden.csi.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ .Release.Name }}-csi}
+subjects:
+  - {kind: ServiceAccount, name: {{ .Release.Name }}-csi, namespace: {{ .Release.Namespace }}}
+{{- end }}

@@ -1,0 +1,142 @@
+{{- define "mountwarden.csi.labels" -}}
+app.kubernetes.io/name: mountwarden-csi
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end }}
+
+{{- if and .Values.csi.enabled (not .Values.uninstall.enabled) }}
+{{- $csi := .Values.csi }}
+{{- $profiles := dict }}
+{{- range $csi.shippedProfiles }}
+{{- $text := $.Files.Get (printf "profiles/%s.yaml" .) | required (printf "csi.shippedProfiles: the chart has no profile %q; define it in csi.profiles" .) }}
+{{- $_ := set $profiles . (fromYaml $text) }}
+{{- end }}
+{{- $config := pick $csi "inlineEndpoints" "memoryPerVolume" "namespaceSharePercent" "nodeDirectorySize" }}
+{{- $_ := set $config "profiles" (mergeOverwrite $profiles (deepCopy $csi.profiles)) }}
+{{- $runDir := .Values.agent.env.MOUNTWARDEN_RUN_DIR | default "/run/mountwarden" }}
+---
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: csi.mountwarden
+  labels:
+    {{- include "mountwarden.csi.labels" . | nindent 4 }}
+spec:
+  attachRequired: false
+  podInfoOnMount: true
+  # Each republish brings the current Secret and token.
+  requiresRepublish: true
+  # The driver is handed the fsGroup all the same.
+  fsGroupPolicy: None
+  volumeLifecycleModes: [Persistent, Ephemeral]
+  {{- with $csi.tokenRequests }}
+  tokenRequests: {{ toJson . }}
+  {{- end }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}-csi
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "mountwarden.csi.labels" . | nindent 4 }}
+data:
+  config.yaml: |
+    {{- toYaml $config | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ .Release.Name }}-csi
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "mountwarden.csi.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "mountwarden.csi.labels" . | nindent 6 }}
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: {{ $csi.maxUnavailable }}
+  template:
+    metadata:
+      labels:
+        {{- include "mountwarden.csi.labels" . | nindent 8 }}
+      annotations:
+        {{- toYaml (merge (dict "mountwarden/config" (toJson $config | sha256sum)) $csi.podAnnotations) | nindent 8 }}
+    spec:
+      priorityClassName: system-node-critical
+      {{- if or $csi.events $csi.startupTaint }}
+      serviceAccountName: {{ .Release.Name }}-csi
+      {{- else }}
+      automountServiceAccountToken: false
+      {{- end }}
+      enableServiceLinks: false
+      tolerations:
+        - operator: Exists
+      nodeSelector: {{ toJson $csi.nodeSelector }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{ toJson . }}
+      {{- end }}
+      containers:
+        - name: driver
+          image: {{ printf "%s:%s" $csi.image.repository ($csi.image.tag | default .Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ $csi.image.pullPolicy }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          args:
+            - --node=$(NODE_NAME)
+            - {{ printf "--kubelet-dir=%s" .Values.kubeletDir | quote }}
+            - --probe-address=:9808
+            {{- if $csi.events }}
+            - --events
+            {{- end }}
+            {{- with $csi.startupTaint }}
+            - {{ printf "--startup-taint=%s" . | quote }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          securityContext:
+            # The agent's socket and kubelet's folders are root's.
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault
+            {{- with $csi.seLinuxOptions }}
+            seLinuxOptions: {{ toJson . }}
+            {{- end }}
+          resources: {{ toJson $csi.resources }}
+          readinessProbe:
+            httpGet: {path: /readyz, port: 9808}
+            periodSeconds: 5
+            timeoutSeconds: 10
+          livenessProbe:
+            httpGet: {path: /livez, port: 9808}
+            periodSeconds: 60
+            timeoutSeconds: 20
+          volumeMounts:
+            - {name: agent, mountPath: /run/mountwarden/api, readOnly: true}
+            - {name: plugin, mountPath: /plugin}
+            - {name: registry, mountPath: /registry}
+            - {name: config, mountPath: /etc/mountwarden-csi, readOnly: true}
+      volumes:
+        # The folder, because each agent makes a new socket.
+        - name: agent
+          hostPath:
+            path: {{ $csi.agentSocketDir | default (printf "%s/api" $runDir) | quote }}
+            type: DirectoryOrCreate
+        - name: plugin
+          hostPath:
+            path: {{ printf "%s/plugins/csi.mountwarden" .Values.kubeletDir | clean | quote }}
+            type: DirectoryOrCreate
+        - name: registry
+          hostPath:
+            path: {{ printf "%s/plugins_registry" .Values.kubeletDir | clean | quote }}
+            type: Directory
+        - name: config
+          configMap:
+            name: {{ .Release.Name }}-csi
+{{- end }}
