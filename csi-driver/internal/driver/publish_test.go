@@ -104,7 +104,7 @@ func TestTheLastUnpublishWaitsForTheStop(t *testing.T) {
 	r.equal(stop.Grace.AsDuration(), 10*time.Minute)
 
 	flushed := make(chan struct{})
-	r.wrap("Unbind", func(_ any, proceed func() error) error { <-flushed; return proceed() })
+	r.wrap("Unbind", func(any, func() error) error { <-flushed; return status.Error(codes.Canceled, "") })
 	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 	defer cancel()
 	_, err := r.node.NodeUnpublishVolume(ctx, &csi.NodeUnpublishVolumeRequest{VolumeId: "photos", TargetPath: bucket("a").TargetPath})

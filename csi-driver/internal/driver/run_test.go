@@ -3,6 +3,7 @@
 package driver
 
 import (
+	"context"
 	"encoding/json"
 	"encoding/pem"
 	"fmt"
@@ -68,6 +69,24 @@ func TestItRegistersOnlyOnceTheAgentHasItsRuntimes(t *testing.T) {
 
 	r.stop()
 	r.equal(len(must(os.ReadDir(r.options.PluginDir)))+len(must(os.ReadDir(r.options.RegistryDir))), 0)
+}
+
+func TestADrainedAgentIsNotReady(t *testing.T) {
+	r := newStoppedRig(t, "")
+	r.wrap("Info", func(reply any, proceed func() error) error {
+		err := proceed()
+		reply.(*pb.InfoResponse).Draining = true
+		return err
+	})
+	r.has([]string{fmt.Sprint(New(r.options).prepare(t.Context()))}, "drain --undo")
+}
+
+func TestANewDriverLeavesTheSocketsToOneThatIsStillEnding(t *testing.T) {
+	r := newRig(t, "")
+	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	r.ok(New(r.options).Run(ctx))
+	r.equal(r.offersRegistration(), true)
 }
 
 func TestRuntimesAreOfferedToEachAgentAndNotReadIfItHasThem(t *testing.T) {
