@@ -15,6 +15,7 @@ lint:
 test:
 	cargo test --locked
 	cd api/go && go test ./...
+	cd csi-driver && go test ./...
 	vm-tests/run
 
 test-all: test

@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 
 	"google.golang.org/grpc/codes"
@@ -37,7 +38,7 @@ type Contents struct {
 	Root string
 }
 
-// Imported is the result of [Client.ImportProgram].
+// Imported is the result of an import.
 type Imported struct {
 	// Digest is what a unit that is started from now on shows as its runtime_digest.
 	Digest string
@@ -59,15 +60,36 @@ func (c *Client) ImportProgram(ctx context.Context, name string, contents Conten
 	if err != nil {
 		return Imported{}, packingStatus(ctx, name, err)
 	}
-	// The files are read twice, so that the archive is never held in memory or on disk.
-	hash := sha256.New()
-	if err := tree.WriteTar(ctx, hash); err != nil {
-		return Imported{}, packingStatus(ctx, name, err)
+	return c.importOnce(ctx, name, "", func(to io.Writer) error { return tree.WriteTar(ctx, to) })
+}
+
+// ImportArchive is [Client.ImportProgram] for an uncompressed tar that was packed beforehand. digest
+// is `sha256:` and the file's SHA-256 in hex. If it is empty, the file is read to find that out.
+func (c *Client) ImportArchive(ctx context.Context, name, file, digest string) (Imported, error) {
+	return c.importOnce(ctx, name, digest, func(to io.Writer) error {
+		archive, err := os.Open(file)
+		if err != nil {
+			return err
+		}
+		defer archive.Close()
+		_, err = io.Copy(to, archive)
+		return err
+	})
+}
+
+// importOnce may have the archive written twice, so that it is never held in memory or on disk.
+func (c *Client) importOnce(ctx context.Context, name, digest string, write func(io.Writer) error) (Imported, error) {
+	if digest == "" {
+		hash := sha256.New()
+		if err := write(hash); err != nil {
+			return Imported{}, packingStatus(ctx, name, err)
+		}
+		digest = fmt.Sprintf("sha256:%x", hash.Sum(nil))
 	}
-	header := &pb.Runtime{Name: name, Digest: fmt.Sprintf("sha256:%x", hash.Sum(nil))}
+	header := &pb.Runtime{Name: name, Digest: digest}
 	sent, err := c.send(ctx, header, nil)
 	if status.Code(err) == codes.NotFound {
-		sent, err = c.send(ctx, header, tree)
+		sent, err = c.send(ctx, header, write)
 	}
 	if err != nil {
 		return Imported{}, err
@@ -75,8 +97,8 @@ func (c *Client) ImportProgram(ctx context.Context, name string, contents Conten
 	return Imported{Digest: header.Digest, SentBytes: sent}, nil
 }
 
-// send makes one call, with the header alone if tree is nil.
-func (c *Client) send(ctx context.Context, header *pb.Runtime, tree *pack.Tree) (int64, error) {
+// send makes one call, with the header alone if write is nil.
+func (c *Client) send(ctx context.Context, header *pb.Runtime, write func(io.Writer) error) (int64, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	stream, err := c.ImportRuntime(ctx)
@@ -85,9 +107,9 @@ func (c *Client) send(ctx context.Context, header *pb.Runtime, tree *pack.Tree) 
 	}
 	upload := &upload{stream: stream}
 	upload.err = stream.Send(&pb.ImportRuntimeRequest{Part: &pb.ImportRuntimeRequest_Header{Header: header}})
-	if upload.err == nil && tree != nil {
+	if upload.err == nil && write != nil {
 		chunks := bufio.NewWriterSize(upload, chunkBytes)
-		if err = tree.WriteTar(ctx, chunks); err == nil {
+		if err = write(chunks); err == nil {
 			err = chunks.Flush()
 		}
 		if err != nil && upload.err == nil {

@@ -38,7 +38,7 @@ agent:
 
 metrics:
   enabled: false
-  # On the host's network, with no authentication. The node's own address if empty.
+  # An IP address on the host's network, with no authentication. The node's own if empty.
   address: ""
   port: 9746
   # The labels of units that their metrics carry.

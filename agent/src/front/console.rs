@@ -1,18 +1,23 @@
-//! The agent's own log. A reader that stalls, as a container runtime that is down does, loses lines
+//! The agent's own log. A reader that lags, as a container runtime that is down does, loses lines
 //! and never holds up the supervisor.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::io::{self, Write};
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 /// A pipe that is writable at all takes this much without blocking.
 const PIPE_BUF: usize = 4096;
-/// How long a reader may lag before it counts as stalled.
-const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
+/// How much of each second may go to waiting for the reader.
+const PATIENCE: Duration = Duration::from_millis(250);
 
 pub fn open() {
     tracing_subscriber::fmt()
-        .with_writer(Mutex::new(Console { lost_lines: 0 }))
+        .with_writer(Mutex::new(Console {
+            lost_lines: 0,
+            second_began: Instant::now(),
+            waited: Duration::ZERO,
+        }))
         .with_target(false)
         .log_internal_errors(false)
         .init();
@@ -20,6 +25,20 @@ pub fn open() {
 
 struct Console {
     lost_lines: u64,
+    second_began: Instant,
+    waited: Duration,
+}
+
+impl Console {
+    fn offer_patiently(&mut self, bytes: &[u8]) -> bool {
+        let began = Instant::now();
+        if began - self.second_began >= Duration::from_secs(1) {
+            (self.second_began, self.waited) = (began, Duration::ZERO);
+        }
+        let was_taken = offer(bytes, &PATIENCE.saturating_sub(self.waited).try_into().unwrap_or_default());
+        self.waited += began.elapsed();
+        was_taken
+    }
 }
 
 impl Write for Console {
@@ -30,7 +49,7 @@ impl Write for Console {
                 self.lost_lines = 0;
             }
         }
-        if self.lost_lines > 0 || !line.chunks(PIPE_BUF).all(|chunk| offer(chunk, &PATIENCE)) {
+        if self.lost_lines > 0 || !line.chunks(PIPE_BUF).all(|chunk| self.offer_patiently(chunk)) {
             self.lost_lines += 1;
         }
         Ok(line.len())

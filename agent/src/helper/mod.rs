@@ -75,6 +75,8 @@ pub enum Job {
     Unpack { folder: PathBuf, digest: Digest },
     /// `u64`: the disk space that a tree takes.
     Measure { folder: PathBuf },
+    /// `bool`.
+    HoldsFiles { folder: PathBuf },
     /// `()`.
     Delete { folder: PathBuf },
 }
@@ -104,7 +106,7 @@ impl Job {
             Holders { .. } | Repair { .. } => Lane::Survey,
             Bind { .. } => Lane::Bind,
             SetLimits { .. } => Lane::Limits,
-            Unpack { .. } | Measure { .. } | Delete { .. } => Lane::Files,
+            Unpack { .. } | Measure { .. } | HoldsFiles { .. } | Delete { .. } => Lane::Files,
             Prepare { .. } | Locate { .. } | Claim { .. } | Unmount { .. } | Unbind { .. } => Lane::Change,
             Cover { .. } | Uncover { .. } | Settle { .. } | Release { .. } | Unguard { .. } => Lane::Change,
         }
@@ -145,6 +147,7 @@ impl Job {
             Self::SetLimits { cgroup, limits } => to_value(set_limits(&cgroup, &limits)?),
             Self::Unpack { folder, digest } => to_value(runtime::unpack(input, &folder, &digest)?),
             Self::Measure { folder } => to_value(trees::measure(&folder)?),
+            Self::HoldsFiles { folder } => to_value(trees::holds_files(&folder)?),
             Self::Delete { folder } => to_value(trees::delete(&folder)?),
         }?)
     }

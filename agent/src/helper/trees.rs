@@ -8,6 +8,7 @@ use crate::linux::files;
 use crate::linux::mount::Place;
 use crate::unit::Key;
 use anyhow::{Context, Result};
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -19,27 +20,38 @@ pub fn make_cache(cache: &CacheDir, key: &Key) -> Result<()> {
 }
 
 pub fn measure(folder: &Path) -> Result<u64> {
+    let mut bytes = 0;
+    walk(folder, |found| bytes += found.blocks() * 512).map(|()| bytes)
+}
+
+/// Whether it has more than empty folders.
+pub fn holds_files(folder: &Path) -> Result<bool> {
+    let mut holds = false;
+    walk(folder, |found| holds |= !found.is_dir()).map(|()| holds)
+}
+
+/// What is deleted meanwhile is passed over.
+fn walk(folder: &Path, mut visit: impl FnMut(&Metadata)) -> Result<()> {
     let (_mount, name) = enter_parent(folder)?;
-    let (mut bytes, mut folders) = (0, vec![name]);
+    let mut folders = vec![name];
     while let Some(folder) = folders.pop() {
-        for (path, found) in files::list(&folder)
-            .into_iter()
-            .filter_map(|path| path.symlink_metadata().ok().map(|found| (path, found)))
-        {
-            bytes += found.blocks() * 512;
-            folders.extend(found.is_dir().then_some(path));
+        for entry in files::unless_missing(std::fs::read_dir(&folder))?.into_iter().flatten() {
+            let entry = entry?;
+            if let Some(found) = files::unless_missing(entry.metadata())? {
+                visit(&found);
+                folders.extend(found.is_dir().then(|| entry.path()));
+            }
         }
     }
-    Ok(bytes)
+    Ok(())
 }
 
 /// It stops with an error at a directory that something is mounted on.
 pub fn delete(folder: &Path) -> Result<()> {
     let (_mount, name) = enter_parent(folder)?;
-    match std::fs::remove_dir_all(name) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
-        removed => removed.with_context(|| format!("cannot delete {folder:?}")),
-    }
+    files::unless_missing(std::fs::remove_dir_all(name))
+        .map(drop)
+        .with_context(|| format!("cannot delete {folder:?}"))
 }
 
 fn enter_parent(folder: &Path) -> Result<(Place, PathBuf)> {

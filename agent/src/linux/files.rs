@@ -77,14 +77,14 @@ pub fn name(path: &Path) -> &str {
 }
 
 pub fn remove(path: &Path) -> Result<()> {
-    unless_missing(fs::remove_file(path)).with_context(|| format!("cannot remove {path:?}"))
+    unless_missing(fs::remove_file(path)).map(drop).with_context(|| format!("cannot remove {path:?}"))
 }
 
 /// A plain `rmdir`, which is all that the agent ever does to a place where a mount could be.
 pub fn remove_folder(path: &Path) -> Result<()> {
-    unless_missing(fs::remove_dir(path)).with_context(|| format!("cannot remove {path:?}"))
+    unless_missing(fs::remove_dir(path)).map(drop).with_context(|| format!("cannot remove {path:?}"))
 }
 
-fn unless_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+pub fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    result.map(Some).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(None) } else { Err(error) })
 }

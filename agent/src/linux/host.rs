@@ -94,9 +94,11 @@ pub fn check_propagation(mount_root: &Path) -> Result<()> {
     Ok(())
 }
 
-pub fn check_pid_namespace() -> Result<()> {
+/// Who `entered_host` has the namespace that holds all pods, which is not the first where the node is a sandbox.
+pub fn check_pid_namespace(entered_host: bool) -> Result<()> {
     ensure!(
-        std::fs::metadata("/proc/self/ns/pid").is_ok_and(|found| found.ino() == FIRST_PID_NAMESPACE),
+        entered_host
+            || std::fs::metadata("/proc/self/ns/pid").is_ok_and(|found| found.ino() == FIRST_PID_NAMESPACE),
         "this is not the host's PID namespace, so daemons die with it, see callers from outside it as pid 0 \
          (which cuts some uploads short), and containers outside it cannot be repaired. Run the agent with hostPID"
     );

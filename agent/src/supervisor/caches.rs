@@ -2,13 +2,15 @@
 
 use super::supervised::Supervised;
 use super::{Record, Supervisor};
+use crate::helper::Job;
 use crate::layout::CacheDir;
 use crate::linux::files;
 use crate::unit::{Code, Grant, Key, Refusal};
 use std::path::PathBuf;
 use std::time::Duration;
+use tokio::time::timeout;
 
-/// A stop does not wait longer for a large cache to be deleted.
+/// A stop does not wait longer for a large cache to be searched or deleted.
 const DELETION_WAIT: Duration = Duration::from_secs(3);
 
 pub struct CacheFolder {
@@ -67,8 +69,9 @@ impl Supervised {
     pub(super) async fn release_cache(&self, record: &Record) {
         let (Some(cache), folder) = (record.cache(), self.node().data_dir.cache(&record.key)) else { return };
         let is_uploaded = record.life.flushed && record.life.forced.is_none();
-        if cache.disposable || is_uploaded || files::remove_folder(&folder.files()).is_ok() {
-            let _ = tokio::time::timeout(DELETION_WAIT, self.node().discard(&folder.0)).await;
+        let holds_files = || timeout(DELETION_WAIT, self.ask(Job::HoldsFiles { folder: folder.files() }));
+        if cache.disposable || is_uploaded || matches!(holds_files().await, Ok(Ok(false))) {
+            let _ = timeout(DELETION_WAIT, self.node().discard(&folder.0)).await;
         }
     }
 }

@@ -50,8 +50,8 @@ impl Supervisor {
             targets.contains(&mount.point) || mount.point.starts_with(self.node.run_dir.path())
         };
         let devices: HashSet<u64> = table.iter().filter(is_units).map(|mount| mount.device).collect();
-        let roots: Vec<PathBuf> =
-            grant.mount_roots.iter().filter_map(|root| root.canonicalize().ok()).collect();
+        let roots: Vec<&PathBuf> =
+            grant.mount_roots.iter().map(|root| self.node.real_roots.get(root).unwrap_or(root)).collect();
         let is_inside = |mount: &Entry| roots.iter().any(|root| mount.point.starts_with(root));
         table.retain(|mount| mount.is_fuse() && !devices.contains(&mount.device) && is_inside(mount));
         Ok(table)

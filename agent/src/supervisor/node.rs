@@ -14,6 +14,7 @@ use crate::unit::quantity::show_bytes;
 use crate::unit::{Grant, Limits, MIN_MEMORY, Policy, Resources};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -33,6 +34,8 @@ pub struct Node {
     /// The operator's, and then each owner's.
     pub grants: Vec<Arc<Grant>>,
     pub run_dir: RunDir,
+    /// The mount roots without their symlinks, looked up once: a path may come to hang.
+    pub(super) real_roots: HashMap<PathBuf, PathBuf>,
     pub(super) data_dir: DataDir,
     pub(super) boot_id: String,
     pub(super) cgroups: Subtree,
@@ -76,7 +79,9 @@ impl Node {
 
         let cgroups = Subtree::new(settings.cgroup_parent.as_ref().map(Cgroup::at), budget);
         cgroups.prepare(&cgroups.locate())?;
+        let roots = grants.iter().flat_map(|grant| &grant.mount_roots);
         Ok(Self {
+            real_roots: roots.filter_map(|root| Some((root.clone(), root.canonicalize().ok()?))).collect(),
             keeper: KeeperLink::open(run_dir.clone(), cgroups.clone()).await?,
             file_changes: FileChanges::open()?,
             mount_changes: MountChanges::open(),
@@ -137,7 +142,9 @@ impl Node {
     /// What the agent can run without, but the operator should know.
     pub(super) fn warnings(&self) -> Vec<String> {
         let roots = self.settings.host.mount_roots.iter().map(|root| host::check_propagation(root));
-        let checks = [host::check_fuse(), host::check_pid_namespace()].into_iter().chain(roots);
+        let checks = [host::check_fuse(), host::check_pid_namespace(self.settings.host.enter_host)]
+            .into_iter()
+            .chain(roots);
         let warnings: Vec<String> = checks.filter_map(|check| Some(format!("{:#}", check.err()?))).collect();
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         warnings

@@ -9,15 +9,16 @@ use crate::unit::{Key, Phase};
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use rustix::mount::{UnmountFlags, unmount};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-const KEEPER_EXIT_TIME: Duration = Duration::from_secs(30);
+const EXIT_TIME: Duration = Duration::from_secs(60);
 /// Units must not lose memory in the middle of their last upload.
 const NO_BUDGET: u64 = 1 << 50;
 const MAX_NAMED: usize = 10;
 
 /// Unless it may `force`, it changes nothing on a node that has units or caches.
-pub fn uninstall(settings: Settings, force: bool) -> Result<()> {
+pub fn uninstall(settings: Settings, force: bool, driver_dir: Option<&Path>) -> Result<()> {
     let data_dir = DataDir::new(settings.data_dir.clone());
     check_unused(&RunDir::new(settings.run_dir.clone()), &data_dir, force)?;
     let feature_file = settings.feature_file.clone();
@@ -25,6 +26,8 @@ pub fn uninstall(settings: Settings, force: bool) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (run_dir, cgroups, _lock) = runtime.block_on(async {
         let node = Node::claim(Settings { memory_budget: Some(NO_BUDGET), policy: None, ..settings }).await?;
+        // An agent may have run until the lock was ours.
+        check_unused(&node.run_dir, &data_dir, force)?;
         let supervisor = Supervisor::open(node).await?;
         supervisor.clear().await?;
         let node = &supervisor.node;
@@ -34,6 +37,7 @@ pub fn uninstall(settings: Settings, force: bool) -> Result<()> {
     drop(runtime);
 
     remove_cgroups(&cgroups)?;
+    driver_dir.into_iter().try_for_each(remove_driver_dir)?;
     feature_file
         .iter()
         .try_for_each(|file| files::remove(file).and(files::remove(&files::hidden_draft(file))))?;
@@ -56,15 +60,16 @@ fn check_unused(run_dir: &RunDir, data_dir: &DataDir, force: bool) -> Result<()>
     }
     ensure!(
         force || units.is_empty(),
-        "the node still has units ({}); remove the pods that use them, or give --force to stop them",
+        "the node still has units ({}); bring the agent back and remove the pods that use them, or give \
+         --force to stop them",
         names(&units)
     );
     let caches = files::list(&data_dir.caches()).into_iter().filter(|cache| cache.extension().is_none());
     let caches: Vec<Key> = caches.filter_map(|cache| files::read_json(&CacheDir(cache).label())).collect();
     ensure!(
         force || caches.is_empty(),
-        "the node has caches that may hold files which were never uploaded ({}); start those units again, or \
-         give --force to delete the caches",
+        "the node has caches that may hold files which were never uploaded ({}); bring the agent back and \
+         start those units again, or give --force to delete the caches",
         names(&caches)
     );
     Ok(())
@@ -98,11 +103,27 @@ impl Supervisor {
 }
 
 fn remove_cgroups(cgroups: &Subtree) -> Result<()> {
-    let (began, places) = (Instant::now(), cgroups.all_places());
-    while places.iter().any(Cgroup::is_populated) && began.elapsed() < KEEPER_EXIT_TIME {
+    let places = cgroups.all_places();
+    await_exit(|| !places.iter().any(Cgroup::is_populated));
+    places.iter().try_for_each(Cgroup::remove)
+}
+
+/// Our driver locks its folder for as long as it runs, and keeps only sockets and receipts there.
+fn remove_driver_dir(path: &Path) -> Result<()> {
+    let Some(folder) = files::unless_missing(std::fs::File::open(path))? else { return Ok(()) };
+    ensure!(await_exit(|| folder.try_lock().is_ok()), "a driver is still using {path:?}; remove it first");
+    let is_drivers =
+        |file: &&PathBuf| files::name(file) == "csi.sock" || files::name(file).starts_with("published-");
+    files::list(path).iter().filter(is_drivers).try_for_each(|file| files::remove(file))?;
+    files::remove_folder(path)
+}
+
+fn await_exit(has_ended: impl Fn() -> bool) -> bool {
+    let began = Instant::now();
+    while !has_ended() && began.elapsed() < EXIT_TIME {
         std::thread::sleep(Duration::from_millis(20));
     }
-    places.iter().try_for_each(Cgroup::remove)
+    has_ended()
 }
 
 fn remove_run_dir(dir: &RunDir) -> Result<()> {

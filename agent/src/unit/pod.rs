@@ -31,7 +31,9 @@ impl PodUid {
         let is_own = |place: &&Path| {
             place.iter().all(|part| part != "..") && place.ancestors().any(|path| path.ends_with(&folder))
         };
-        if places.len() <= 1 || places.iter().all(is_own) {
+        // kubelet's names for pods' folders, and for the one where a volume is staged for all of them.
+        let is_for_pods = |place: &&Path| place.iter().any(|part| part == "pods" || part == "globalmount");
+        if places.iter().all(is_own) || places.len() == 1 && !places.iter().any(is_for_pods) {
             return Ok(());
         }
         Err(Refusal::invalid(
@@ -68,6 +70,7 @@ mod tests {
             PodUid("a".into()).check_not_shared("binds", places.iter().map(Path::new)).is_ok()
         };
         assert!(allows(&["/k/anywhere"]) && allows(&["/k/pods/a/x", "/k/pods/a/y"]));
+        assert!(!allows(&["/k/pods/b/x"]) && !allows(&["/k/plugins/kubernetes.io/csi/d/1/globalmount"]));
         for other in ["/k/pods/b/x", "/k/pods/ab/x", "/k/staging", "/k/pods/a/../b/x"] {
             assert!(!allows(&["/k/pods/a/x", other]), "{other}");
         }

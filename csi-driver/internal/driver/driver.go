@@ -11,6 +11,7 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
+	mountwarden "mountwarden.invalid/api"
 	pb "mountwarden.invalid/api/mountwardenv1"
 	"mountwarden.invalid/csi-driver/internal/kube"
 	"mountwarden.invalid/csi-driver/internal/volume"
@@ -18,7 +19,7 @@ import (
 
 // Options are a driver's surroundings.
 type Options struct {
-	Agent   pb.AgentServiceClient
+	Agent   *mountwarden.Client
 	Planner *volume.Planner
 	Version string
 	// BootID changes when the node restarts, and so loses its mounts.

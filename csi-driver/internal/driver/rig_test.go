@@ -82,8 +82,9 @@ func newStoppedRig(t *testing.T, settings string) *rig {
 		t.Cleanup(func() { os.RemoveAll(folder) })
 		return folder
 	}
+	client.AgentServiceClient = watchable{client.AgentServiceClient, r.changes}
 	r.options = Options{
-		Agent:      watchable{client, r.changes},
+		Agent:      client,
 		Planner:    &volume.Planner{Config: shipped(settings), Node: "node-1", ClusterResolvConf: "nameserver 127.0.0.53\n"},
 		BootID:     "first",
 		RuntimeDir: folder(), PluginDir: folder(), RegistryDir: folder(),
@@ -98,7 +99,7 @@ func newStoppedRig(t *testing.T, settings string) *rig {
 func (r *rig) packRuntime(name, content string) {
 	var data bytes.Buffer
 	archive := tar.NewWriter(&data)
-	text := bytes.Repeat([]byte(content), chunkBytes/2)
+	text := bytes.Repeat([]byte(content), 128<<10)
 	r.ok(archive.WriteHeader(&tar.Header{Name: "daemon", Size: int64(len(text))}))
 	must(archive.Write(text))
 	r.ok(archive.Close())

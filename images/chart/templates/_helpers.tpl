@@ -34,10 +34,13 @@ env:
   - name: MOUNTWARDEN_FEATURE_FILE
     value: {{ .Values.featureFile.path | quote }}
   {{- end }}
-  {{- if hasKey .Values.agent.env "MOUNTWARDEN_MEMORY_BUDGET" }}
-  {{- fail "agent.env: set agent.memoryBudget instead of MOUNTWARDEN_MEMORY_BUDGET, so that the scheduler counts it" }}
-  {{- end }}
+  {{- $values := dict "MEMORY_BUDGET" "agent.memoryBudget" "MOUNT_ROOT" "agent.mountRoots" "SOURCE_ROOT" "agent.sourceRoots"
+        "POLICY" "agent.policy" "ECHO_LINES" "agent.echoLines" "FEATURE_FILE" "featureFile.path" "METRICS_ADDRESS" "metrics.address"
+        "METRICS_LABEL" "metrics.unitLabels" "SOCKET" "MOUNTWARDEN_RUN_DIR" "ENTER_HOST" "nothing" }}
   {{- range $name, $value := .Values.agent.env }}
+  {{- with get $values (trimPrefix "MOUNTWARDEN_" $name) }}
+  {{- fail (printf "agent.env: the chart sets %s; set %s instead" $name .) }}
+  {{- end }}
   - name: {{ $name | quote }}
     value: {{ $value | quote }}
   {{- end }}

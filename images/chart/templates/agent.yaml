@@ -64,7 +64,12 @@ spec:
       {{- if $.Values.uninstall.enabled }}
       initContainers:
         - name: uninstall
-          args: [uninstall{{ if $.Values.uninstall.force }}, --force{{ end }}]
+          args:
+            - uninstall
+            - {{ printf "--driver-dir=%s/plugins/csi.mountwarden" $.Values.kubeletDir | quote }}
+            {{- if $.Values.uninstall.force }}
+            - --force
+            {{- end }}
           {{- include "mountwarden.onHost" $ | nindent 10 }}
       containers:
         - name: done
@@ -96,6 +101,7 @@ spec:
               value: "[{{ $.Values.metrics.address | default "$(HOST_IP)" }}]:{{ $.Values.metrics.port }}"
             - name: MOUNTWARDEN_METRICS_LABEL
               value: {{ join "," $.Values.metrics.unitLabels | quote }}
+          # On the host's network this is a hostPort too, so the pod waits for a node where no other pod has it.
           ports:
             - name: metrics
               containerPort: {{ $.Values.metrics.port }}

@@ -91,3 +91,15 @@ fn a_cache_is_kept_if_a_container_could_still_write_after_the_flush() {
     assert_contains(stop.finish().succeeds(), "could write after the flush");
     assert!(exists(&format!("{folder}/file")));
 }
+
+#[test]
+fn a_failed_start_leaves_its_cache_only_if_that_has_a_file() {
+    let node = Node::new();
+    for (name, kept) in [("folders", ""), ("file", "touch a/b/empty;")] {
+        let words = node.volume(name).mount_words("--cache --expand");
+        node.script(&words, &format!("cd $(MOUNTWARDEN_CACHE); mkdir -p a/b; {kept} exit 1"))
+            .fails(Code::Internal);
+    }
+    let listed = node.cli("cache list -o json").json();
+    assert_eq!((listed.as_array().unwrap().len(), &listed[0]["name"]), (1, &json!("file")));
+}

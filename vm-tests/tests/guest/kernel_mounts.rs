@@ -9,36 +9,6 @@ fn mount(node: &Node, what: &str) -> Ran {
     node.cli(&format!("mount a --target {} --type {what}", node.directory("a")))
 }
 
-/// The kernel's NFS server, exporting one folder to loopback.
-struct Nfs(Process);
-
-impl Nfs {
-    const EXPORT: &str = "/var/scratch/export";
-
-    fn start() -> Self {
-        mount_tmpfs(Self::EXPORT, c"");
-        sh(&format!(
-            "modprobe nfsd; mount -t nfsd none /proc/fs/nfsd; exportfs -o rw,fsid=0,no_root_squash,insecure 127.0.0.1:{}",
-            Self::EXPORT
-        ));
-        let mountd = Process::spawn(
-            Command::new("rpc.mountd").args(["--foreground", "-N2", "-N3"]).stderr(Stdio::null()),
-        );
-        sh(
-            "rpc.nfsd --host 127.0.0.1 -N3 --grace-time 10 --lease-time 10 2; echo Y > /proc/fs/nfsd/v4_end_grace",
-        );
-        Self(mountd)
-    }
-}
-
-impl Drop for Nfs {
-    fn drop(&mut self) {
-        unmount_all_under(&[Node::ROOT]);
-        let _ = self.0.0.kill();
-        sh("rpc.nfsd 0; exportfs -ua; umount -l /proc/fs/nfsd");
-    }
-}
-
 #[test]
 fn a_tmpfs_has_its_options_outlives_the_agent_and_takes_no_budget() {
     let mut node = Node::new();

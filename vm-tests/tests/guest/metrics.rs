@@ -79,7 +79,7 @@ fn metrics_give_each_crashs_reason_and_a_units_counts_outlast_the_agent() {
     assert_eq!(has_reason("unmounted"), Some(1.0));
     let metrics = Metrics::scrape(&address);
     let counts = ["ready", "restarts_total", "oom_kills_total", "forced_stops_total"];
-    assert_eq!(counts.map(|name| metrics.of_unit("a", name)), [0.0, 3.0, 1.0, 0.0].map(Some));
+    assert_eq!(counts.map(|name| metrics.of_unit("a", name)), [None, Some(3.0), Some(1.0), Some(0.0)]);
 }
 
 #[test]

@@ -80,21 +80,9 @@ fn s3fs_with_a_wrong_key_fails_to_start() {
 #[test]
 fn sshfs_mounts_from_sshd() {
     let node = Node::new();
-    let (volume, address) = (node.volume("sshfs"), free_address());
+    let (volume, sshd) = (node.volume("sshfs"), Sshd::start());
     give(&volume.store);
-    sh("mkdir -p /run/sshd; ssh-keygen -q -t ed25519 -N '' -f /var/scratch/key");
-    let mut sshd = Command::new("/usr/sbin/sshd");
-    sshd.args([
-        "-D",
-        "-o",
-        &format!("ListenAddress={address}"),
-        "-o",
-        "AuthorizedKeysFile=/var/scratch/key.pub",
-        "-o",
-        "StrictModes=no",
-    ]);
-    let _sshd = listening(&mut sshd, &address);
-    let (host, port) = address.split_once(':').unwrap();
+    let (host, port) = sshd.address.split_once(':').unwrap();
     let flags = format!(
         "-p {port} -o IdentityFile=/var/scratch/key,StrictHostKeyChecking=no,UserKnownHostsFile=/dev/null"
     );

@@ -189,19 +189,11 @@ fn an_archive_that_reaches_outside_or_is_too_large_is_refused() {
 fn a_daemon_uses_its_own_resolver_and_ca_and_outlives_the_networks_of_driver_and_agent() {
     let mut node = Node::stopped("");
     node.serve_by(Command::new("unshare").args(["--net", AGENT]));
-    let key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
-    sh(&format!(
-        "cd /var/scratch; mkdir -p s3/bucket; echo 'nameserver 127.0.0.53' > resolv.conf; pack rclone cat > {ARCHIVE}
-         openssl req -x509 {key} -keyout ca.key -out ca.pem -subj /CN=test-ca
-         openssl req -x509 {key} -keyout s3.key -out s3.pem -subj /CN=s3 -CA ca.pem -CAkey ca.key -addext subjectAltName=DNS:s3.cluster.test"
-    ));
-    let dns = "-k -C /dev/null --no-resolv --bind-interfaces --listen-address 127.0.0.53 --local /test/ --host-record s3.cluster.test,127.0.0.1";
-    let _resolver = listening(Command::new("dnsmasq").args(dns.split(' ')), "127.0.0.53:53");
-    let mut s3 = S3::start_with("--cert /var/scratch/s3.pem --key /var/scratch/s3.key");
+    sh(&format!("echo 'nameserver 127.0.0.53' > /var/scratch/resolv.conf; pack rclone cat > {ARCHIVE}"));
+    let (s3, _resolver) = (S3::start_with_tls("s3.cluster.test"), resolver("127.0.0.53", "s3.cluster.test"));
     node.cli(&format!("runtime import tools {ARCHIVE}")).succeeds();
 
-    s3.address = s3.address.replace("127.0.0.1", "s3.cluster.test");
-    let (target, remote) = (node.directory("a"), s3.rclone_options().replace("http:", "https:"));
+    let (target, remote) = (node.directory("a"), s3.rclone_options());
     let options = format!(
         "--runtime tools --resolv-conf /var/scratch/resolv.conf --secret ca=@/var/scratch/ca.pem --expand {remote}"
     );

@@ -39,6 +39,9 @@ pub enum Command {
         /// Stop the units that are left, and delete caches with whatever was not uploaded
         #[arg(long)]
         force: bool,
+        /// Also remove the folder in which a CSI driver had its socket, once that driver has ended
+        #[arg(long, value_name = "DIR")]
+        driver_dir: Option<PathBuf>,
         #[command(flatten)]
         settings: Settings,
     },

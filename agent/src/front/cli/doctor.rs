@@ -3,6 +3,7 @@
 use super::arguments::Output;
 use super::text;
 use crate::linux::host;
+use crate::supervisor::HostSettings;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use std::path::PathBuf;
@@ -24,7 +25,7 @@ impl Finding {
     }
 }
 
-pub fn run(mount_roots: &[PathBuf], output: Output) -> Result<()> {
+pub fn run(settings: &HostSettings, output: Output) -> Result<()> {
     let finding = |check: &str, optional, result: Result<()>| Finding {
         check: check.to_owned(),
         optional,
@@ -39,9 +40,9 @@ pub fn run(mount_roots: &[PathBuf], output: Output) -> Result<()> {
     let propagation = |root: &PathBuf| {
         finding(&format!("mount propagation of {}", root.display()), false, host::check_propagation(root))
     };
-    findings.extend(mount_roots.iter().map(propagation));
+    findings.extend(settings.mount_roots.iter().map(propagation));
     findings.extend([
-        finding("PID namespace", false, host::check_pid_namespace()),
+        finding("PID namespace", false, host::check_pid_namespace(settings.enter_host)),
         finding("kernel", false, host::check_kernel()),
         finding("kernel: system calls", false, host::check_system_calls()),
         finding("kernel: mounting beneath", true, host::check_mounting_beneath()),

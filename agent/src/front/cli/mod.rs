@@ -12,6 +12,7 @@ mod unit_arguments;
 use super::{console, host_entry, serve};
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
+use crate::supervisor::uninstall;
 use arguments::{Arguments, Command};
 use clap::{CommandFactory, Parser};
 use std::io::{ErrorKind, Write};
@@ -46,16 +47,16 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
             console::open();
             return host_entry::run(settings, |settings| runtime()?.block_on(serve::serve(settings)));
         }
-        Command::Uninstall { force, settings } => {
+        Command::Uninstall { force, driver_dir, settings } => {
             console::open();
-            return host_entry::run(settings, |settings| crate::supervisor::uninstall(settings, force));
+            return host_entry::run(settings, |settings| uninstall(settings, force, driver_dir.as_deref()));
         }
         Command::Pause => host_entry::pause(),
         Command::Keeper { run_dir, cgroup } => {
             crate::keeper::run(&RunDir::new(run_dir), cgroup.map(Cgroup::at).as_ref())
         }
         Command::Doctor(host) => {
-            let check = || doctor::run(&host.mount_roots, arguments.output);
+            let check = || doctor::run(&host, arguments.output);
             if host.enter_host { host_entry::visit(check) } else { check() }
         }
         Command::Completions { shell } => {

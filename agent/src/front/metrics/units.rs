@@ -13,7 +13,7 @@ type Reading = fn(&Sample) -> Option<f64>;
 
 #[rustfmt::skip]
 const METRICS: [(&str, MetricType, &str, Reading); 17] = [
-    ("ready", Gauge, "Whether it is up, and its mount answers", |unit| Some(unit.status?.is_ready.into())),
+    ("ready", Gauge, "Whether it is up, and its mount answers", |unit| Some(unit.status?.is_ready?.into())),
     ("degraded", Gauge, "Whether a limit has long held it back", |unit| Some(unit.status?.is_degraded.into())),
     ("binds", Gauge, "The further places where its mount shows", |unit| Some(unit.status?.binds as f64)),
     ("restarts", Counter, "Its runs after the first", |unit| Some(unit.status?.restarts.into())),
@@ -47,7 +47,8 @@ struct Sample {
 
 #[derive(Clone, Copy, Debug)]
 struct Status {
-    is_ready: bool,
+    /// `None` for a unit that is not meant to be.
+    is_ready: Option<bool>,
     is_degraded: bool,
     binds: usize,
     restarts: u32,
@@ -92,7 +93,8 @@ impl Sample {
             }
         }
         let status = (state != State::Stopped).then(|| Status {
-            is_ready: state == State::Ready && life.health != Health::Unresponsive,
+            is_ready: (!matches!(state, State::Stopping | State::Exited | State::Drained))
+                .then_some(state == State::Ready && life.health != Health::Unresponsive),
             is_degraded: state == State::Ready && matches!(life.health, Health::Degraded(_)),
             binds: life.binds.len(),
             restarts: life.run.saturating_sub(1),

@@ -2,20 +2,7 @@
 
 use super::rig::*;
 
-const CHART: &str = "mountwarden /payload/images/chart --namespace kube-system";
 const FEATURES: &str = "/etc/kubernetes/node-feature-discovery/features.d/mountwarden";
-
-fn helm(verb: &str, values: Value, flags: &str) -> Ran {
-    fs::write("/var/scratch/values.json", values.to_string()).unwrap();
-    let words = format!("{verb} {CHART} --values /var/scratch/values.json {flags}");
-    Ran::of(Command::new("helm").args(words.split_whitespace()))
-}
-
-/// Every process, mount, cgroup and file that has our name, but for the test's own and the images.
-fn traces() -> String {
-    sh("pgrep -lx mountwarden || true; grep mountwarden /proc/1/mountinfo || true
-        find /sys/fs/cgroup /run /var/lib /etc -name containerd -prune -o -name '*mountwarden*' -print 2>/dev/null || true")
-}
 
 #[test]
 fn the_charts_values_reach_the_agent_and_an_uninstall_leaves_nothing() {
@@ -65,10 +52,10 @@ fn the_charts_values_reach_the_agent_and_an_uninstall_leaves_nothing() {
             .any(|pod| pod["status"].to_string().contains("still has units (a)"))
     });
     volume.assert_works();
-    helm("upgrade", values, "--set uninstall.enabled=true,uninstall.force=true --wait").succeeds();
+    helm("upgrade", values, "--set uninstall.enabled=true,uninstall.force=true").succeeds();
+    sh(AWAIT_ROLLOUT);
     volume.assert_bare();
-    sh("helm uninstall mountwarden --namespace kube-system");
-    await_that("the pods to go", || items("/api/v1/namespaces/kube-system/pods").is_empty());
+    remove_release();
     assert_eq!(traces(), "");
 }
 
@@ -94,14 +81,15 @@ fn assert_queries_hold(dashboard: &Value, metrics: &Metrics) {
 
 #[test]
 fn the_manifest_for_uninstalling_leaves_nothing() {
-    let Cluster { node } = &Cluster::new();
+    let Cluster { node } = &Cluster::empty();
+    apply_once(AGENT_LABEL);
     node.mount("a", "", "");
     node.stop_cleanly("a");
     assert_contains(traces(), "/run/mountwarden");
     sh("kubectl apply -f /payload/mountwarden-uninstall.yaml
         kubectl rollout status --namespace kube-system daemonset/mountwarden
         kubectl delete -f /payload/mountwarden-uninstall.yaml");
-    await_that("the pods to go", || items("/api/v1/namespaces/kube-system/pods").is_empty());
+    await_no_pods_of_ours();
     assert_eq!(traces(), "");
 }
 
@@ -117,10 +105,19 @@ fn the_charts_alerts_fire_when_they_should_and_bad_values_are_refused() {
         .unwrap();
     sh("promtool test rules /payload/vm-tests/alerts.test.yaml");
 
+    let scraped = json!({ "metrics": { "enabled": true, "podMonitor": { "enabled": true } } });
+    let rendered = helm("template", scraped, "").succeeds();
+    ["kind: PodMonitor", "- port: metrics", "- name: metrics"]
+        .iter()
+        .for_each(|part| assert_contains(&rendered, part));
+
     let pools = ["a", "b"].map(|name| json!({ "name": name, "values": ["x"], "memoryBudget": "1Gi" }));
     for (values, cause) in [
         (json!({ "agent": { "memoryBugdet": "1Gi" } }), "memoryBugdet"),
         (json!({ "agent": { "pools": pools } }), "two agents on a node"),
+        (json!({ "agent": { "env": { "MOUNTWARDEN_MOUNT_ROOT": "/a" } } }), "set agent.mountRoots instead"),
+        (json!({ "metrics": { "address": "localhost" } }), "address"),
+        (json!({ "metrics": { "podMonitor": { "enabled": true } } }), "set metrics.enabled too"),
     ] {
         assert_contains(helm("template", values, "").stderr, cause);
     }

@@ -2,12 +2,6 @@
 
 use super::rig::*;
 
-const DAEMON_SET: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/mountwarden";
-
-fn set_taints(taints: Value) {
-    api("PATCH", "/api/v1/nodes/guest", json!({ "spec": { "taints": taints } }));
-}
-
 #[test]
 fn an_operator_with_no_shell_on_the_host_can_debug() {
     let (cluster, agent) = (Cluster::new(), Pod::labelled(AGENT_LABEL));
@@ -73,10 +67,10 @@ fn deleting_upgrading_or_oom_killing_the_agents_pod_disturbs_no_writer() {
     assert_undisturbed();
 
     let keepers_program = || fs::read_link(format!("/proc/{keeper}/exe")).unwrap();
-    let (old_program, mut template) = (keepers_program(), get(DAEMON_SET)["spec"]["template"].clone());
+    let (old_program, mut template) = (keepers_program(), get(AGENT_DAEMON_SET)["spec"]["template"].clone());
     template["spec"]["containers"][0]["image"] =
         format!("localhost/mountwarden-next:{}", env!("CARGO_PKG_VERSION")).into();
-    api("PATCH", DAEMON_SET, json!({ "spec": { "template": template } }));
+    api("PATCH", AGENT_DAEMON_SET, json!({ "spec": { "template": template } }));
     await_that("the old pod to go", || agent.object().is_null());
     assert_undisturbed();
     assert_ne!(keepers_program(), old_program);

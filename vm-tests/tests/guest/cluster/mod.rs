@@ -2,5 +2,8 @@
 
 mod accounting;
 mod chart;
+mod csi;
+mod csi_chart;
 mod daemon_set;
 mod rig;
+mod volumes;

@@ -4,12 +4,18 @@ pub use crate::rig::*;
 
 pub const NODE_ADDRESS: &str = "10.99.0.1";
 pub const AGENT_LABEL: &str = "mountwarden";
+pub const AGENT_DAEMON_SET: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/mountwarden";
+/// Helm 3's `--wait` takes a DaemonSet for ready while `maxUnavailable` of its pods are not.
+pub const AWAIT_ROLLOUT: &str =
+    "kubectl rollout status --namespace kube-system daemonset --selector app.kubernetes.io/name=mountwarden";
 const PODS: &str = "/api/v1/namespaces/default/pods";
 
 /// Kubernetes is slow under emulation, and each look costs it some of its two cores.
+const INTERVAL: Duration = Duration::from_millis(700);
+
 #[track_caller]
 pub fn await_some<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
-    poll_for(what, Duration::from_millis(700), PATIENCE * 3, look)
+    poll_for(what, INTERVAL, PATIENCE * 3, look)
 }
 
 #[track_caller]
@@ -55,6 +61,36 @@ pub fn text(value: &Value) -> String {
     value.as_str().unwrap_or_else(|| panic!("{value} is no string")).to_owned()
 }
 
+pub fn helm(verb: &str, values: Value, flags: &str) -> Ran {
+    fs::write("/var/scratch/values.json", values.to_string()).unwrap();
+    let words = format!(
+        "{verb} mountwarden /payload/images/chart --namespace kube-system --values /var/scratch/values.json {flags}"
+    );
+    Ran::of(Command::new("helm").args(words.split_whitespace()))
+}
+
+/// Every process, mount, cgroup and file that has our name, but for containerd's and kubelet's own.
+pub fn traces() -> String {
+    sh("pgrep -lx mountwarden || true; grep mountwarden /proc/1/mountinfo || true
+        find /sys/fs/cgroup /run /var/lib /etc \\( -name containerd -o -name kubernetes.io \\) -prune -o -name '*mountwarden*' -print 2>/dev/null || true")
+}
+
+/// Uninstalls the Helm release, if there is one.
+pub fn remove_release() {
+    if !items("/api/v1/secrets?labelSelector=owner%3Dhelm").is_empty() {
+        sh("helm uninstall mountwarden --namespace kube-system");
+        await_no_pods_of_ours();
+    }
+}
+
+pub fn await_no_pods_of_ours() {
+    await_that("our pods to go", || items("/api/v1/namespaces/kube-system/pods").is_empty());
+}
+
+pub fn set_taints(taints: Value) {
+    api("PATCH", "/api/v1/nodes/guest", json!({ "spec": { "taints": taints } }));
+}
+
 pub struct Cluster {
     pub node: Node,
 }
@@ -63,6 +99,7 @@ impl Cluster {
     /// With the agent from dist/mountwarden.yaml.
     pub fn new() -> Self {
         let cluster = Self { node: Node::of_cluster() };
+        remove_release();
         apply_once(AGENT_LABEL);
         cluster
     }
@@ -70,12 +107,13 @@ impl Cluster {
     /// With nothing of ours in the API. The node may still have what an agent left.
     pub fn empty() -> Self {
         let cluster = Self { node: Node::of_cluster() };
+        remove_release();
         for name in names("/payload").iter().filter_map(|file| file.strip_suffix(".yaml")) {
             if is_applied(name) {
                 kubectl(&format!("delete --wait=false -f /payload/{name}.yaml")).succeeds();
             }
         }
-        await_that("our pods to go", || items("/api/v1/namespaces/kube-system/pods").is_empty());
+        await_no_pods_of_ours();
         cluster
     }
 }
@@ -92,6 +130,14 @@ pub fn apply_once(name: &str) -> Pod {
     Pod::labelled(name)
 }
 
+/// For a clean-up, which must not panic while its test does.
+fn wait_briefly(condition: impl Fn() -> bool) {
+    let began = Instant::now();
+    while !condition() && began.elapsed() < PATIENCE {
+        std::thread::sleep(INTERVAL);
+    }
+}
+
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
@@ -100,14 +146,18 @@ impl Drop for Cluster {
             println!("{}", Ran::of(Command::new("sh").args(["-c", script])).stdout);
         }
         api("DELETE", PODS, Value::Null);
-        let began = Instant::now();
-        while !items(PODS).is_empty() && began.elapsed() < PATIENCE {
-            std::thread::sleep(Duration::from_millis(700));
-        }
+        wait_briefly(|| items(PODS).is_empty());
         let units = self.node.call(self.node.client().list(v1::ListRequest::default()));
         for unit in units.map(|reply| reply.units).unwrap_or_default() {
             self.node.cli(&format!("stop {} --grace 1s", unit.name));
         }
+        let claims =
+            ["namespaces/default/persistentvolumeclaims", "persistentvolumes", "namespaces/default/secrets"];
+        for path in claims.map(|kind| format!("/api/v1/{kind}")) {
+            api("DELETE", &path, Value::Null);
+            wait_briefly(|| items(&path).is_empty());
+        }
+        set_taints(json!([]));
         unmount_all_under(&[Node::SCRATCH]);
         let _ = fs::remove_dir_all(Node::SCRATCH);
     }
@@ -124,7 +174,7 @@ pub struct Pod {
 impl Pod {
     /// A spec with one container, whose script gets no time to end when the pod is deleted.
     pub fn spec(script: &str) -> Value {
-        let container = json!({ "name": "main", "image": "busybox:stable", "command": ["sh", "-c", script] });
+        let container = json!({ "name": "main", "image": "busybox:1.37", "command": ["sh", "-c", script] });
         json!({ "containers": [container], "terminationGracePeriodSeconds": 1, "automountServiceAccountToken": false })
     }
 
@@ -196,6 +246,12 @@ impl Pod {
 
     pub fn begin_deleting(&self) {
         api("DELETE", &self.path, Value::Null);
+    }
+
+    #[track_caller]
+    pub fn delete_all(pods: &[Self]) {
+        pods.iter().for_each(Self::begin_deleting);
+        pods.iter().for_each(Self::delete);
     }
 
     #[track_caller]

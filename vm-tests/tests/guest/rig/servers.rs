@@ -9,40 +9,56 @@ pub struct S3 {
     pub address: String,
     /// The folder that holds the bucket's objects.
     pub bucket: String,
-    _server: Process,
+    scheme: &'static str,
+    server: Option<Process>,
 }
 
 impl S3 {
     pub const KEY_ID: &str = "made-up-id";
     pub const KEY: &str = "made-up-key";
+    pub const CA: &str = "/var/scratch/ca.pem";
 
     pub fn start() -> Self {
-        Self::start_with("")
+        Self::start_at(free_address(), Self::KEY, "")
     }
 
-    pub fn start_with(flags: &str) -> Self {
-        let (root, address) = (format!("{}/s3", Node::SCRATCH), free_address());
+    /// Under this name, with a certificate from `CA`.
+    pub fn start_with_tls(name: &str) -> Self {
+        let key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+        sh(&format!(
+            "mkdir -p /var/scratch; cd /var/scratch
+             openssl req -x509 {key} -keyout ca.key -out ca.pem -subj /CN=test-ca
+             openssl req -x509 {key} -keyout s3.key -out s3.pem -subj /CN=s3 -CA ca.pem -CAkey ca.key -addext subjectAltName=DNS:{name}"
+        ));
+        let s3 =
+            Self::start_at(free_address(), Self::KEY, "--cert /var/scratch/s3.pem --key /var/scratch/s3.key");
+        Self { address: s3.address.replace("127.0.0.1", name), scheme: "https", ..s3 }
+    }
+
+    fn start_at(address: String, key: &str, flags: &str) -> Self {
+        let root = format!("{}/s3", Node::SCRATCH);
         fs::create_dir_all(format!("{root}/bucket")).unwrap();
-        let keys = format!("{},{}", Self::KEY_ID, Self::KEY);
-        let mut command = Command::new("rclone");
-        command.args([
-            "serve",
-            "s3",
-            &root,
-            "--config=",
-            "--addr",
-            &address,
-            "--auth-key",
-            &keys,
-            "--dir-cache-time=0s",
-        ]);
-        command.args(flags.split_whitespace());
-        Self { _server: listening(&mut command, &address), bucket: format!("{root}/bucket"), address }
+        let words = format!(
+            "serve s3 {root} --config= --addr {address} --auth-key {},{key} --dir-cache-time=0s {flags}",
+            Self::KEY_ID
+        );
+        let server = Some(listening(Command::new("rclone").args(words.split_whitespace()), &address));
+        Self { server, bucket: format!("{root}/bucket"), address, scheme: "http" }
+    }
+
+    /// Restarts it with another secret key.
+    pub fn accept_only(&mut self, key: &str) {
+        drop(self.server.take());
+        *self = Self::start_at(self.address.clone(), key, "");
+    }
+
+    pub fn url(&self) -> String {
+        format!("{}://{}", self.scheme, self.address)
     }
 
     /// The options of `mountwarden mount` that point rclone's remote `store:` at this server.
     pub fn rclone_options(&self) -> String {
-        let endpoint = format!("ENDPOINT=http://{}", self.address);
+        let endpoint = format!("ENDPOINT={}", self.url());
         let keys = [format!("ACCESS_KEY_ID={}", Self::KEY_ID), format!("SECRET_ACCESS_KEY={}", Self::KEY)];
         let settings = ["TYPE=s3", "PROVIDER=Rclone", "ENV_AUTH=false", &endpoint, &keys[0], &keys[1]];
         settings.map(|setting| format!("--env RCLONE_CONFIG_STORE_{setting}")).join(" ")
@@ -50,7 +66,7 @@ impl S3 {
     }
 
     pub fn s3fs_flags(&self) -> String {
-        format!("-o url=http://{},use_path_request_style,nocopyapi", self.address)
+        format!("-o url={},use_path_request_style,nocopyapi", self.url())
     }
 
     /// From now on clients reach it through a link that uploads this many bytes a second.
@@ -77,6 +93,65 @@ fn relay(mut from: TcpStream, mut to: TcpStream, bytes_per_second: u32) {
         }
         let _ = to.shutdown(Shutdown::Both);
     });
+}
+
+/// The kernel's NFS server, exporting one folder to loopback.
+pub struct Nfs(Process);
+
+impl Nfs {
+    pub const EXPORT: &str = "/var/scratch/export";
+
+    pub fn start() -> Self {
+        mount_tmpfs(Self::EXPORT, c"");
+        sh(&format!(
+            "modprobe nfsd; mount -t nfsd none /proc/fs/nfsd; exportfs -o rw,fsid=0,no_root_squash,insecure 127.0.0.1:{}",
+            Self::EXPORT
+        ));
+        let mountd = Process::spawn(
+            Command::new("rpc.mountd").args(["--foreground", "-N2", "-N3"]).stderr(Stdio::null()),
+        );
+        sh(
+            "rpc.nfsd --host 127.0.0.1 -N3 --grace-time 10 --lease-time 10 2; echo Y > /proc/fs/nfsd/v4_end_grace",
+        );
+        Self(mountd)
+    }
+}
+
+impl Drop for Nfs {
+    fn drop(&mut self) {
+        // A client whose server has gone could not be unmounted.
+        for mount in mounts().iter().rev().filter(|mount| mount.kind.starts_with("nfs4")) {
+            let _ = rustix::mount::unmount(&mount.point, rustix::mount::UnmountFlags::DETACH);
+        }
+        let _ = self.0.0.kill();
+        sh("rpc.nfsd 0; exportfs -ua; umount -l /proc/fs/nfsd");
+    }
+}
+
+/// OpenSSH's server, which lets root in with `KEY`.
+pub struct Sshd {
+    pub address: String,
+    _server: Process,
+}
+
+impl Sshd {
+    pub const KEY: &str = "/var/scratch/key";
+
+    pub fn start() -> Self {
+        sh(&format!("mkdir -p /run/sshd {}; ssh-keygen -q -t ed25519 -N '' -f {}", Node::SCRATCH, Self::KEY));
+        let address = free_address();
+        let flags =
+            format!("-D -oListenAddress={address} -oAuthorizedKeysFile={}.pub -oStrictModes=no", Self::KEY);
+        Self { _server: listening(Command::new("/usr/sbin/sshd").args(flags.split(' ')), &address), address }
+    }
+}
+
+/// A DNS server on `address` that knows one name, as loopback.
+pub fn resolver(address: &str, name: &str) -> Process {
+    let flags = format!(
+        "-k -C /dev/null --no-resolv --bind-interfaces --listen-address {address} --local /#/ --host-record {name},127.0.0.1"
+    );
+    listening(Command::new("dnsmasq").args(flags.split(' ')), &format!("{address}:53"))
 }
 
 pub fn free_address() -> String {
