@@ -1,5 +1,7 @@
 # A bucket in a pod that is not root. Put in your own keys, endpoint and bucket, then:
-#   kubectl apply -f bucket.yaml && kubectl logs --follow bucket
+#   kubectl apply -f bucket.yaml
+#   kubectl wait --for=condition=Ready --timeout=5m pod/bucket
+#   kubectl logs bucket
 apiVersion: v1
 kind: Secret
 metadata:

@@ -1,5 +1,5 @@
 # Helm values for a profile that needs no Secret: rclone trades the pod's service account token for
-# keys at the store's token service, and again whenever those expire.
+# keys at the store's token service, and again whenever those expire. It has not been run against one.
 csi:
   tokenRequests:
     - {audience: sts.example.com, expirationSeconds: 3600}

@@ -47,7 +47,15 @@ impl Supervised {
                 run.kill().await?;
             }
         };
+        // A command that waits for the daemon's uploads would wait for the whole grace period.
+        let crash = async {
+            match Run::of(self.node(), record)?.ended().await {
+                cause if cause.is_crash() && record.spec.has_daemon() => anyhow::Ok(cause),
+                _ => std::future::pending().await,
+            }
+        };
         let event = tokio::select! {
+            cause = crash => Event::Failed(format!("was cut short, because the daemon {}", cause?)),
             cause = flush => match cause? {
                 Cause::Exited(0) => Event::Done,
                 cause => Event::Failed(cause.to_string()),

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"slices"
 	"time"
 
 	pb "mountwarden.invalid/api/mountwardenv1"
@@ -13,6 +14,9 @@ import (
 	"mountwarden.invalid/csi-driver/internal/kube"
 	"mountwarden.invalid/csi-driver/internal/volume"
 )
+
+// By then the API server has dropped an Event, and would take the same one for new.
+const eventLifetime = time.Hour
 
 type incident struct {
 	reason, message string
@@ -39,7 +43,7 @@ func incidents(kind pb.EventKind, unit *pb.Unit) (found []incident) {
 	if unit.StopResult.GetOutcome() == pb.StopOutcome_STOP_OUTCOME_FORCED {
 		found = append(found, forcedStop(unit.StopResult, unit.Since.AsTime()))
 	}
-	return found
+	return slices.DeleteFunc(found, func(old incident) bool { return time.Since(old.time) > eventLifetime })
 }
 
 // watch returns when the agent has gone.

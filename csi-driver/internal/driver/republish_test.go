@@ -48,6 +48,8 @@ func TestThePodsTokenIsASecretAndIsRotated(t *testing.T) {
 		unit := r.published(withToken(`{"other":{"token":"x"},"store":{"token":"` + token + `","expirationTimestamp":"2030-01-01T00:00:00Z"}}`))
 		r.equal(fmt.Sprint(r.agent.Secrets(unit.Name), unit.Run), "map[token:"+token+"] 1")
 	}
+	r.rerunWith(shipped("  federated: {program: daemon, memory: {default: 8Mi}, tokenAudience: other}"))
+	r.equal(r.agent.Secrets(r.published(withToken(`{"other":{"token":"x"}}`)).Name)["token"], "second")
 }
 
 func TestALiveVolumeOutlastsChangesToItsProfile(t *testing.T) {

@@ -3,6 +3,7 @@
 package driver
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,6 +20,7 @@ import (
 	"google.golang.org/grpc"
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 
+	pb "mountwarden.invalid/api/mountwardenv1"
 	"mountwarden.invalid/csi-driver/internal/volume"
 )
 
@@ -85,9 +87,12 @@ func (d *Driver) prepare(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	// It would refuse every pod.
+	// It would refuse every new pod, but those that have a volume must be able to leave.
 	if info.Draining && !d.prepared.Load() {
-		return errors.New("the agent is drained; run `mountwarden drain --undo`")
+		ours, err := d.Agent.List(ctx, &pb.ListRequest{Labels: map[string]string{volume.LabelDriver: volume.DriverName}})
+		if len(ours.GetUnits()) == 0 {
+			return cmp.Or(err, errors.New("the agent is drained; run `mountwarden drain --undo`"))
+		}
 	}
 	if err := d.importRuntimes(ctx); err != nil {
 		return err

@@ -71,14 +71,16 @@ func TestItRegistersOnlyOnceTheAgentHasItsRuntimes(t *testing.T) {
 	r.equal(len(must(os.ReadDir(r.options.PluginDir)))+len(must(os.ReadDir(r.options.RegistryDir))), 0)
 }
 
-func TestADrainedAgentIsNotReady(t *testing.T) {
-	r := newStoppedRig(t, "")
+func TestADrainedAgentIsReadyOnlyForPodsThatMustLeave(t *testing.T) {
+	r := newRig(t, "")
 	r.wrap("Info", func(reply any, proceed func() error) error {
 		err := proceed()
 		reply.(*pb.InfoResponse).Draining = true
 		return err
 	})
 	r.has([]string{fmt.Sprint(New(r.options).prepare(t.Context()))}, "drain --undo")
+	r.published(bucket("a"))
+	r.ok(New(r.options).prepare(t.Context()))
 }
 
 func TestANewDriverLeavesTheSocketsToOneThatIsStillEnding(t *testing.T) {
@@ -197,6 +199,8 @@ func TestPodsGetOneEventForEachIncident(t *testing.T) {
 	unit := r.published(bucket("later"))
 	r.equal(len(tell(pb.EventKind_EVENT_KIND_CURRENT, unit)), 0)
 
+	unit.LastEnding = &pb.Ending{Reason: pb.Reason_REASON_OOM, Time: timestamppb.New(time.Now().Add(-2 * time.Hour))}
+	r.equal(len(incidents(pb.EventKind_EVENT_KIND_CURRENT, unit)), 0)
 	unit.LastEnding = oom
 	events := tell(pb.EventKind_EVENT_KIND_ENDED, unit)
 	r.equal(len(events), 2)

@@ -39,6 +39,8 @@ func (d *Driver) NodeGetVolumeStats(ctx context.Context, r *csi.NodeGetVolumeSta
 		}
 	case codes.Unavailable:
 		problem = cmp.Or(problem, status.Convert(err).Message())
+		// Older kubelets discard a reply that has no usage, and the condition with it.
+		reply.Usage = []*csi.VolumeUsage{usage(csi.VolumeUsage_BYTES, 0, 0, 0)}
 	default:
 		return nil, err
 	}

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -172,9 +173,12 @@ func TestLocalElseRemote(t *testing.T) {
 	}
 	disk := withOptions(persistent("disk", texts{"localDevice": "/dev/disk"}), "noatime")
 	disk.VolumeCapability.GetMount().FsType = "xfs"
+	archive := persistent("archive", texts{"localDevice": "/dev/archive"})
+	archive.VolumeCapability.AccessMode.Mode = csi.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY
 	for want, q := range map[string]request{
 		"/data false":                    persistent("directory", texts{"localPath": "/data"}),
 		"xfs /dev/disk noatime":          disk,
+		"ext4 /dev/archive ro":           archive,
 		"/tank true":                     exported("here", "node-1"),
 		"/tank false":                    with(exported("part", "node-1"), "requireMountPoint", "false"),
 		"nfs server:/tank vers=4.2,hard": exported("there", "node-2"),

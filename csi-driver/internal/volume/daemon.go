@@ -27,6 +27,9 @@ func (p *Planner) daemon(r *Request, name string, given attributes) (*pb.StartRe
 		return nil, fmt.Errorf("profile %s: %w", name, err)
 	}
 	spec.Labels[labelProfile], spec.Labels[labelSecrets] = name, strings.Join(neededFiles(profile), ",")
+	if profile.TokenAudience != "" {
+		spec.Labels[labelAudience] = profile.TokenAudience
+	}
 	// The spec has the volume, the namespace and all options. The agent does not compare secrets, so
 	// the rest is what decides them: the PersistentVolume names the Secret, and a token is the account's.
 	unit := unitName(name, spec, r.name, r.serviceAccount, r.fsGroup)

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 
 	pb "mountwarden.invalid/api/mountwardenv1"
@@ -44,6 +45,10 @@ func (l *local) plan(r *Request, isExported bool) (*pb.StartRequest, error) {
 	if l.device != "" {
 		if r.fsType == "tmpfs" || strings.HasPrefix(r.fsType, "nfs") {
 			return nil, fmt.Errorf("fsType %.64q is not for a disk; give the file system of localDevice", r.fsType)
+		}
+		// A read-only bind alone would let the file system write to the disk.
+		if r.onlyReaders {
+			options = slices.Concat(options, []string{"ro"})
 		}
 		return kernelMount(r, cmp.Or(r.fsType, "ext4"), l.device, options), nil
 	}

@@ -23,10 +23,11 @@ const (
 	LabelVolume    = "volume"
 	LabelNamespace = "namespace"
 	// LabelPod is the pod that started the unit.
-	LabelPod     = "pod"
-	labelProfile = "profile"
-	labelSecrets = "secrets"
-	labelSize    = "size"
+	LabelPod      = "pod"
+	labelProfile  = "profile"
+	labelSecrets  = "secrets"
+	labelSize     = "size"
+	labelAudience = "audience"
 )
 
 // Planner has what is the same for all volumes of a node.

@@ -35,7 +35,9 @@ type Request struct {
 	name           string
 	serviceAccount string
 	// A pod's author wrote it, and not the cluster's operator.
-	inline       bool
+	inline bool
+	// The volume's access mode lets no pod write.
+	onlyReaders  bool
 	attributes   map[string]string
 	fsGroup      string
 	fsType       string
@@ -47,6 +49,8 @@ type Request struct {
 // Parse fails only for what kubelet itself would not send.
 func Parse(from *csi.NodePublishVolumeRequest) (*Request, error) {
 	context, mount, mode := from.VolumeContext, from.VolumeCapability.GetMount(), from.VolumeCapability.GetAccessMode().GetMode()
+	onlyReaders := mode == csi.VolumeCapability_AccessMode_SINGLE_NODE_READER_ONLY ||
+		mode == csi.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY
 	r := &Request{
 		ID: from.VolumeId,
 		Pod: Pod{
@@ -54,9 +58,8 @@ func Parse(from *csi.NodePublishVolumeRequest) (*Request, error) {
 			Name:      context[kubeletPrefix+"pod.name"],
 			UID:       context[kubeletPrefix+"pod.uid"],
 		},
-		Bind: &pb.Bind{Target: path.Clean(from.TargetPath), Create: true, ReadOnly: from.Readonly ||
-			mode == csi.VolumeCapability_AccessMode_SINGLE_NODE_READER_ONLY ||
-			mode == csi.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY},
+		Bind:           &pb.Bind{Target: path.Clean(from.TargetPath), Create: true, ReadOnly: from.Readonly || onlyReaders},
+		onlyReaders:    onlyReaders,
 		serviceAccount: context[kubeletPrefix+"serviceAccount.name"],
 		inline:         context[kubeletPrefix+"ephemeral"] != "false",
 		attributes:     map[string]string{},

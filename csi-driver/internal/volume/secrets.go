@@ -4,6 +4,7 @@ package volume
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -68,6 +69,10 @@ func (p *Planner) Rotation(r *Request, unit *pb.Unit) (map[string][]byte, error)
 	profile, err := p.Config.Profile(labels[labelProfile])
 	if err != nil {
 		return nil, err
+	}
+	// The daemon would send the token to a service that it is not meant for.
+	if labels[labelAudience] != profile.TokenAudience {
+		return nil, errors.New("its profile has another tokenAudience now; restart its pods")
 	}
 	files, err := r.secretFiles(profile)
 	if err != nil {

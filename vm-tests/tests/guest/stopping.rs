@@ -103,6 +103,10 @@ fn a_flush_that_fails_hangs_or_cannot_run_makes_the_stop_forced() {
         assert_contains(node.stop("a").1, &format!("the flush command {why}"));
         node.assert_empty();
     }
+    let crash = format!("sh -c 'test -e {}; sleep 1000'", volume.path("!exit=7"));
+    let mut mount = node.command(&volume.mount_words("--grace 1h --flush"));
+    Ran::of(mount.args([&crash, "--"]).args(volume.daemon("").split_whitespace())).succeeds();
+    assert_contains(node.stop("a").1, "was cut short, because the daemon exited with code 7");
     node.mount("a", "--flush true --restart no", "").tell("exit=1");
     node.wait_state("a", v1::State::Failed);
     assert_contains(node.stop("a").1, "the flush command could not run");
