@@ -20,6 +20,11 @@ test:
 
 test-all: test
 	vm-tests/run slow
+	vm-tests/run old-kernel
+	vm-tests/run talos
+	vm-tests/run flatcar
+	vm-tests/run arm64
 	vm-tests/run cluster-systemd
 	scripts/demo
 	scripts/test-install
+	scripts/test-dist

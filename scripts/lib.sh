@@ -4,9 +4,9 @@
 repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${MOUNTWARDEN_BUILD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/mountwarden}
 target_dir=${CARGO_TARGET_DIR:-$repo/target}
-musl=x86_64-unknown-linux-musl
 version=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$repo/Cargo.toml")
-export repo target_dir musl version
+rclone_release=1.73.3
+export repo target_dir version
 export PATH="$cache/bin:$PATH:/usr/sbin:/sbin"
 mkdir -p "$cache/bin"
 
@@ -45,7 +45,8 @@ need_tool() {
     kube-*) release=1.34.3 package=kubernetes-server ;;
     kubectl) release=1.34.3 package=kubernetes-client ;;
     kubelet) release=1.34.3 package=kubernetes-node ;;
-    rclone) release=1.73.3 module=github.com/rclone/rclone ;;
+    rclone) release=$rclone_release module=github.com/rclone/rclone ;;
+    talosctl) release=1.12.6 ;;
     *) die "no recipe for $name" ;;
   esac
   local prefix=$cache/tools/$package-$release
@@ -59,3 +60,57 @@ need_tool() {
   fi
   ln -sf "$prefix/bin/$name" "$cache/bin/$name"
 }
+
+# debian_name ARCH: what Debian, Go and OCI images call x86_64 or aarch64.
+debian_name() {
+  case $1 in
+    x86_64) echo amd64 ;;
+    aarch64) echo arm64 ;;
+    *) die "the architecture $1 is not x86_64 or aarch64" ;;
+  esac
+}
+
+# need_files ARCH PACKAGE...: unpacks Debian packages with all that they need, and prints the folder.
+# None of them is run, so any architecture will do. The file `sources` there names their versions.
+need_files() {
+  local arch folder draft link
+  arch=$(debian_name "$1") || exit
+  shift
+  folder=$cache/debian-$arch-$(echo "$*" | sha256sum | cut -c1-12) draft=$folder.draft
+  if [ ! -e "$folder" ]; then
+    need_packages mmdebstrap debian-archive-keyring
+    say "unpacking $* for $arch"
+    as_root rm -rf --one-file-system "$draft"
+    # shellcheck disable=SC2016 # mmdebstrap's shell expands the hook
+    as_root unshare --mount mmdebstrap --quiet --variant=extract --architectures="$arch" --include="$*" \
+      --extract-hook='for deb in "$1"/var/cache/apt/archives/*.deb; do
+        dpkg-deb --show --showformat="\${Package} \${source:Package} \${source:Version}\n" "$deb"
+      done >"$1/sources"' bookworm "$draft" >&2 || die "cannot unpack $*"
+    as_root chown -R "$(id -u)" "$draft"
+    # No link may lead to this machine's own files.
+    find "$draft" -lname '/*' | while read -r link; do
+      ln -sfn "$(realpath -ms --relative-to "${link%/*}" "$draft$(readlink "$link")")" "$link"
+    done
+    mv -T "$draft" "$folder"
+  fi
+  echo "$folder"
+}
+
+# need_rclone ARCH: prints the path of rclone for that architecture.
+need_rclone() {
+  local prefix=$cache/tools/rclone-$rclone_release-$1
+  if [ "$1" = x86_64 ]; then
+    need_tool rclone && readlink "$cache/bin/rclone"
+    return
+  fi
+  if [ ! -x "$prefix/bin/rclone" ] && ! { command -v micromamba >/dev/null &&
+    micromamba create -q -y --no-deps --platform "linux-$1" -p "$prefix" -c conda-forge "rclone=$rclone_release" >&2; }; then
+    CGO_ENABLED=0 GOARCH=$(debian_name "$1") go build -C "$(rclone_source)" -trimpath -o "$prefix/bin/rclone" . || exit
+  fi
+  echo "$prefix/bin/rclone"
+}
+
+rclone_source() { (cd / && go mod download -json "github.com/rclone/rclone@v$rclone_release" | grep -oP '"Dir": "\K[^"]+'); }
+
+# archive TAR_ARGUMENT...: the same files always give the same bytes.
+archive() { tar --create --format=gnu --sort=name --mtime=@0 --owner=0 --group=0 --numeric-owner --mode=u+w,go-w,a+rX "$@"; }

@@ -91,6 +91,11 @@ impl RunDir {
         self.state().join("keeper.sock")
     }
 
+    /// Names the folders whose unmounting means that the host is shutting down.
+    pub fn anchors(&self) -> PathBuf {
+        self.state().join("anchors.json")
+    }
+
     /// Exists from a drain until it is undone.
     pub fn draining(&self) -> PathBuf {
         self.state().join("draining")

@@ -115,6 +115,8 @@ fn mount_node(bare: bool) -> Result {
         {
             std::os::unix::fs::symlink(target, Path::new("/dev").join(name))?;
         }
+        // A module in older kernels.
+        Command::new("/sbin/modprobe").arg("fuse").status()?;
         Command::new("/bin/ip").args(["link", "set", "lo", "up"]).status()?;
     }
     Ok(mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?)

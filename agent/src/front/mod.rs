@@ -6,5 +6,7 @@ mod features;
 pub mod fusermount;
 mod grpc;
 mod host_entry;
+mod init;
 mod metrics;
 mod serve;
+mod trial;

@@ -1,25 +1,37 @@
 //! `mountwarden serve`: claims the node, adopts its units, and serves the API until it is signalled.
 
 use super::{features, grpc, metrics};
+use crate::linux::host;
 use crate::supervisor::{Node, Settings, Supervisor};
 use anyhow::Result;
+use nix::sys::signal::SigSet;
 use std::sync::Arc;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub async fn serve(settings: Settings) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    // There is nothing to wind down: an exit is no worse than the kill that the agent must survive.
+    // The parent may have blocked them.
+    SigSet::empty().thread_set_mask()?;
+    let mut signalled = async || tokio::select! { _ = terminate.recv() => {} _ = interrupt.recv() => {} };
+    let supervisor = tokio::select! {
+        opened = async { Supervisor::open(Node::claim(settings).await?).await } => opened?,
+        () = signalled() => return Ok(()),
+    };
     tokio::select! {
-        result = run(settings) => return result,
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        result = run(Arc::clone(&supervisor)) => return result,
+        () = signalled() => {}
     }
-    tracing::info!("exiting; the units go on, and `mountwarden drain` is what stops them");
+    if host::is_confined() {
+        tracing::info!("exiting; the daemons cannot outlive this container, and come back with it");
+        supervisor.pause().await;
+    } else {
+        // There is nothing to wind down: an exit is no worse than the kill that the agent must survive.
+        tracing::info!("exiting; the units go on, and `mountwarden drain` is what stops them");
+    }
     Ok(())
 }
 
-async fn run(settings: Settings) -> Result<()> {
-    let supervisor = Supervisor::open(Node::claim(settings).await?).await?;
+async fn run(supervisor: Arc<Supervisor>) -> Result<()> {
     let settings = &supervisor.node.settings;
     if let Some(address) = settings.metrics_address {
         tokio::spawn(metrics::serve(Arc::clone(&supervisor), address));

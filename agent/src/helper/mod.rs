@@ -67,6 +67,8 @@ pub enum Job {
     Settle { site: Site, still_held: Option<Vec<u64>> },
     /// `()`.
     Release { site: Site, mount: Option<MountId>, binds: Vec<Bound> },
+    /// `()`.
+    Guard { directory: PathBuf, journal: PathBuf },
     /// `bool`: whether the flag that a journal entry names could be reached.
     Unguard { journal: PathBuf },
     /// `()`. Lowering a memory limit waits for the kernel to write pages back.
@@ -108,7 +110,8 @@ impl Job {
             SetLimits { .. } => Lane::Limits,
             Unpack { .. } | Measure { .. } | HoldsFiles { .. } | Delete { .. } => Lane::Files,
             Prepare { .. } | Locate { .. } | Claim { .. } | Unmount { .. } | Unbind { .. } => Lane::Change,
-            Cover { .. } | Uncover { .. } | Settle { .. } | Release { .. } | Unguard { .. } => Lane::Change,
+            Cover { .. } | Uncover { .. } | Settle { .. } | Release { .. } => Lane::Change,
+            Guard { .. } | Unguard { .. } => Lane::Change,
         }
     }
 
@@ -143,6 +146,7 @@ impl Job {
                 binds::remove(&site, mount, &binds)?;
                 to_value(site.release(mount)?)
             }
+            Self::Guard { directory, journal } => to_value(guard::raise(&directory, &journal)?),
             Self::Unguard { journal } => to_value(guard::lift(&journal)?),
             Self::SetLimits { cgroup, limits } => to_value(set_limits(&cgroup, &limits)?),
             Self::Unpack { folder, digest } => to_value(runtime::unpack(input, &folder, &digest)?),

@@ -4,14 +4,14 @@
 //! barrier against one: the daemon is still root.
 
 use crate::layout::inside;
-use crate::linux::files;
 use crate::linux::mount::Place;
 use crate::linux::mount_table::Propagation;
+use crate::linux::{files, namespace};
 use crate::unit::mount_options::SAFE_FLAGS;
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, unshare};
 use rustix::fs::FileType;
-use rustix::mount::{MountFlags, UnmountFlags, unmount};
+use rustix::mount::MountFlags;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
@@ -39,8 +39,8 @@ impl Enclosure {
     pub fn enter(&self) -> Result<()> {
         let root = private(&self.root, SAFE_FLAGS | MountFlags::RDONLY)?;
         let mounts = self.gather()?;
-        unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWCGROUP)?;
-        Place::open(Path::new("/"))?.set_propagation(Propagation::Private)?;
+        unshare(CloneFlags::CLONE_NEWCGROUP)?;
+        namespace::leave_hosts_mounts()?;
         root.attach(&Place::follow(&self.root)?)?;
         rustix::process::fchdir(&root)?;
         for (point, mount, kind) in mounts {
@@ -52,10 +52,7 @@ impl Enclosure {
             std::fs::write(own, text)?;
             root.beneath(own)?.clone_mount()?.attach(&root.beneath(Path::new("etc/resolv.conf"))?)?;
         }
-        // The host's mounts go, so that the daemon keeps no other volume busy.
-        rustix::process::pivot_root(".", ".").context("cannot change the root")?;
-        unmount(".", UnmountFlags::DETACH)?;
-        Ok(std::env::set_current_dir("/")?)
+        namespace::change_root(&root).context("cannot change the root")
     }
 
     /// Each mount with its place and its kind of file, parents first. Clones must be made on the host.

@@ -12,7 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// Notes are padded to one size and rewritten in place, which works on a full file system too.
@@ -110,11 +110,16 @@ pub fn any_unfinished(dir: &RunDir) -> bool {
     files::list(&dir.runs()).iter().any(|path| Note::read(path).is_some_and(|note| !note.finished))
 }
 
-fn note_exit(dir: &RunDir, pid: Pid, status: Status) -> Option<()> {
-    let (run, path, mut note) = Cgroup::of(pid)?.ancestors().find_map(|cgroup| {
+/// The cgroup of the run that a process belongs to, and the keeper's note with its path.
+pub(super) fn run_of(dir: &RunDir, pid: Pid) -> Option<(Cgroup, PathBuf, Note)> {
+    Cgroup::of(pid)?.ancestors().find_map(|cgroup| {
         let path = dir.runs().join(cgroup.name());
         Note::read(&path).map(|note| (cgroup, path, note))
-    })?;
+    })
+}
+
+fn note_exit(dir: &RunDir, pid: Pid, status: Status) -> Option<()> {
+    let (run, path, mut note) = run_of(dir, pid)?;
     note.add_exit(pid.as_raw_pid(), status, since_boot());
     note.finished = !run.is_populated();
     note.rewrite(&path).ok()

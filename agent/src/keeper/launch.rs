@@ -6,7 +6,7 @@ use super::protocol;
 use crate::linux::{files, sys};
 use anyhow::{Context, Result, bail};
 use caps::CapSet;
-use rustix::fs::{Access, Mode};
+use rustix::fs::{Access, Mode, StatVfsMountFlags};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -90,6 +90,11 @@ fn execute(mut launch: Launch, channel: &UnixStream) -> Result<Infallible> {
     if error == nix::errno::Errno::ENOENT && program.exists() {
         bail!("cannot execute {program:?}: its interpreter or its dynamic loader is missing");
     }
+    if rustix::fs::statvfs(&program).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC)) {
+        bail!(
+            "cannot execute {program:?}: it is on a noexec mount; move it, or for a runtime, move --data-dir"
+        );
+    }
     Err(std::io::Error::from(error)).with_context(|| format!("cannot execute {program:?}"))
 }
 
@@ -116,8 +121,10 @@ fn find_program(name: &str, path: &str) -> Result<PathBuf> {
     if name.contains('/') {
         return Ok(name.into());
     }
-    std::env::split_paths(path)
-        .map(|folder| folder.join(name))
-        .find(|file| file.is_file() && rustix::fs::access(file, Access::EXEC_OK).is_ok())
+    let files = || std::env::split_paths(path).map(|folder| folder.join(name)).filter(|file| file.is_file());
+    files()
+        .find(|file| rustix::fs::access(file, Access::EXEC_OK).is_ok())
+        // Trying it tells the caller why it may not be executed.
+        .or_else(|| files().next())
         .with_context(|| format!("cannot find {name:?} in {path}; install it, or give its absolute path"))
 }

@@ -3,6 +3,7 @@
 //! It forks, notes exit statuses and trims logs. It has one thread and keeps nothing that is not in
 //! a file, so an upgrade is an `execve` that hands over only the listening socket, its standard input.
 
+pub mod anchors;
 pub mod enclosure;
 pub mod exits;
 pub mod launch;
@@ -12,6 +13,7 @@ mod trim;
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{descriptors, files, namespace, sys};
+use anchors::Anchors;
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -45,23 +47,30 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
         SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     let logs = trim::Trimmer::watch(dir.logs())?;
 
-    let mut supervisor = None;
+    let (mut supervisor, mut anchors) = (None, None);
     let mut has_children = exits::reap(dir);
     loop {
         supervisor = supervisor.or_else(|| accept_with(stdin(), SocketFlags::CLOEXEC).ok());
         if supervisor.is_none() && !has_children && !exits::any_unfinished(dir) {
             return Ok(());
         }
+        anchors = supervisor.is_none().then(|| anchors.take().unwrap_or_else(|| Anchors::watch(dir)));
         let socket = supervisor.as_ref().map_or(stdin(), AsFd::as_fd);
-        let mut waits =
-            [child_exits.as_fd(), logs.as_fd(), socket].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let watched = anchors.as_ref().and_then(Option::as_ref);
+        let inputs = [child_exits.as_fd(), logs.as_fd(), socket];
+        let mut waits = Vec::from(inputs.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
+        waits.extend(watched.map(|table| PollFd::new(table, PollFlags::PRI)));
         retry_on_intr(|| poll(&mut waits, None))?;
-        let [exited, logged, ordered] = waits.map(|wait| !wait.revents().is_empty());
+        let [exited, logged, ordered, remounted] =
+            std::array::from_fn(|index| waits.get(index).is_some_and(|wait| !wait.revents().is_empty()));
 
         // Exits come before orders, so that the answer to a ping means that all are noted.
         if exited {
             child_exits.read_signal()?;
             has_children = exits::reap(dir);
+        }
+        if remounted && let Some(anchors) = watched {
+            anchors.end_runs_if_gone(dir);
         }
         if logged {
             logs.trim_written();

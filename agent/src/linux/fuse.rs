@@ -16,7 +16,11 @@ pub fn open_device() -> Result<File> {
 
 /// A mount, attached nowhere, that never had a daemon: every call on it fails with ENOTCONN.
 pub fn dead_mount() -> Result<Place> {
-    let device = open_device()?;
+    new_mount(&open_device()?)
+}
+
+/// A mount for root alone, attached nowhere, whose requests come out of `device`.
+pub fn new_mount(device: &File) -> Result<Place> {
     let number = device.as_raw_fd().to_string();
     let options = [
         ("source", "mountwarden"),

@@ -33,6 +33,12 @@ pub fn memory_bytes() -> u64 {
     info.totalram * u64::from(info.mem_unit)
 }
 
+/// Whether the agent is itself PID 1 of its namespace, so that no daemon can outlive it.
+pub fn is_confined() -> bool {
+    let program = |path: &str| std::fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    program("/proc/1/exe").is_some_and(|first| Some(first) == program("/proc/self/exe"))
+}
+
 pub fn check_root() -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "this is not the root user. Run the agent as root");
     Ok(())
@@ -100,7 +106,8 @@ pub fn check_pid_namespace(entered_host: bool) -> Result<()> {
         entered_host
             || std::fs::metadata("/proc/self/ns/pid").is_ok_and(|found| found.ino() == FIRST_PID_NAMESPACE),
         "this is not the host's PID namespace, so daemons die with it, see callers from outside it as pid 0 \
-         (which cuts some uploads short), and containers outside it cannot be repaired. Run the agent with hostPID"
+         (which cuts some uploads short), and containers outside it cannot be repaired. Run the agent as the \
+         DaemonSet, which has hostPID; on Talos 1.14 or later, the extension in host mode will do too"
     );
     Ok(())
 }

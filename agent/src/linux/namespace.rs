@@ -1,8 +1,12 @@
 //! The node's mount namespaces, and visits to them. Only a process with one thread can make one.
 
 use super::files;
-use super::mount_table::{self, Entry};
+use super::mount::Place;
+use super::mount_table::{self, Entry, Propagation};
 use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, unshare};
+use rustix::mount::{UnmountFlags, unmount};
+use rustix::process::{chroot, fchdir, pivot_root};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -34,6 +38,31 @@ pub fn join_hosts(name: &str) -> Result<()> {
     File::open(&path)
         .and_then(|hosts| Ok(move_into_link_name_space(hosts.as_fd(), None)?))
         .with_context(|| format!("cannot enter {path}"))
+}
+
+/// Moves into a new mount namespace, in which nothing propagates.
+pub fn leave_hosts_mounts() -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWNS).context("cannot make a mount namespace")?;
+    Place::open(Path::new("/"))?.set_propagation(Propagation::Private)
+}
+
+/// Makes a mount the root of such a namespace. All outside it go, so that it keeps no volume busy.
+pub fn change_root(root: &Place) -> Result<()> {
+    fchdir(root)?;
+    if pivot_root(".", ".").is_ok() {
+        unmount(".", UnmountFlags::DETACH)?;
+    } else {
+        // containerd's seccomp profile denies the call, and allows what it does.
+        let (tree, own) = (root.clone_tree()?, File::open("/proc/self/ns/mnt")?);
+        // Otherwise the unmount would reach the peers of what is in the new root.
+        root.set_propagation(Propagation::Private)?;
+        unmount("/", UnmountFlags::DETACH).context("cannot unmount the old root")?;
+        // This leads to the top of the namespace, on which the old root was.
+        move_into_link_name_space(own.as_fd(), Some(LinkNameSpaceType::Mount))?;
+        tree.attach(&Place::open(Path::new("/"))?)?;
+        fchdir(&tree).and_then(|()| chroot("."))?;
+    }
+    Ok(std::env::set_current_dir("/")?)
 }
 
 impl Host {
@@ -92,7 +121,7 @@ impl Host {
     fn enter(&self, namespace: &Namespace) -> Result<()> {
         move_into_link_name_space(namespace.file.as_fd(), Some(LinkNameSpaceType::Mount))
             .context("cannot enter the mount namespace")?;
-        Ok(rustix::process::fchdir(&self.proc)?)
+        Ok(fchdir(&self.proc)?)
     }
 }
 

@@ -5,9 +5,10 @@ use super::supervised::Supervised;
 use super::{Record, Supervisor, lock};
 use crate::helper::Job;
 use crate::layout::UnitId;
-use crate::linux::files;
+use crate::linux::{files, host};
 use crate::unit::Event;
 use anyhow::Result;
+use futures_util::future::join_all;
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -61,10 +62,22 @@ impl Supervisor {
         trees.iter().filter(|tree| tree.extension().is_some()).for_each(|tree| _ = self.node.discard(tree));
         let _ = self.has_unread_records.set(!set_aside.is_empty());
         self.collect_runtimes();
-        let guards = strays(self.node.data_dir.guards(), &adopted).into_iter();
-        let lifts: Vec<_> =
-            guards.map(|journal| tokio::spawn(Arc::clone(self).lift_guard(journal))).collect();
-        let _ = tokio::time::timeout(SWEEP_WAIT, futures_util::future::join_all(lifts)).await;
+        let guards = strays(self.node.data_dir.guards(), &adopted);
+        if host::is_confined() {
+            self.recognize_mounts().await;
+        }
+        let (this, must_resume) = (Arc::clone(self), !self.is_draining() && !self.drained_units().is_empty());
+        let sweep = async move {
+            // Until those units are back, some of the guards protect their bare targets.
+            if must_resume {
+                this.resume().await;
+            }
+            join_all(guards.into_iter().map(|journal| this.lift_guard(journal))).await;
+        };
+        let sweep = tokio::spawn(sweep);
+        if !must_resume {
+            let _ = tokio::time::timeout(SWEEP_WAIT, sweep).await;
+        }
 
         for unit in self.all() {
             unit.begin_echo();
@@ -77,7 +90,7 @@ impl Supervisor {
         Ok(())
     }
 
-    async fn lift_guard(self: Arc<Self>, journal: PathBuf) {
+    async fn lift_guard(&self, journal: PathBuf) {
         let mut scans = self.node.mount_changes.scans();
         loop {
             match self.node.keeper.ask::<bool>(&journal, &Job::Unguard { journal: journal.clone() }).await {

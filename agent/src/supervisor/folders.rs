@@ -1,9 +1,9 @@
 //! Sets up the run folder: the agent's own mounts, its programs, and the lock that makes it the only one.
 
 use crate::layout::RunDir;
-use crate::linux::files;
 use crate::linux::mount::Place;
 use crate::linux::mount_table::Propagation;
+use crate::linux::{files, host};
 use crate::unit::Digest;
 use anyhow::{Context, Result, bail};
 use rustix::mount::{MountFlags, mount, mount_remount};
@@ -84,7 +84,10 @@ fn mount_own(
         mount("mountwarden", point, kind, flags, &*CString::new(options)?)
             .with_context(|| format!("cannot mount a {kind} on {point:?}"))?;
         // It leaves the group of whatever it is mounted on, so that no other namespace gets its mounts.
-        Place::open(point)?.set_propagation(Propagation::Private)?;
+        // Those of a confined agent must reach the host, or they would end with its container.
+        if !host::is_confined() {
+            Place::open(point)?.set_propagation(Propagation::Private)?;
+        }
     }
     Place::open(point)?.set_propagation(propagation)
 }

@@ -9,6 +9,7 @@ mod binds;
 mod caches;
 mod changes;
 mod checkup;
+mod confinement;
 mod drain;
 mod echo;
 mod folders;
@@ -47,7 +48,7 @@ use crate::helper::{Answer, Statistics};
 use crate::unit::{Code, Grant, Key, News, Refusal, Secrets, check_duration};
 use forced_stops::Subject;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 use supervised::Supervised;
 use tokio::sync::broadcast;
@@ -64,7 +65,8 @@ pub struct Supervisor {
     events: broadcast::Sender<(News, Arc<Record>)>,
     warnings: Mutex<Vec<String>>,
     /// A record that this version cannot read may use any runtime or left-over cache, so those stay.
-    has_unread_records: std::sync::OnceLock<bool>,
+    has_unread_records: OnceLock<bool>,
+    is_paused: OnceLock<()>,
 }
 
 impl Supervisor {
@@ -76,7 +78,8 @@ impl Supervisor {
             meters: meters::Meters::new(),
             units: Mutex::default(),
             events: broadcast::Sender::new(EVENT_BACKLOG),
-            has_unread_records: std::sync::OnceLock::new(),
+            has_unread_records: OnceLock::new(),
+            is_paused: OnceLock::new(),
         });
         supervisor.adopt().await?;
         Ok(supervisor)

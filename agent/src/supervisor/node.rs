@@ -7,6 +7,7 @@ use super::record::Record;
 use super::settings::Settings;
 use super::subtree::Subtree;
 use crate::helper::Job;
+use crate::keeper::anchors::Anchors;
 use crate::layout::{DataDir, RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{files, host};
@@ -79,9 +80,14 @@ impl Node {
 
         let cgroups = Subtree::new(settings.cgroup_parent.as_ref().map(Cgroup::at), budget);
         cgroups.prepare(&cgroups.locate())?;
+        let real = |path: &PathBuf| path.canonicalize().unwrap_or_else(|_| path.clone());
         let roots = grants.iter().flat_map(|grant| &grant.mount_roots);
+        let real_roots: HashMap<_, _> = roots.map(|root| (root.clone(), real(root))).collect();
+        let anchors: Vec<PathBuf> = real_roots.values().cloned().chain([real(&settings.data_dir)]).collect();
+        // A node whose /run is full still needs its agent.
+        let _ = Anchors::note(&run_dir, &anchors).inspect_err(|error| tracing::warn!("{error:#}"));
         Ok(Self {
-            real_roots: roots.filter_map(|root| Some((root.clone(), root.canonicalize().ok()?))).collect(),
+            real_roots,
             keeper: KeeperLink::open(run_dir.clone(), cgroups.clone()).await?,
             file_changes: FileChanges::open()?,
             mount_changes: MountChanges::open(),

@@ -6,6 +6,7 @@ use super::Record;
 use super::run::Run;
 use super::supervised::Supervised;
 use crate::helper::{Answer, Covering, Job, Making, Uncovering};
+use crate::linux::host;
 use crate::unit::{Cause, Event, KernelMount, MountId, Phase, RepairReport, Source, Wanted};
 use anyhow::{Context, Result, anyhow};
 use futures_util::FutureExt;
@@ -149,7 +150,7 @@ impl Supervised {
         let _turn = self.binding.lock().await;
         let job =
             Job::Repair { site: self.site()?, mount: record.life.mount.context("the unit has no mount")? };
-        let (report, still_held) =
+        let (mut report, still_held) =
             match within(REPAIR_TIMEOUT, self.ask::<(RepairReport, Vec<u64>)>(job)).await {
                 Ok((report, still_held)) => (report, Some(still_held)),
                 Err(error) => {
@@ -158,6 +159,11 @@ impl Supervised {
             };
         if let Err(error) = self.ask::<()>(Job::Settle { site: self.site()?, still_held }).await {
             tracing::error!(unit = %record.key.name, "{error:#}");
+        }
+        if host::is_confined() {
+            report
+                .failures
+                .push("every pod that has it: the agent lacks the host's PID namespace".to_owned());
         }
         Ok(Event::Repaired(report))
     }

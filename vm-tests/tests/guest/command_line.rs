@@ -119,3 +119,18 @@ fn the_doctor_names_each_miss_with_its_remedy() {
         assert_contains(&finding["message"], remedy);
     }
 }
+
+#[test]
+fn the_self_test_passes_or_says_why_not_and_leaves_nothing() {
+    let node = Node::with("--memory-budget 80Mi");
+    assert_eq!(crate::hosts::workload::assert_self_test_passes(node.cli("self-test -o json")), "");
+    node.assert_empty();
+
+    // There is room for its daemon, and none for its consumer.
+    node.cli("run hog --memory 32Mi -- sleep 1000").succeeds();
+    let failed = node.cli("self-test");
+    assert_contains(&failed.stdout, "mount");
+    assert_contains(failed.fails(Code::ResourceExhausted), "--memory-budget");
+    node.stop("hog");
+    node.assert_empty();
+}

@@ -17,6 +17,7 @@ mod drain;
 mod environment;
 mod features;
 mod hangs;
+mod hosts;
 mod kernel_mounts;
 mod kill_points;
 mod limits;

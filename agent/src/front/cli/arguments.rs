@@ -1,6 +1,7 @@
 //! The commands and their flags.
 
 use super::unit_arguments::{MountArguments, ResourceArguments, UnitArguments, duration, pair};
+use crate::front::trial::Trial;
 use crate::supervisor::{HostSettings, Settings};
 use clap::{Parser, Subcommand, ValueEnum, ValueHint};
 use std::path::PathBuf;
@@ -49,6 +50,8 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
     #[command(hide = true)]
     Pause,
+    #[command(hide = true, subcommand)]
+    Trial(Trial),
     #[command(hide = true)]
     Keeper { run_dir: PathBuf, cgroup: Option<PathBuf> },
 }
@@ -139,6 +142,8 @@ pub enum Call {
     Info,
     /// Succeed if the agent answers, for use as a probe
     Health,
+    /// Have the agent mount, crash, repair and stop a built-in file system
+    SelfTest,
     /// Refuse new units and stop all, keeping their records
     Drain {
         /// The time for all units together [default: 60s]

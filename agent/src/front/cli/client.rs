@@ -3,7 +3,7 @@
 use super::arguments::{CacheCall, Call, Output, RuntimeCall};
 use super::progress::with_progress;
 use super::unit_arguments::read_secrets;
-use super::{complain, json, text, top};
+use super::{complain, json, self_test, text, top};
 use crate::unit::Digest;
 use anyhow::{Context, Result};
 use mountwarden_api::v1::import_runtime_request::Part;
@@ -146,6 +146,7 @@ async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
             let info = agent.info(v1::InfoRequest {}).await?.into_inner();
             output.print(|| text::info(&info), || json::info(&info))
         }
+        Call::SelfTest => self_test::run(agent, output).await,
         Call::Health => {
             HealthClient::new(mountwarden_api::channel(socket)).check(HealthCheckRequest::default()).await?;
             output.done("the agent is serving".to_owned())

@@ -5,11 +5,12 @@ mod client;
 mod doctor;
 mod json;
 mod progress;
+mod self_test;
 mod text;
 mod top;
 mod unit_arguments;
 
-use super::{console, host_entry, serve};
+use super::{console, host_entry, init, serve, trial};
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
 use crate::supervisor::uninstall;
@@ -43,6 +44,9 @@ pub fn complain(message: &str) {
 fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     let done = match arguments.command {
+        Command::Serve(settings) if rustix::process::getpid().is_init() && !settings.host.enter_host => {
+            return init::run();
+        }
         Command::Serve(settings) => {
             console::open();
             return host_entry::run(settings, |settings| runtime()?.block_on(serve::serve(settings)));
@@ -52,6 +56,7 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
             return host_entry::run(settings, |settings| uninstall(settings, force, driver_dir.as_deref()));
         }
         Command::Pause => host_entry::pause(),
+        Command::Trial(role) => trial::run(role),
         Command::Keeper { run_dir, cgroup } => {
             crate::keeper::run(&RunDir::new(run_dir), cgroup.map(Cgroup::at).as_ref())
         }

@@ -95,7 +95,7 @@ fn the_manifest_for_uninstalling_leaves_nothing() {
 
 #[test]
 fn the_charts_alerts_fire_when_they_should_and_bad_values_are_refused() {
-    let _node = Node::of_cluster();
+    let _node = Node::of_host();
     let rendered = helm(
         "template",
         json!({ "metrics": { "alerts": { "enabled": true } } }),

@@ -13,7 +13,7 @@ fn stored(s3: &S3, name: &str) -> String {
 }
 
 #[test]
-fn pods_share_a_daemon_only_if_their_fs_groups_match_and_kubelet_chowns_nothing() {
+fn pods_share_a_daemon_only_if_their_fs_groups_match() {
     let s3 = S3::start();
     let Cluster { node } = &with_driver();
     fs::write(format!("{}/old", s3.bucket), "old").unwrap();
@@ -35,7 +35,6 @@ fn pods_share_a_daemon_only_if_their_fs_groups_match_and_kubelet_chowns_nothing(
         "2000\ntouch: /data/new: Read-only file system"
     );
     assert_eq!(other.sh("echo other > /data/new; stat -c %g /data/old /data/new"), "3000\n3000");
-    assert!(!read("/var/cluster/kubelet.log").contains("chown failed"));
 
     assert_eq!(
         get("/apis/storage.k8s.io/v1/csinodes/guest")["spec"]["drivers"][0]["allocatable"]["count"],

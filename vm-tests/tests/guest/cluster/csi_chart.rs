@@ -121,7 +121,9 @@ fn a_storage_node_uses_its_own_directory_or_fails_and_other_nodes_use_nfs() {
     ));
     let (root, server) =
         (("/var/mnt/kubernetes-local", SOURCES), ("storage-1.example.com:/tank", "127.0.0.1:/"));
-    let local = apply_example("local", &[root, ("storage-1", "guest")]);
+    // kubelet must not give the files to this group.
+    let fs_group = ("runAsGroup: 1000", "runAsGroup: 1000, fsGroup: 2000");
+    let local = apply_example("local", &[root, ("storage-1", "guest"), fs_group]);
     let away = apply_example("local-else-nfs", &[root, server]);
     let here =
         apply_example("local-else-nfs", &[root, server, ("storage-1", "guest"), ("local-else-nfs", "here")]);
@@ -139,6 +141,6 @@ fn a_storage_node_uses_its_own_directory_or_fails_and_other_nodes_use_nfs() {
         ("dataset", "tmpfs")
     );
     Pod::delete_all(&[local, away, here]);
-    assert_eq!(read(format!("{SOURCES}/data/file")), "local");
+    assert_eq!(sh(&format!("cd {SOURCES}/data; cat file; stat -c %g . file")), "local\n0\n0\n");
     assert_no_volume_is_left(node);
 }

@@ -6,4 +6,4 @@ mod csi;
 mod csi_chart;
 mod daemon_set;
 mod rig;
-mod volumes;
+pub mod volumes;

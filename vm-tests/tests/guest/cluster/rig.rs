@@ -98,7 +98,7 @@ pub struct Cluster {
 impl Cluster {
     /// With the agent from dist/mountwarden.yaml.
     pub fn new() -> Self {
-        let cluster = Self { node: Node::of_cluster() };
+        let cluster = Self { node: Node::of_host() };
         remove_release();
         apply_once(AGENT_LABEL);
         cluster
@@ -106,7 +106,7 @@ impl Cluster {
 
     /// With nothing of ours in the API. The node may still have what an agent left.
     pub fn empty() -> Self {
-        let cluster = Self { node: Node::of_cluster() };
+        let cluster = Self { node: Node::of_host() };
         remove_release();
         for name in names("/payload").iter().filter_map(|file| file.strip_suffix(".yaml")) {
             if is_applied(name) {

@@ -13,7 +13,7 @@ pub struct Node {
     pub flags: Vec<String>,
     pub supervisor: Option<Process>,
     pub runtime: tokio::runtime::Runtime,
-    /// False for the agent of a cluster, which the test only calls.
+    /// False for an agent that a cluster or a host runs, which the test only calls.
     is_own: bool,
     _watchdog: mpsc::Sender<()>,
 }
@@ -74,7 +74,7 @@ impl Node {
         Self::prepare(flags, true)
     }
 
-    pub fn of_cluster() -> Self {
+    pub fn of_host() -> Self {
         Self::prepare("", false)
     }
 
@@ -328,7 +328,7 @@ impl Drop for Node {
         }
         let folders = [Self::ROOT, Self::SCRATCH, "/run/mountwarden", "/var/lib/mountwarden"];
         unmount_all_under(&folders);
-        if fs::remove_dir_all(Self::ROOT).is_err() {
+        if fs::remove_dir_all(Self::ROOT).is_err() && exists("/bin/sh") {
             sh(&format!("chattr -Rf -i {} || true", Self::ROOT));
         }
         folders.iter().for_each(|folder| _ = fs::remove_dir_all(folder));

@@ -1,0 +1,103 @@
+//! `mountwarden self-test`: has the agent mount, crash, repair and stop a file system of its own.
+//!
+//! It uses only the API, so it can run in any pod that has the operator's socket.
+
+use super::arguments::Output;
+use super::text;
+use crate::front::trial::MEMORY_LIMIT;
+use crate::layout::UnitId;
+use anyhow::{Context, Result, ensure};
+use mountwarden_api::{Client, v1};
+use serde_json::json;
+use std::time::Duration;
+
+/// To a child of the keeper, this is the agent's binary, on any host.
+const AGENT: &str = "/proc/self/exe";
+const PATIENCE: Duration = Duration::from_secs(60);
+
+struct SelfTest {
+    agent: Client,
+    daemon: String,
+    consumer: String,
+    passed: Vec<(&'static str, String)>,
+}
+
+pub async fn run(mut agent: Client, output: Output) -> Result<()> {
+    let info = agent.info(v1::InfoRequest {}).await?.into_inner();
+    let daemon = format!("mountwarden-self-test-{}", UnitId::generate());
+    let target = format!("{}/{daemon}", info.mount_roots.first().context("the agent has no mount root")?);
+    let mut test = SelfTest { agent, consumer: format!("{daemon}-consumer"), daemon, passed: Vec::new() };
+    let exercised = test.exercise(&target).await;
+    let result = exercised.and(test.stop().await);
+
+    let passed = test.passed.into_iter().map(|(step, message)| ["ok".to_owned(), step.to_owned(), message]);
+    let warnings = info.warnings.into_iter().map(|text| ["warning".to_owned(), "agent".to_owned(), text]);
+    let rows: Vec<[String; 3]> = passed.chain(warnings).collect();
+    let object = |[result, check, message]: &[String; 3]| json!({ "check": check, "result": result, "message": message });
+    output.print(|| text::table(rows.iter().cloned()), || rows.iter().map(object).collect())?;
+    result.context("the self-test failed")
+}
+
+impl SelfTest {
+    async fn exercise(&mut self, target: &str) -> Result<()> {
+        let spec = |role: &str| v1::Spec {
+            resources: Some(v1::Resources {
+                memory_limit_bytes: Some(MEMORY_LIMIT.into()),
+                cpu_limit_millis: Some(1000),
+                ..Default::default()
+            }),
+            ..v1::Spec::program([AGENT, "trial", role, target])
+        };
+        let mut mount = spec("daemon").on(target);
+        mount.target.iter_mut().for_each(|target| target.create = true);
+        let started = self.agent.start(v1::StartRequest::new(&self.daemon, mount)).await?.into_inner();
+        self.passed.push(("mount", format!("on {target}, in {}", started.unit.unwrap_or_default().cgroup)));
+
+        self.agent.start(v1::StartRequest::new(&self.consumer, spec("consumer"))).await?;
+        let consumer = self.settled(&self.consumer, &[v1::State::Exited, v1::State::Failed]).await?;
+        let daemon = self.settled(&self.daemon, &[v1::State::Ready, v1::State::Failed]).await?;
+        let ending = daemon.last_ending.unwrap_or_default();
+        if ending.reason() == v1::Reason::Oom {
+            self.passed.push(("memory limit", "the daemon was killed when it overran it".to_owned()));
+        }
+        ensure!(
+            consumer.state() == v1::State::Exited && ending.reason() == v1::Reason::Oom,
+            "its consumer says {:?}. Its daemon: {}",
+            self.last_line(&self.consumer).await?,
+            ending.message
+        );
+        self.passed.push(("repair", "a running consumer got the new mount".to_owned()));
+        Ok(())
+    }
+
+    async fn stop(&mut self) -> Result<()> {
+        let request = |name: &String| v1::StopRequest { name: name.clone(), grace: None };
+        let consumer = self.agent.stop(request(&self.consumer)).await;
+        let result = self.agent.stop(request(&self.daemon)).await?.into_inner().result.unwrap_or_default();
+        consumer?;
+        ensure!(result.outcome() == v1::StopOutcome::Clean, "the stop was forced: {}", result.message);
+        if !self.passed.is_empty() {
+            self.passed.push(("stop", "clean".to_owned()));
+        }
+        Ok(())
+    }
+
+    async fn settled(&self, name: &str, states: &[v1::State]) -> Result<v1::Unit> {
+        let wait = async {
+            loop {
+                let reply = self.agent.clone().get(v1::GetRequest { name: name.to_owned() }).await?;
+                if let Some(unit) = reply.into_inner().unit.filter(|unit| states.contains(&unit.state())) {
+                    return Ok(unit);
+                }
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        };
+        tokio::time::timeout(PATIENCE, wait).await.with_context(|| format!("{name} does not settle"))?
+    }
+
+    async fn last_line(&self, name: &str) -> Result<String> {
+        let request = v1::LogsRequest { name: name.to_owned(), tail: Some(1), follow: false };
+        let chunk = self.agent.clone().logs(request).await?.into_inner().message().await?;
+        Ok(String::from_utf8_lossy(chunk.unwrap_or_default().data.trim_ascii()).into_owned())
+    }
+}

@@ -1,0 +1,54 @@
+//! Ends the runs when a host that shuts down has unmounted its disks while no supervisor is there.
+//!
+//! Talos stops the agent's pod, and then unmounts /var. A daemon with a root or a cache there would
+//! keep the disk in use, and the reboot or the upgrade would fail.
+
+use super::exits;
+use crate::layout::RunDir;
+use crate::linux::files;
+use crate::linux::mount_table::{self, Entry};
+use anyhow::Result;
+use rustix::process::Pid;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+
+/// The mounts that hold the data folder and the mount roots. Without them no unit serves anyone.
+pub struct Anchors {
+    table: File,
+    mounts: Vec<Entry>,
+}
+
+impl Anchors {
+    /// The supervisor says which folders those are. They must hold no symbolic link.
+    pub fn note(dir: &RunDir, folders: &[PathBuf]) -> Result<()> {
+        files::replace(&dir.anchors(), &serde_json::to_vec(folders)?)
+    }
+
+    pub fn watch(dir: &RunDir) -> Option<Self> {
+        let folders: Vec<PathBuf> = files::read_json(&dir.anchors())?;
+        let (table, entries) = (File::open(mount_table::OWN).ok()?, mount_table::read().ok()?);
+        let mounts = folders.iter().map(|folder| mount_table::holding(&entries, folder).cloned());
+        let mounts: Vec<Entry> = mounts.collect::<Option<_>>()?;
+        let can_go = !mounts.is_empty() && mounts.iter().all(|mount| mount.point != Path::new("/"));
+        can_go.then_some(Self { table, mounts })
+    }
+
+    pub fn end_runs_if_gone(&self, dir: &RunDir) {
+        let is_anchor = |entry: &Entry| {
+            self.mounts.iter().any(|mount| (mount.device, &mount.point) == (entry.device, &entry.point))
+        };
+        if mount_table::read().is_ok_and(|table| !table.iter().any(is_anchor)) {
+            let processes = files::list(Path::new("/proc"));
+            let pids = processes.iter().filter_map(|path| Pid::from_raw(files::name(path).parse().ok()?));
+            pids.filter_map(|pid| exits::run_of(dir, pid)).for_each(|(run, ..)| _ = run.kill());
+        }
+    }
+}
+
+/// It has priority data whenever the mount table has changed.
+impl AsFd for Anchors {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.table.as_fd()
+    }
+}

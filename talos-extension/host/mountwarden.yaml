@@ -1,0 +1,17 @@
+name: mountwarden
+runnerMode: host
+container:
+  entrypoint: /usr/local/bin/mountwarden
+  args: [serve]
+  environment:
+    # The service is up before kubelet has made this cgroup.
+    - MOUNTWARDEN_CGROUP_PARENT=/kubepods
+# By then /var is mounted. At shutdown, Talos stops the service before it unmounts that.
+depends:
+  - service: cri
+restart: always
+# The daemons outlive the service, and would keep /var busy.
+preShutdown:
+  entrypoint: /usr/local/bin/mountwarden
+  args: [drain, --timeout=60s]
+  timeout: 70s
