@@ -207,6 +207,11 @@ impl DataDir {
     pub fn guard(&self, unit: UnitId) -> PathBuf {
         self.guards().join(unit.to_string())
     }
+
+    /// The same for one of its targets, while the unit waits for the agent's container to come back.
+    pub fn new_pause_guard(&self, unit: UnitId) -> PathBuf {
+        self.guards().join(format!("{unit}-{}", UnitId::generate()))
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

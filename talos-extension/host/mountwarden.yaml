@@ -10,8 +10,8 @@ container:
 depends:
   - service: cri
 restart: always
-# The daemons outlive the service, and would keep /var busy.
+# The daemons outlive the service, and would keep /var busy. A hook that fails may abort the shutdown.
 preShutdown:
   entrypoint: /usr/local/bin/mountwarden
-  args: [drain, --timeout=60s]
+  args: [drain, --timeout=60s, --best-effort]
   timeout: 70s

@@ -15,7 +15,7 @@ pub async fn serve(settings: Settings) -> Result<()> {
     let mut signalled = async || tokio::select! { _ = terminate.recv() => {} _ = interrupt.recv() => {} };
     let supervisor = tokio::select! {
         opened = async { Supervisor::open(Node::claim(settings).await?).await } => opened?,
-        () = signalled() => return Ok(()),
+        () = signalled(), if !host::is_confined() => return Ok(()),
     };
     tokio::select! {
         result = run(Arc::clone(&supervisor)) => return result,

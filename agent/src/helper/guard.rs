@@ -17,7 +17,8 @@ use std::path::{Path, PathBuf};
 struct Entry {
     /// `None` if the agent set no flag. One that was set already is the operator's, and must stay.
     directory: Option<PathBuf>,
-    /// Where its file system is mounted. At boot the agent may be up before that is.
+    /// Where its file system is mounted. At boot the agent may be up before that is. To an agent in
+    /// another namespace it may be no mount point, so it counts only while the flag cannot be found.
     mount_point: PathBuf,
 }
 
@@ -64,9 +65,6 @@ pub fn lift(journal: &Path) -> Result<bool> {
     let Some(Entry { directory: Some(target), mount_point }) = files::read_json(journal) else {
         return files::remove(journal).map(|()| true);
     };
-    if super::probe::top(&mount_point)?.is_none() {
-        return Ok(false);
-    }
     if let Some(directory) = bare_directory(&target)?
         && let Ok(flags) = ioctl_getflags(&directory)
         && flags.contains(IFlags::IMMUTABLE)
@@ -75,6 +73,8 @@ pub fn lift(journal: &Path) -> Result<bool> {
             .map_err(std::io::Error::from)
             .and_then(|()| directory.sync_all())
             .with_context(|| format!("cannot clear the immutable flag of {target:?}"))?;
+    } else if super::probe::top(&mount_point)?.is_none() {
+        return Ok(false);
     }
     files::remove(journal).map(|()| true)
 }

@@ -1,4 +1,4 @@
-//! Ends the runs when a host that shuts down has unmounted its disks while no supervisor is there.
+//! Ends the units when a host that shuts down has unmounted its disks while no supervisor is there.
 //!
 //! Talos stops the agent's pod, and then unmounts /var. A daemon with a root or a cache there would
 //! keep the disk in use, and the reboot or the upgrade would fail.
@@ -8,6 +8,7 @@ use crate::layout::RunDir;
 use crate::linux::files;
 use crate::linux::mount_table::{self, Entry};
 use anyhow::Result;
+use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::Pid;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -34,16 +35,32 @@ impl Anchors {
         can_go.then_some(Self { table, mounts })
     }
 
-    pub fn end_runs_if_gone(&self, dir: &RunDir) {
+    /// Whether a mount with no daemon is left that only the keeper would remove.
+    pub fn have_stages(&self, dir: &RunDir) -> bool {
+        mount_table::read().is_ok_and(|table| !staged(dir, table).is_empty())
+    }
+
+    pub fn end_units_if_gone(&self, dir: &RunDir) {
         let is_anchor = |entry: &Entry| {
             self.mounts.iter().any(|mount| (mount.device, &mount.point) == (entry.device, &entry.point))
         };
-        if mount_table::read().is_ok_and(|table| !table.iter().any(is_anchor)) {
-            let processes = files::list(Path::new("/proc"));
-            let pids = processes.iter().filter_map(|path| Pid::from_raw(files::name(path).parse().ok()?));
-            pids.filter_map(|pid| exits::run_of(dir, pid)).for_each(|(run, ..)| _ = run.kill());
+        let Some(table) = mount_table::read().ok().filter(|table| !table.iter().any(is_anchor)) else {
+            return;
+        };
+        let processes = files::list(Path::new("/proc"));
+        let pids = processes.iter().filter_map(|path| Pid::from_raw(files::name(path).parse().ok()?));
+        pids.filter_map(|pid| exits::run_of(dir, pid)).for_each(|(run, ..)| _ = run.kill());
+        // A local directory holds its disk from there.
+        for stage in staged(dir, table).iter().rev() {
+            let _ = unmount(&stage.point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
         }
     }
+}
+
+fn staged(dir: &RunDir, mut table: Vec<Entry>) -> Vec<Entry> {
+    let stages = dir.stages();
+    table.retain(|mount| mount.point.parent().and_then(Path::parent) == Some(&stages));
+    table
 }
 
 /// It has priority data whenever the mount table has changed.

@@ -51,12 +51,14 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
     let mut has_children = exits::reap(dir);
     loop {
         supervisor = supervisor.or_else(|| accept_with(stdin(), SocketFlags::CLOEXEC).ok());
-        if supervisor.is_none() && !has_children && !exits::any_unfinished(dir) {
+        anchors = supervisor.is_none().then(|| anchors.take().unwrap_or_else(|| Anchors::watch(dir)));
+        let watched = anchors.as_ref().and_then(Option::as_ref);
+        let has_work =
+            || exits::any_unfinished(dir) || watched.is_some_and(|anchors| anchors.have_stages(dir));
+        if supervisor.is_none() && !has_children && !has_work() {
             return Ok(());
         }
-        anchors = supervisor.is_none().then(|| anchors.take().unwrap_or_else(|| Anchors::watch(dir)));
         let socket = supervisor.as_ref().map_or(stdin(), AsFd::as_fd);
-        let watched = anchors.as_ref().and_then(Option::as_ref);
         let inputs = [child_exits.as_fd(), logs.as_fd(), socket];
         let mut waits = Vec::from(inputs.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
         waits.extend(watched.map(|table| PollFd::new(table, PollFlags::PRI)));
@@ -70,7 +72,7 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
             has_children = exits::reap(dir);
         }
         if remounted && let Some(anchors) = watched {
-            anchors.end_runs_if_gone(dir);
+            anchors.end_units_if_gone(dir);
         }
         if logged {
             logs.trim_written();

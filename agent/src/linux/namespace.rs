@@ -5,6 +5,7 @@ use super::mount::Place;
 use super::mount_table::{self, Entry, Propagation};
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, unshare};
+use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{chroot, fchdir, pivot_root};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -49,8 +50,9 @@ pub fn leave_hosts_mounts() -> Result<()> {
 /// Makes a mount the root of such a namespace. All outside it go, so that it keeps no volume busy.
 pub fn change_root(root: &Place) -> Result<()> {
     fchdir(root)?;
-    if pivot_root(".", ".").is_ok() {
-        unmount(".", UnmountFlags::DETACH)?;
+    let pivoted = pivot_root(".", ".");
+    if !matches!(pivoted, Err(Errno::PERM | Errno::NOSYS)) {
+        pivoted.and_then(|()| unmount(".", UnmountFlags::DETACH))?;
     } else {
         // containerd's seccomp profile denies the call, and allows what it does.
         let (tree, own) = (root.clone_tree()?, File::open("/proc/self/ns/mnt")?);

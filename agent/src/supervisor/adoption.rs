@@ -8,7 +8,6 @@ use crate::layout::UnitId;
 use crate::linux::{files, host};
 use crate::unit::Event;
 use anyhow::Result;
-use futures_util::future::join_all;
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -62,26 +61,23 @@ impl Supervisor {
         trees.iter().filter(|tree| tree.extension().is_some()).for_each(|tree| _ = self.node.discard(tree));
         let _ = self.has_unread_records.set(!set_aside.is_empty());
         self.collect_runtimes();
-        let guards = strays(self.node.data_dir.guards(), &adopted);
+        let guards = strays(self.node.data_dir.guards(), &adopted).into_iter();
+        let lifts: Vec<_> =
+            guards.map(|journal| tokio::spawn(Arc::clone(self).lift_guard(journal))).collect();
+        let _ = tokio::time::timeout(SWEEP_WAIT, futures_util::future::join_all(lifts)).await;
+
         if host::is_confined() {
             self.recognize_mounts().await;
         }
-        let (this, must_resume) = (Arc::clone(self), !self.is_draining() && !self.drained_units().is_empty());
-        let sweep = async move {
-            // Until those units are back, some of the guards protect their bare targets.
-            if must_resume {
-                this.resume().await;
-            }
-            join_all(guards.into_iter().map(|journal| this.lift_guard(journal))).await;
-        };
-        let sweep = tokio::spawn(sweep);
-        if !must_resume {
-            let _ = tokio::time::timeout(SWEEP_WAIT, sweep).await;
-        }
-
+        let guards = files::list(&self.node.data_dir.guards());
         for unit in self.all() {
             unit.begin_echo();
             unit.apply(Event::Adopted);
+            let id = unit.read(|record| record.id);
+            let is_of_pause = |path: &&PathBuf| {
+                UnitId::of(files::name(path)) == Some(id) && **path != self.node.data_dir.guard(id)
+            };
+            tokio::spawn(Arc::clone(self).resume(unit, guards.iter().filter(is_of_pause).cloned().collect()));
         }
         // The last agent may have died halfway through telling its units of a drain.
         if self.is_draining() {
@@ -90,7 +86,7 @@ impl Supervisor {
         Ok(())
     }
 
-    async fn lift_guard(&self, journal: PathBuf) {
+    pub(super) async fn lift_guard(self: Arc<Self>, journal: PathBuf) {
         let mut scans = self.node.mount_changes.scans();
         loop {
             match self.node.keeper.ask::<bool>(&journal, &Job::Unguard { journal: journal.clone() }).await {

@@ -4,32 +4,55 @@
 use super::supervised::Supervised;
 use super::{Record, Supervisor};
 use crate::helper::Job;
-use crate::layout::UnitId;
-use crate::unit::{Event, MountId, Phase, Target, Wanted};
+use crate::unit::{Event, Life, MountId, Phase, Target, Wanted};
 use futures_util::future::join_all;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::{Instant, timeout, timeout_at};
 
 /// Talos kills the container 10 s after it has signalled it. These count from the signal.
-const GUARDED_BY: Duration = Duration::from_secs(2);
+const GUARDED_BY: Duration = Duration::from_secs(3);
 const STOPPED_BY: Duration = Duration::from_secs(7);
 const RELEASED_BY: Duration = Duration::from_secs(9);
 const LOOK_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Supervisor {
-    /// Drains the units that have programs, with no marker, so that the next agent starts them again.
+    /// Drains the units that have a program or hold a disk. It leaves no marker, so the next agent
+    /// starts them again. One that is not ready has nothing to flush, and is restarted as after a crash.
     pub async fn pause(&self) {
         let began = Instant::now();
         let _ = self.is_paused.set(());
-        let mut units = self.all();
-        units.retain(|unit| unit.read(|unit| unit.spec.program().is_some() && !unit.life.is_over()));
-        let _ = timeout_at(began + GUARDED_BY, join_all(units.iter().map(|unit| unit.guard_places()))).await;
-        let within = Some(STOPPED_BY.saturating_sub(began.elapsed()));
-        units.iter().for_each(|unit| unit.apply(Event::Stop { wanted: Wanted::Drained, within }));
-        let rests =
-            units.iter().map(|unit| unit.wait_until(|life| matches!(life.phase, Phase::Idle | Phase::Gone)));
-        let _ = timeout_at(began + RELEASED_BY, join_all(rests)).await;
+        let must_end = |record: &Record| record.spec.program().is_some() || record.source.is_some();
+        let pause = async |unit: Arc<Supervised>| {
+            let record = unit.record();
+            if record.life.phase == Phase::Running {
+                if timeout_at(began + GUARDED_BY, unit.guard_places(&record)).await.is_err() {
+                    tracing::warn!(unit = %record.key.name, "there is no time to guard all of its targets");
+                }
+            } else if record.life.wanted == Wanted::Up {
+                return;
+            }
+            let within = Some(STOPPED_BY.saturating_sub(began.elapsed()));
+            unit.apply(Event::Stop { wanted: Wanted::Drained, within });
+            unit.wait_until(is_at_rest).await;
+        };
+        let units = self.all().into_iter().filter(|unit| unit.read(must_end));
+        let _ = timeout_at(began + RELEASED_BY, join_all(units.map(pause))).await;
+    }
+
+    /// Starts a unit that is drained though the node is not, and then lifts the `guards` of its pause.
+    pub(super) async fn resume(self: Arc<Self>, unit: Arc<Supervised>, guards: Vec<PathBuf>) {
+        if unit.read(|record| record.life.wanted == Wanted::Drained) {
+            unit.wait_until(is_at_rest).await;
+            if unit.read(|record| record.life.wanted == Wanted::Drained) && !self.is_draining() {
+                unit.apply(Event::Resumed);
+            }
+        }
+        if !guards.is_empty() {
+            unit.wait_until(|life| life.phase == Phase::Running || is_at_rest(life)).await;
+            join_all(guards.into_iter().map(|journal| Arc::clone(&self).lift_guard(journal))).await;
+        }
     }
 
     pub(super) async fn recognize_mounts(&self) {
@@ -38,19 +61,18 @@ impl Supervisor {
     }
 }
 
+fn is_at_rest(life: &Life) -> bool {
+    matches!(life.phase, Phase::Idle | Phase::Gone)
+}
+
 impl Supervised {
-    /// kubelet goes on handing these to containers. Their journal entries belong to no unit, so the next
-    /// agent lifts them.
-    async fn guard_places(&self) {
-        let Record { key, spec, target, life, .. } = self.record();
-        if life.is_ending(&spec) {
-            return;
-        }
-        let target = target.filter(|_| spec.target != Target::Chosen);
-        for directory in target.into_iter().chain(life.binds.into_iter().map(|bound| bound.path)) {
-            let journal = self.node().data_dir.guard(UnitId::generate());
+    /// kubelet goes on handing these to containers.
+    async fn guard_places(&self, record: &Record) {
+        let target = record.target.iter().filter(|_| record.spec.target != Target::Chosen);
+        for directory in target.chain(record.life.binds.iter().map(|bound| &bound.path)).cloned() {
+            let journal = self.node().data_dir.new_pause_guard(record.id);
             if let Err(error) = self.ask::<()>(Job::Guard { directory, journal }).await {
-                tracing::warn!(unit = %key.name, "{error:#}");
+                tracing::warn!(unit = %record.key.name, "{error:#}");
             }
         }
     }

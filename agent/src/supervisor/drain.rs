@@ -29,7 +29,8 @@ impl Supervisor {
 
     /// Returns the units that were drained once each is ready or has failed.
     pub async fn undrain(&self) -> Result<Vec<Record>, Refusal> {
-        let units = self.drained_units();
+        let mut units = self.all();
+        units.retain(|unit| unit.read(|unit| unit.life.wanted == Wanted::Drained));
         if let Some(busy) = units.iter().map(|unit| unit.record()).find(|unit| unit.life.phase != Phase::Idle)
         {
             return Err(Code::Aborted.because(format!(
@@ -40,25 +41,10 @@ impl Supervisor {
         // The marker goes first: a kill in between then leaves units that the next agent starts.
         files::remove(&self.node.run_dir.draining())?;
         units.iter().for_each(|unit| unit.apply(Event::Revived));
-        Ok(join_all(units.iter().map(|unit| unit.wait_until(is_revived))).await)
-    }
-
-    /// Starts the units that are drained though the node is not, each once it is at rest.
-    pub(super) async fn resume(&self) {
-        let resume = async |unit: Arc<Supervised>| {
-            let life = unit.wait_until(|life| matches!(life.phase, Phase::Idle | Phase::Gone)).await.life;
-            if life.wanted == Wanted::Drained && !self.is_draining() {
-                unit.apply(Event::Revived);
-                unit.wait_until(is_revived).await;
-            }
+        let is_done = |life: &Life| {
+            life.established || life.is_over() || life.wanted != Wanted::Up || life.stuck.is_some()
         };
-        join_all(self.drained_units().into_iter().map(resume)).await;
-    }
-
-    pub(super) fn drained_units(&self) -> Vec<Arc<Supervised>> {
-        let mut units = self.all();
-        units.retain(|unit| unit.read(|unit| unit.life.wanted == Wanted::Drained));
-        units
+        Ok(join_all(units.iter().map(|unit| unit.wait_until(is_done))).await)
     }
 
     pub(super) fn is_draining(&self) -> bool {
@@ -70,8 +56,4 @@ impl Supervisor {
         units.iter().for_each(|unit| unit.apply(Event::Stop { wanted: Wanted::Drained, within }));
         units
     }
-}
-
-fn is_revived(life: &Life) -> bool {
-    life.established || life.is_over() || life.wanted != Wanted::Up || life.stuck.is_some()
 }

@@ -19,6 +19,8 @@ pub enum Event {
     Created,
     /// Someone asked again for a unit at rest.
     Revived,
+    /// The agent that drained the unit for its own sake is back. No caller waits, so a failure is retried.
+    Resumed,
     /// Someone asked for a stop or a drain, perhaps with less than the unit's own grace.
     Stop {
         wanted: Wanted,
@@ -111,10 +113,10 @@ impl Change<'_> {
             }
 
             (Idle, Created) => self.begin_run(Starting),
-            (Idle, Revived) => {
+            (Idle, event @ (Revived | Resumed)) => {
                 self.life = Life {
                     wanted: Wanted::Up,
-                    established: false,
+                    established: self.life.established && event == Resumed,
                     failures: 0,
                     flushed: false,
                     forced: None,
@@ -246,7 +248,7 @@ impl Change<'_> {
                 _,
                 Created | Revived | Done | Failed(_) | Overdue(_) | Ready(_) | Repaired(_) | Rebound { .. },
             ) => {}
-            (_, Steady | Checked(_) | Ended(_) | Killed(_) | Covered { .. }) => {}
+            (_, Resumed | Steady | Checked(_) | Ended(_) | Killed(_) | Covered { .. }) => {}
         }
     }
 

@@ -190,7 +190,7 @@ func TestLocalElseRemote(t *testing.T) {
 
 	r.failStarts(status.Error(codes.FailedPrecondition, "cannot open the source"))
 	r.fails(r.publish(with(exported("missing", "node-1"), "localPath", "/gone")), codes.FailedPrecondition, "cannot open the source")
-	r.equal(len(r.agent.Units()), 7)
+	r.equal(len(r.agent.Units()), 8)
 }
 
 func TestANodeDirectoryIsSharedWithinItsNamespace(t *testing.T) {

@@ -152,6 +152,9 @@ pub enum Call {
         /// Accept units again, and start the drained ones
         #[arg(long, conflicts_with = "timeout")]
         undo: bool,
+        /// Exit with 0 in any case, and soon after the timeout: for a hook that must not stop a shutdown
+        #[arg(long, requires = "timeout")]
+        best_effort: bool,
     },
 }
 

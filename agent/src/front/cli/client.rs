@@ -16,6 +16,7 @@ use std::time::Duration;
 use tonic::{Code, Status};
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
+const ANSWER_TIME: Duration = Duration::from_secs(3);
 const CHUNK_BYTES: u64 = 256 << 10;
 const RECONNECT_DELAY: Duration = Duration::from_millis(500);
 
@@ -151,7 +152,17 @@ async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
             HealthClient::new(mountwarden_api::channel(socket)).check(HealthCheckRequest::default()).await?;
             output.done("the agent is serving".to_owned())
         }
-        Call::Drain { undo: false, timeout } => {
+        Call::Drain { best_effort: true, timeout, undo } => {
+            let time = timeout.and_then(|time| Duration::try_from(time).ok()).unwrap_or_default();
+            let drain = Box::pin(run(Call::Drain { best_effort: false, timeout, undo }, socket, output));
+            match tokio::time::timeout(time.saturating_add(ANSWER_TIME), drain).await {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => complain(&format!("mountwarden: {error:#}")),
+                Err(_) => complain("mountwarden: the agent does not answer"),
+            }
+            Ok(())
+        }
+        Call::Drain { undo: false, timeout, .. } => {
             let units = with_progress("draining", agent.drain(v1::DrainRequest { timeout }))
                 .await?
                 .into_inner()

@@ -5,7 +5,6 @@
 use super::arguments::Output;
 use super::text;
 use crate::front::trial::MEMORY_LIMIT;
-use crate::layout::UnitId;
 use anyhow::{Context, Result, ensure};
 use mountwarden_api::{Client, v1};
 use serde_json::json;
@@ -13,20 +12,22 @@ use std::time::Duration;
 
 /// To a child of the keeper, this is the agent's binary, on any host.
 const AGENT: &str = "/proc/self/exe";
+const DAEMON: &str = "mountwarden-self-test";
+const CONSUMER: &str = "mountwarden-self-test-consumer";
 const PATIENCE: Duration = Duration::from_secs(60);
 
 struct SelfTest {
     agent: Client,
-    daemon: String,
-    consumer: String,
     passed: Vec<(&'static str, String)>,
 }
 
 pub async fn run(mut agent: Client, output: Output) -> Result<()> {
     let info = agent.info(v1::InfoRequest {}).await?.into_inner();
-    let daemon = format!("mountwarden-self-test-{}", UnitId::generate());
-    let target = format!("{}/{daemon}", info.mount_roots.first().context("the agent has no mount root")?);
-    let mut test = SelfTest { agent, consumer: format!("{daemon}-consumer"), daemon, passed: Vec::new() };
+
+    let target = format!("{}/{DAEMON}", info.mount_roots.first().context("the agent has no mount root")?);
+    let mut test = SelfTest { agent, passed: Vec::new() };
+    // What a self-test that was interrupted has left.
+    let _ = test.stop().await;
     let exercised = test.exercise(&target).await;
     let result = exercised.and(test.stop().await);
 
@@ -50,12 +51,12 @@ impl SelfTest {
         };
         let mut mount = spec("daemon").on(target);
         mount.target.iter_mut().for_each(|target| target.create = true);
-        let started = self.agent.start(v1::StartRequest::new(&self.daemon, mount)).await?.into_inner();
+        let started = self.agent.start(v1::StartRequest::new(DAEMON, mount)).await?.into_inner();
         self.passed.push(("mount", format!("on {target}, in {}", started.unit.unwrap_or_default().cgroup)));
 
-        self.agent.start(v1::StartRequest::new(&self.consumer, spec("consumer"))).await?;
-        let consumer = self.settled(&self.consumer, &[v1::State::Exited, v1::State::Failed]).await?;
-        let daemon = self.settled(&self.daemon, &[v1::State::Ready, v1::State::Failed]).await?;
+        self.agent.start(v1::StartRequest::new(CONSUMER, spec("consumer"))).await?;
+        let consumer = self.settled(CONSUMER, &[v1::State::Exited, v1::State::Failed]).await?;
+        let daemon = self.settled(DAEMON, &[v1::State::Ready, v1::State::Failed]).await?;
         let ending = daemon.last_ending.unwrap_or_default();
         if ending.reason() == v1::Reason::Oom {
             self.passed.push(("memory limit", "the daemon was killed when it overran it".to_owned()));
@@ -63,7 +64,7 @@ impl SelfTest {
         ensure!(
             consumer.state() == v1::State::Exited && ending.reason() == v1::Reason::Oom,
             "its consumer says {:?}. Its daemon: {}",
-            self.last_line(&self.consumer).await?,
+            self.last_line(CONSUMER).await?,
             ending.message
         );
         self.passed.push(("repair", "a running consumer got the new mount".to_owned()));
@@ -71,9 +72,9 @@ impl SelfTest {
     }
 
     async fn stop(&mut self) -> Result<()> {
-        let request = |name: &String| v1::StopRequest { name: name.clone(), grace: None };
-        let consumer = self.agent.stop(request(&self.consumer)).await;
-        let result = self.agent.stop(request(&self.daemon)).await?.into_inner().result.unwrap_or_default();
+        let request = |name: &str| v1::StopRequest { name: name.to_owned(), grace: None };
+        let consumer = self.agent.stop(request(CONSUMER)).await;
+        let result = self.agent.stop(request(DAEMON)).await?.into_inner().result.unwrap_or_default();
         consumer?;
         ensure!(result.outcome() == v1::StopOutcome::Clean, "the stop was forced: {}", result.message);
         if !self.passed.is_empty() {

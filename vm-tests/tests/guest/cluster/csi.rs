@@ -88,11 +88,12 @@ fn the_drivers_and_the_agents_pods_are_replaced_under_a_writer_and_keys_are_rota
     Pod::labelled(AGENT_LABEL);
     assert_records_grow(records);
 
-    s3.accept_only("made-up-next-key");
+    let [id, key] = ["made-up-next-id", "made-up-next-key"];
+    s3.accept_only([id, key]);
     api(
         "PATCH",
         "/api/v1/namespaces/default/secrets/bucket",
-        json!({ "stringData": { "secretAccessKey": "made-up-next-key" } }),
+        json!({ "stringData": { "accessKeyID": id, "secretAccessKey": key } }),
     );
     fs::write(format!("{}/later", s3.bucket), "later").unwrap();
     await_that("the new key to be used", || fs::read(format!("{}/later", writer.target())).is_ok());

@@ -64,7 +64,7 @@ pub fn text(value: &Value) -> String {
 pub fn helm(verb: &str, values: Value, flags: &str) -> Ran {
     fs::write("/var/scratch/values.json", values.to_string()).unwrap();
     let words = format!(
-        "{verb} mountwarden /payload/images/chart --namespace kube-system --values /var/scratch/values.json {flags}"
+        "{verb} mountwarden /payload/images/chart --namespace kube-system {flags} --values /var/scratch/values.json"
     );
     Ran::of(Command::new("helm").args(words.split_whitespace()))
 }
@@ -150,6 +150,10 @@ impl Drop for Cluster {
         let units = self.node.call(self.node.client().list(v1::ListRequest::default()));
         for unit in units.map(|reply| reply.units).unwrap_or_default() {
             self.node.cli(&format!("stop {} --grace 1s", unit.name));
+        }
+        let caches = self.node.call(self.node.client().list_caches(v1::ListCachesRequest {}));
+        for cache in caches.map(|reply| reply.caches).unwrap_or_default() {
+            self.node.cli(&format!("cache prune {}", cache.name));
         }
         let claims =
             ["namespaces/default/persistentvolumeclaims", "persistentvolumes", "namespaces/default/secrets"];

@@ -93,10 +93,15 @@ impl Machine {
         if exists("/system/image/rootfs") {
             rustix::mount::mount_bind("/system/image/rootfs/usr/local", "/usr/local").unwrap();
         }
-        mount(DISK, "/var", "ext4", MountFlags::empty(), None).unwrap();
         fs::create_dir_all(SERVICE_CGROUP).unwrap();
         assert!(!exists("/bin/sh") && the_mount_at("/run").options.contains("noexec"));
-        Self { environment: Vec::new(), running: None }
+        let machine = Self { environment: Vec::new(), running: None };
+        machine.mount_var();
+        machine
+    }
+
+    pub fn mount_var(&self) {
+        mount(DISK, "/var", "ext4", MountFlags::empty(), None).unwrap();
     }
 
     fn service(&self) -> Service {
@@ -140,7 +145,8 @@ impl Machine {
         spec["linux"]["namespaces"].as_array_mut().unwrap().retain(|namespace| namespace["type"] != "pid");
         spec["linux"]["seccomp"] = Value::Null;
         spec["linux"]["cgroupsPath"] = json!("/kubepods/burstable/podagent/agent");
-        spec["process"]["env"] = json!(["MOUNTWARDEN_ENTER_HOST=true"]);
+        spec["process"]["env"] =
+            json!([&self.environment[..], &["MOUNTWARDEN_ENTER_HOST=true".into()]].concat());
         // To look at PID 1, it needs every capability that this has.
         for set in ["bounding", "effective", "permitted"] {
             let set = spec["process"]["capabilities"][set].as_array_mut().unwrap();
@@ -216,7 +222,7 @@ impl Drop for Machine {
         remove_cgroup("/sys/fs/cgroup/system");
         unmount_all_under(&["/system", "/tmp", "/usr/local", "/var/"]);
         if mounts_at("/var").len() == 1 {
-            mount(DISK, "/var", "ext4", MountFlags::empty(), None).unwrap();
+            self.mount_var();
         }
         // The next machine gets an empty disk.
         fs::rename("/var/lib", format!("/var/used-{}", names("/var").len())).unwrap();

@@ -21,6 +21,14 @@ fn budget(node: &Node) -> Value {
     node.cli("info -o json").json()["memory_budget_bytes"].clone()
 }
 
+/// It has no daemon, and holds the disk from the target that the agent chooses. Returns its bind.
+fn mount_local_directory(node: &Node) -> String {
+    let (source, bind) = ("/var/mnt/kubernetes-local", node.directory("local"));
+    fs::create_dir_all(source).unwrap();
+    node.cli(&format!("mount local --bind {bind} --type directory --source {source}")).succeeds();
+    bind
+}
+
 /// `doctor` as the docs have an operator with no shell run it.
 fn doctor(node: &Node) -> String {
     node.cli("run doctor -- /proc/self/exe doctor").succeeds();
@@ -104,12 +112,15 @@ fn in_host_mode_mounts_survive_the_service_and_the_hook_frees_var() {
 
     workload.assert_drained_by(|| machine.run_shutdown_hook());
     machine.stop_service();
+    // Not even with no agent may it fail.
+    machine.run_shutdown_hook();
     machine.unmount_var();
 }
 
 #[test]
 fn with_the_daemon_set_live_mounts_do_not_keep_var_busy() {
     let (mut machine, node) = boot("image");
+    machine.environment = example_settings();
     machine.start_pod();
     let mut workload = Workload::mount(&node, SUBTREE);
     workload.assert_heals();
@@ -124,6 +135,7 @@ fn with_the_daemon_set_live_mounts_do_not_keep_var_busy() {
     workload.assert_works();
 
     workload.consumer = None;
+    mount_local_directory(&node);
     machine.stop_service();
     assert!(is_alive(daemon));
     machine.unmount_var();
@@ -162,6 +174,24 @@ fn in_container_mode_mounts_survive_the_supervisor_and_the_agent_says_what_it_ca
 }
 
 #[test]
+fn in_container_mode_a_local_volume_frees_var_and_host_mode_lifts_the_guards_after_an_upgrade() {
+    let (mut machine, mut node) = boot("talos-container");
+    machine.environment = example_settings();
+    machine.start_service();
+    let bind = mount_local_directory(&node);
+    machine.stop_service();
+    machine.unmount_var();
+
+    machine.mount_var();
+    assert!(is_immutable(&bind));
+    unmount_all_under(&["/run/mountwarden"]);
+    fs::remove_dir_all("/run/mountwarden").unwrap();
+
+    node.serve();
+    fs::remove_dir(&bind).unwrap();
+}
+
+#[test]
 fn in_container_mode_a_restart_of_the_service_restores_every_unit_and_bind() {
     let (mut machine, node) = boot("talos-container");
     machine.start_service();
@@ -172,10 +202,11 @@ fn in_container_mode_a_restart_of_the_service_restores_every_unit_and_bind() {
         .succeeds();
     fs::write(format!("{shared}/file"), "kept").unwrap();
     let assert_restored = |workload: &Workload, run| {
-        node.wait_ready("workload", run);
+        let run = node.wait_ready("workload", run).run;
         workload.assert_works();
         assert_eq!([&gone, &shared].map(|bind| read(format!("{bind}/file"))), ["contents", "kept"]);
         wait_until("the guards to go", || names("/var/lib/mountwarden/guards").is_empty());
+        run
     };
 
     // The consumer holds the mount, so the daemon has to be signalled in the time that Talos gives.
@@ -184,14 +215,21 @@ fn in_container_mode_a_restart_of_the_service_restores_every_unit_and_bind() {
     assert_eq!((mounts_at(&workload.bind), node.run_cgroups()), (vec![], vec![]));
     assert!(is_immutable(&workload.bind) && is_immutable(&gone));
     machine.environment = example_settings();
+    // Its first tries fail, as they would while its store is away.
+    let program =
+        format!("/var/lib/mountwarden/runtimes/{}/testfs", names("/var/lib/mountwarden/runtimes")[0]);
+    fs::rename(&program, "/var/scratch/away").unwrap();
     machine.start_service();
-    assert_restored(&workload, 2);
+    node.wait("workload", "to be tried again", |unit| unit.run > 2);
+    assert!(is_immutable(&workload.bind));
+    fs::rename("/var/scratch/away", &program).unwrap();
+    let run = assert_restored(&workload, 3);
     assert_eq!(budget(&node), 1 << 30);
 
     machine.kill_service();
     wait_until("the daemon's end", || is_dead(&workload.bind));
     machine.start_service();
-    assert_restored(&workload, 3);
+    assert_restored(&workload, run + 1);
 
     node.cli(&format!("unbind --target {gone}")).succeeds();
     fs::remove_dir(&gone).unwrap();

@@ -19,7 +19,7 @@ impl S3 {
     pub const CA: &str = "/var/scratch/ca.pem";
 
     pub fn start() -> Self {
-        Self::start_at(free_address(), Self::KEY, "")
+        Self::start_at(free_address(), [Self::KEY_ID, Self::KEY], "")
     }
 
     /// Under this name, with a certificate from `CA`.
@@ -30,26 +30,28 @@ impl S3 {
              openssl req -x509 {key} -keyout ca.key -out ca.pem -subj /CN=test-ca
              openssl req -x509 {key} -keyout s3.key -out s3.pem -subj /CN=s3 -CA ca.pem -CAkey ca.key -addext subjectAltName=DNS:{name}"
         ));
-        let s3 =
-            Self::start_at(free_address(), Self::KEY, "--cert /var/scratch/s3.pem --key /var/scratch/s3.key");
+        let s3 = Self::start_at(
+            free_address(),
+            [Self::KEY_ID, Self::KEY],
+            "--cert /var/scratch/s3.pem --key /var/scratch/s3.key",
+        );
         Self { address: s3.address.replace("127.0.0.1", name), scheme: "https", ..s3 }
     }
 
-    fn start_at(address: String, key: &str, flags: &str) -> Self {
+    fn start_at(address: String, [id, key]: [&str; 2], flags: &str) -> Self {
         let root = format!("{}/s3", Node::SCRATCH);
         fs::create_dir_all(format!("{root}/bucket")).unwrap();
         let words = format!(
-            "serve s3 {root} --config= --addr {address} --auth-key {},{key} --dir-cache-time=0s {flags}",
-            Self::KEY_ID
+            "serve s3 {root} --config= --addr {address} --auth-key {id},{key} --dir-cache-time=0s {flags}"
         );
         let server = Some(listening(Command::new("rclone").args(words.split_whitespace()), &address));
         Self { server, bucket: format!("{root}/bucket"), address, scheme: "http" }
     }
 
-    /// Restarts it with another secret key.
-    pub fn accept_only(&mut self, key: &str) {
+    /// Restarts it with another pair of keys.
+    pub fn accept_only(&mut self, keys: [&str; 2]) {
         drop(self.server.take());
-        *self = Self::start_at(self.address.clone(), key, "");
+        *self = Self::start_at(self.address.clone(), keys, "");
     }
 
     pub fn url(&self) -> String {
