@@ -103,8 +103,8 @@ need_rclone() {
     need_tool rclone && readlink "$cache/bin/rclone"
     return
   fi
-  if [ ! -x "$prefix/bin/rclone" ] && ! { command -v micromamba >/dev/null &&
-    micromamba create -q -y --no-deps --platform "linux-$1" -p "$prefix" -c conda-forge "rclone=$rclone_release" >&2; }; then
+  if [ ! -x "$prefix/bin/rclone" ]; then
+    say "building rclone for $1"
     CGO_ENABLED=0 GOARCH=$(debian_name "$1") go build -C "$(rclone_source)" -trimpath -o "$prefix/bin/rclone" . || exit
   fi
   echo "$prefix/bin/rclone"

@@ -154,7 +154,7 @@ impl Node {
     pub fn keeper_pid(&self) -> u32 {
         let leads = |pid: &u32| {
             fs::read_to_string(format!("/proc/{pid}/status"))
-                .is_ok_and(|text| text.contains(&format!("NSsid:\t{pid}\n")))
+                .is_ok_and(|text| text.replace('\n', "\t").contains(&format!("NSsid:\t{pid}\t")))
         };
         wait_for("the keeper", || self.keeper_family().into_iter().find(leads))
     }
