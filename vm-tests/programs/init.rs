@@ -107,6 +107,8 @@ fn mount_node(bare: bool) -> Result {
     make("tmpfs", "/run", MountFlags::NOEXEC | MountFlags::NOSUID, c"mode=755")?;
     if bare {
         make("tmpfs", "/var", none, c"mode=755")?;
+        // For `container`.
+        fs::create_dir("/mnt")?;
         mount_remount("/", MountFlags::RDONLY, "")?;
     } else {
         rustix::system::sethostname(b"guest")?;

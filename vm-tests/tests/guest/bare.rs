@@ -4,7 +4,7 @@ use crate::rig::*;
 
 #[test]
 fn a_static_daemon_lives_its_whole_life_on_a_host_that_has_nothing() {
-    assert_eq!(names("/"), ["dev", "payload", "proc", "run", "sys", "var"]);
+    assert_eq!(names("/"), ["dev", "mnt", "payload", "proc", "run", "sys", "var"]);
     assert_eq!(fs::write("/file", "").unwrap_err().kind(), std::io::ErrorKind::ReadOnlyFilesystem);
     // kubelet's folder is not the usual one.
     let mut node = Node::with("--mount-root /var/scratch/kubelet");

@@ -65,10 +65,12 @@ fn the_sysext_starts_by_itself_outlasts_systemd_and_its_own_update_and_drains_at
         wait_until("its end", || !is_alive(killed));
     });
 
-    // The example's transfer, from a folder instead of a server.
-    sh(r"mkdir /var/releases; cp /payload/next.raw /var/releases/mountwarden-99.0.0-x86-64.raw
-        sed -i 's,^Type=url-file,Type=regular-file,; s,^Path=https:.*,Path=/var/releases,' /etc/sysupdate.mountwarden.d/*.conf
-        /lib/systemd/systemd-sysupdate --component=mountwarden update");
+    // Debian's systemd has no sysupdate, so this does what the example tells that to.
+    let transfer = read("/etc/sysupdate.mountwarden.d/mountwarden.conf");
+    let target = |key: &str| transfer.lines().rev().find_map(|line| line.strip_prefix(key)).unwrap();
+    let name = target("MatchPattern=").replace("@v", "99.0.0").replace("%a", "x86-64");
+    let next = format!("{}/{name}", target("Path="));
+    sh(&format!("cp /payload/next.raw {next}; ln -sf {next} {}", target("CurrentSymlink=")));
     workload.assert_survives(|| _ = sh(&format!("{MERGE}; systemctl restart mountwarden")));
     for pid in [supervisor(), node.keeper_pid()] {
         assert!(fs::read(format!("/proc/{pid}/exe")).unwrap().ends_with(b"next\n"));

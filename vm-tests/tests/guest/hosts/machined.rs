@@ -79,7 +79,7 @@ impl Machine {
         if !exists("/system") {
             mount_remount("/", MountFlags::empty(), "").unwrap();
             unpack("tools", "/");
-            for folder in ["/etc", "/mnt", "/system", "/tmp", "/usr/local"] {
+            for folder in ["/etc", "/system", "/tmp", "/usr/local"] {
                 fs::create_dir_all(folder).unwrap();
             }
             ["/etc/hosts", "/etc/resolv.conf"].iter().for_each(|file| fs::write(file, "").unwrap());
