@@ -89,9 +89,11 @@ fn bash_completes_commands_and_flags() {
 #[test]
 fn the_doctor_names_each_miss_with_its_remedy() {
     let node = Node::stopped("");
-    assert!(
-        node.cli("doctor -o json").json().as_array().unwrap().iter().all(|check| check["result"] == "ok")
-    );
+    let mut misses: Vec<Value> = serde_json::from_value(node.cli("doctor -o json").json()).unwrap();
+    misses.retain(|check| check["result"] != "ok");
+    let lacking: &[&str] =
+        if is_old_kernel() { &["kernel: mounting beneath", "kernel: unique mount IDs"] } else { &[] };
+    assert_eq!(misses.iter().map(|miss| &miss["check"]).collect::<Vec<_>>(), lacking);
     let cases = [
         (
             "--mount --propagation unchanged",

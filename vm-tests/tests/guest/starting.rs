@@ -155,7 +155,7 @@ fn a_program_that_cannot_be_executed_is_named() {
         ("missing", "cannot find \"missing\""),
         ("/etc/passwd", "Permission denied"),
         ("/var/scratch/no-hashbang", "Exec format error"),
-        ("/var/scratch/no-interpreter", "lacks its interpreter"),
+        ("/var/scratch/no-interpreter", "its interpreter or its dynamic loader is missing"),
     ];
     for (program, cause) in cases {
         assert_contains(node.cli(&format!("run a -- {program}")).fails(Code::FailedPrecondition), cause);

@@ -17,6 +17,11 @@ pub struct Mount {
     pub super_options: String,
 }
 
+/// Whether this is the guest of the suite `old-kernel`.
+pub fn is_old_kernel() -> bool {
+    read("/proc/sys/kernel/osrelease").starts_with("6.1.")
+}
+
 pub fn mounts_of(process: &str) -> Vec<Mount> {
     let parse = |line: &str| {
         let (left, right) = line.split_once(" - ").unwrap();
