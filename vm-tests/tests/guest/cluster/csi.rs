@@ -108,7 +108,7 @@ fn the_drivers_and_the_agents_pods_are_replaced_under_a_writer_and_keys_are_rota
 #[test]
 fn after_an_oom_kill_the_same_pod_reads_again_and_its_deletion_loses_no_pending_upload() {
     let mut s3 = S3::start();
-    s3.slow_down(100_000);
+    let uploads = s3.slow_down(1_000_000);
     let Cluster { node } = &with_driver();
     sh(&format!("cd {}; mkdir sub; echo below > sub/file", s3.bucket));
     let example = apply_bucket("bucket", &s3.url(), &[]).ready();
@@ -125,6 +125,7 @@ fn after_an_oom_kill_the_same_pod_reads_again_and_its_deletion_loses_no_pending_
     assert_eq!((unit.last_ending.unwrap().reason(), unit.last_repair.unwrap().failed), (v1::Reason::Oom, 0));
     assert_eq!((pod.sh("cat /data/sub/file /sub/file").as_str(), pod.restarts()), ("below\nbelow", 0));
 
+    let held = uploads.write().unwrap();
     let sums =
         pod.sh("cd /data; for n in 1 2 3; do head -c 1000000 /dev/urandom > late$n; done; md5sum late*");
     pod.begin_deleting();
@@ -133,6 +134,7 @@ fn after_an_oom_kill_the_same_pod_reads_again_and_its_deletion_loses_no_pending_
         fs::metadata(format!("{}/late3", s3.bucket)).map_or(0, |file| file.len()) < 1_000_000,
         "nothing was pending"
     );
+    drop(held);
     pod.delete();
     assert_eq!(sh(&format!("cd {}; md5sum late*", s3.bucket)).trim_end(), sums);
     assert_no_volume_is_left(node);

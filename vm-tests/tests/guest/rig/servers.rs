@@ -3,6 +3,7 @@
 use super::*;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, RwLock};
 
 /// `rclone serve s3`, with one bucket.
 pub struct S3 {
@@ -71,27 +72,39 @@ impl S3 {
         format!("-o url={},use_path_request_style,nocopyapi", self.url())
     }
 
-    /// From now on clients reach it through a link that uploads this many bytes a second.
-    pub fn slow_down(&mut self, bytes_per_second: u32) {
+    /// From now on clients reach it through a link that uploads this many bytes a second. While the lock
+    /// that it returns is held for writing, only small requests pass.
+    pub fn slow_down(&mut self, bytes_per_second: u32) -> Arc<RwLock<()>> {
+        let gate = Arc::<RwLock<()>>::default();
+        let links_gate = Arc::clone(&gate);
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let server = std::mem::replace(&mut self.address, listener.local_addr().unwrap().to_string());
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let Ok(server) = TcpStream::connect(&server) else { return };
-                relay(client.try_clone().unwrap(), server.try_clone().unwrap(), bytes_per_second);
-                relay(server, client, u32::MAX);
+                relay(
+                    client.try_clone().unwrap(),
+                    server.try_clone().unwrap(),
+                    bytes_per_second,
+                    Arc::clone(&links_gate),
+                );
+                relay(server, client, u32::MAX, Arc::default());
             }
         });
+        gate
     }
 }
 
-fn relay(mut from: TcpStream, mut to: TcpStream, bytes_per_second: u32) {
+fn relay(mut from: TcpStream, mut to: TcpStream, bytes_per_second: u32, gate: Arc<RwLock<()>>) {
     std::thread::spawn(move || {
         let mut buffer = [0; 16 << 10];
         while let Ok(length @ 1..) = from.read(&mut buffer)
             && to.write_all(&buffer[..length]).is_ok()
         {
             std::thread::sleep(Duration::from_secs(length as u64) / bytes_per_second);
+            if length > 4096 {
+                drop(gate.read());
+            }
         }
         let _ = to.shutdown(Shutdown::Both);
     });
