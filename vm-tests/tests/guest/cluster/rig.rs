@@ -151,6 +151,7 @@ impl Drop for Cluster {
         for unit in units.map(|reply| reply.units).unwrap_or_default() {
             self.node.cli(&format!("stop {} --grace 1s", unit.name));
         }
+        self.node.cli("drain --undo");
         let caches = self.node.call(self.node.client().list_caches(v1::ListCachesRequest {}));
         for cache in caches.map(|reply| reply.caches).unwrap_or_default() {
             self.node.cli(&format!("cache prune {}", cache.name));
