@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::FileType;
 use rustix::mount::MountFlags;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 pub fn make(
     site: &Site,
@@ -21,14 +22,17 @@ pub fn make(
     let source = locate(&site.target, mount)?.1.context("the unit's mount is gone")?;
     ensure!(ask(&source, mount)? != Answer::Dead, "the unit's mount is dead");
     let devices = devices(site, Some(mount))?;
+    let pins = Pins::at(&site.pins);
+    let interrupted: Option<PathBuf> = pins.interrupted_swap();
     let make = |bound: &Bound| {
+        let was_swapping = interrupted.as_ref() == Some(&bound.path);
         let stale = match (top(&bound.path)?, bound.mount) {
             (Some((found, _)), _) if !is_ours(bound, found, &devices)? => {
                 bail!("it holds someone else's mount")
             }
             (Some((found, _)), _) if found.device == mount.device => return Ok(found),
             (Some((_, stale)), _) => Some(stale),
-            (None, Some(unmounted)) if !insist => return Ok(unmounted),
+            (None, Some(unmounted)) if !insist && !was_swapping => return Ok(unmounted),
             (None, _) => None,
         };
         let part = source.beneath(&bound.bind.subpath).context("the subpath is unusable")?;
@@ -41,20 +45,23 @@ pub fn make(
         clone.set_propagation(Propagation::Private)?;
         clone.restrict(if bound.bind.read_only { MountFlags::RDONLY } else { MountFlags::empty() })?;
         super::ensure_wanted(supervisor)?;
-        if let Some(stale) = stale {
-            clone.replace(stale, &bound.path)?;
-        } else {
-            if bound.bind.create {
-                make_directory(&bound.path)?;
+        match stale {
+            Some(stale) if clone.attach_beneath(&stale) => stale.detach()?,
+            Some(stale) => pins.during_swap(&bound.path, || clone.replace(stale, &bound.path))?,
+            None => {
+                if bound.bind.create {
+                    make_directory(&bound.path)?;
+                }
+                clone.attach(&Place::open(&bound.path).context("cannot open it")?)?;
             }
-            clone.attach(&Place::open(&bound.path).context("cannot open it")?)?;
         }
         Ok(clone.facts()?.into())
     };
-    Ok(binds
+    let made = binds
         .iter()
         .map(|bound| make(bound).map_err(|error| format!("cannot bind {:?}: {error:#}", bound.path)))
-        .collect())
+        .collect();
+    interrupted.map_or(Ok(()), |_| pins.end_swap()).map(|()| made)
 }
 
 /// Tries them all, and fails with the first that remains.

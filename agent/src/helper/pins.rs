@@ -11,6 +11,7 @@ use crate::linux::mount::Place;
 use crate::linux::mount_table::Propagation;
 use crate::unit::MountId;
 use anyhow::{Context, Result};
+use serde::{Serialize, de::DeserializeOwned};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -70,6 +71,28 @@ impl<'a> Pins<'a> {
         serde_json::from_str(std::fs::read_link(self.placeholder_note()).ok()?.to_str()?).ok()
     }
 
+    /// Runs a swap that leaves its place bare for an instant. If the helper is killed then, the next
+    /// finds the note. A swap is still worth making when there is no room for one.
+    pub fn during_swap(&self, note: &impl Serialize, swap: impl FnOnce() -> Result<()>) -> Result<()> {
+        let write = || {
+            files::make_folder(self.0, 0o700)?;
+            files::replace(&self.swap_note(), &serde_json::to_vec(note)?)
+        };
+        let _ = write();
+        swap().and_then(|()| self.end_swap())
+    }
+
+    pub fn interrupted_swap<T: DeserializeOwned>(&self) -> Option<T> {
+        files::read_json(&self.swap_note())
+    }
+
+    pub fn end_swap(&self) -> Result<()> {
+        files::remove(&self.swap_note())?;
+        // Unless it holds pins.
+        let _ = files::remove_folder(self.0);
+        Ok(())
+    }
+
     /// Adds to what is known of nested mounts. What was seen earlier is not forgotten.
     pub fn remember(&self, seen: Vec<Nested>) -> Result<()> {
         let mut known = self.remembered();
@@ -98,6 +121,10 @@ impl<'a> Pins<'a> {
 
     fn placeholder_note(&self) -> PathBuf {
         self.0.join("placeholder")
+    }
+
+    fn swap_note(&self) -> PathBuf {
+        self.0.join("swap.json")
     }
 
     fn nested_note(&self) -> PathBuf {

@@ -13,8 +13,16 @@ use crate::linux::mount_table::{self, Entry, Propagation, Settings};
 use crate::linux::namespace::{Host, Namespace};
 use crate::unit::{MountId, RepairReport, mount_options};
 use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+
+/// A swap that is under way. The kernel reuses a namespace's inode at once, but not its first pid.
+#[derive(Serialize, Deserialize)]
+struct Swap {
+    namespace: (u64, String),
+    stale: Entry,
+}
 
 struct Repair<'a> {
     host: Host,
@@ -47,6 +55,15 @@ pub fn repair(site: &Site, mount: MountId) -> Result<(RepairReport, Vec<u64>)> {
 
     let mut report = RepairReport::default();
     let mut still_held = Vec::new();
+    if let Some(Swap { namespace: (inode, label), stale }) = repair.pins.interrupted_swap() {
+        repair.host.for_each_namespace(|namespace| {
+            if (namespace.inode, &namespace.label) == (inode, &label)
+                && let Err(error) = repair.finish(namespace, &stale)
+            {
+                report.failures.push(format!("{label} at {:?}: {error:#}", stale.point));
+            }
+        });
+    }
     let mut tend = |namespace: &Namespace| {
         let results = repair.namespace(namespace);
         let mut failures = Vec::new();
@@ -133,7 +150,23 @@ impl Repair<'_> {
             return self.host.visit(namespace, || old.detach());
         }
         let replacement = self.replacement(namespace, stale, table)?;
-        self.host.visit(namespace, || replacement.replace(old, &stale.point))
+        if self.host.visit(namespace, || Ok(replacement.attach_beneath(&old)))? {
+            return self.host.visit(namespace, || old.detach());
+        }
+        // What is nested in it goes with it.
+        let _ = self.pins.remember(family_of(stale, namespace, table, &self.host_table).split_off(1));
+        let note = Swap { namespace: (namespace.inode, namespace.label.clone()), stale: stale.clone() };
+        self.pins.during_swap(&note, || self.host.visit(namespace, || replacement.replace(old, &stale.point)))
+    }
+
+    /// Mounts the replacement where a helper that was killed had only taken the stale mount away.
+    fn finish(&self, namespace: &Namespace, stale: &Entry) -> Result<()> {
+        let table = self.host.table_of(namespace)?;
+        if table.iter().any(|entry| entry.parent == stale.parent && entry.point == stale.point) {
+            return Ok(());
+        }
+        let replacement = self.replacement(namespace, stale, &[])?;
+        self.host.visit(namespace, || replacement.attach(&Place::open(&stale.point)?))
     }
 
     fn replacement(&self, namespace: &Namespace, stale: &Entry, table: &[Entry]) -> Result<Place> {

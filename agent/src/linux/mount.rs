@@ -213,13 +213,15 @@ impl Place {
         move_mount(self, "", onto, "", always | flags)
     }
 
-    /// Attaches a clone in the place of the mount `old`, at `point`.
+    /// Attaches a clone under the mount `old`, so that detaching that uncovers nothing. Returns whether
+    /// it could, which takes Linux 6.5 and fails in a few layouts.
+    pub fn attach_beneath(&self, old: &Self) -> bool {
+        self.move_to(old, MoveMountFlags::MOVE_MOUNT_BENEATH).is_ok()
+    }
+
+    /// The other way, which leaves `point` bare for an instant. Stacking the two instead would grow the
+    /// table at every crash.
     pub fn replace(&self, old: Self, point: &Path) -> Result<()> {
-        // Linux 6.5 and later can attach it underneath, in most layouts, so that nothing is uncovered.
-        if self.move_to(&old, MoveMountFlags::MOVE_MOUNT_BENEATH).is_ok() {
-            return old.detach();
-        }
-        // Stacking the two instead would grow the table at every crash.
         old.detach()?;
         self.attach(&Self::open(point)?)
     }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 pub const OWN: &str = "/proc/self/mountinfo";
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     pub id: u64,
     pub parent: u64,
