@@ -20,6 +20,7 @@ test:
 
 test-all: test
 	vm-tests/run slow
+	vm-tests/run peers-systemd
 	vm-tests/run old-kernel
 	vm-tests/run talos
 	vm-tests/run flatcar

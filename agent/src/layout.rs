@@ -5,6 +5,12 @@ use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+/// Beside the gRPC socket.
+pub const SYSTEMD_RUN_SOCKET: &str = "systemd-run.sock";
+/// Beside `fusermount`, which is how that finds it with no variable.
+pub const FUSE_SOCKET: &str = "fuse.sock";
+pub const SIDECAR_PROGRAM: &str = "mountwarden";
+pub const FUSERMOUNT_NAMES: [&str; 2] = ["fusermount", "fusermount3"];
 pub const DEFAULT_RUN_DIR: &str = "/run/mountwarden";
 
 /// Generated, so that no caller's text is ever part of a path or of a cgroup's name.
@@ -56,9 +62,18 @@ impl RunDir {
         self.api().join("v1.sock")
     }
 
-    /// An owner's own `api`.
-    pub fn owner_socket(&self, owner: &Owner) -> PathBuf {
-        self.owners().join(owner.to_string()).join("v1.sock")
+    /// Each owner has an `api` of its own.
+    pub fn socket_of(&self, owner: &Owner) -> PathBuf {
+        if *owner == Owner::default() {
+            self.api_socket()
+        } else {
+            self.owners().join(owner.to_string()).join("v1.sock")
+        }
+    }
+
+    /// Where the docs put systemd's socket and its drop-ins.
+    pub fn systemd(&self) -> PathBuf {
+        self.0.join("systemd")
     }
 
     pub fn owners(&self) -> PathBuf {

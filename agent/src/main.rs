@@ -18,6 +18,8 @@ fn main() -> ExitCode {
     let called_as = std::env::args_os().next().unwrap_or_default();
     match Path::new(&called_as).file_name().and_then(|name| name.to_str()) {
         Some("fusermount" | "fusermount3") => front::fusermount::main(),
+        Some("systemd-run") => front::systemd::run::main(),
+        Some("umount") => front::umount::main(),
         _ => front::cli::main(),
     }
 }

@@ -88,6 +88,8 @@ csi:
   # How much of the agent's budget one namespace may take on a node.
   namespaceSharePercent: 100
   nodeDirectorySize: {default: 64Mi, min: 1Mi, max: 256Mi}
+# Lets any pod serve a volume with a FUSE daemon in its own sidecar; see docs/unprivileged.md.
+  sidecars: false
   # As in a CSIDriver, for profiles with a tokenAudience.
   tokenRequests: []
   # These two give the driver API access: to create Events, and to read and patch nodes.

@@ -1,14 +1,16 @@
 //! `fusermount` and `fusermount3`, for daemons whose FUSE library runs one.
 //!
-//! It mounts with the caller's own privileges and passes the connection back over the socket that
-//! `_FUSE_COMMFD` names. It needs no agent and no other variable, because go-fuse passes none.
+//! It mounts with the caller's own privileges, or else asks the agent to, and passes the connection back
+//! over the socket that `_FUSE_COMMFD` names. It needs no other variable, because go-fuse passes none.
 
+use super::sidecar;
+use crate::helper::FuseRequest;
 use crate::linux::{descriptors, fuse, sys};
-use crate::unit::mount_options;
-use anyhow::{Context, Result, bail};
+use crate::unit::FuseOptions;
+use anyhow::{Context, Result, anyhow, bail};
 use clap::Parser;
 use rustix::io::Errno;
-use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use rustix::mount::{UnmountFlags, mount, unmount};
 use std::ffi::CString;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
@@ -40,15 +42,6 @@ struct Arguments {
     mountpoint: PathBuf,
 }
 
-#[derive(Debug, PartialEq)]
-struct Options {
-    source: String,
-    kind: String,
-    flags: MountFlags,
-    /// For the kernel's FUSE, which refuses those that it does not know.
-    data: Vec<String>,
-}
-
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
     let Err(error) = run(&arguments) else { return ExitCode::SUCCESS };
@@ -63,6 +56,12 @@ pub fn main() -> ExitCode {
 fn run(arguments: &Arguments) -> Result<()> {
     // A trailing slash would have a dead mount asked whether it is a directory.
     let mountpoint: PathBuf = arguments.mountpoint.components().collect();
+    let may_mount = caps::has_cap(None, caps::CapSet::Effective, caps::Capability::CAP_SYS_ADMIN)?;
+    let asks = !may_mount && sidecar::has_agent();
+    if arguments.unmount && asks {
+        return sidecar::ask(&FuseRequest::Unmount { mountpoint: std::path::absolute(mountpoint)? })
+            .map(drop);
+    }
     if arguments.unmount {
         return unmount_fuse(&mountpoint, arguments.lazy);
     }
@@ -72,10 +71,19 @@ fn run(arguments: &Arguments) -> Result<()> {
     let socket =
         arguments.comm_fd.context("_FUSE_COMMFD is not set; a FUSE library runs this program, not a user")?;
     let socket = sys::inherited_descriptor(socket).context("_FUSE_COMMFD names no open descriptor")?;
-    mount_fuse(&mountpoint, parse_options(&arguments.options.join(","))?, &socket)
+    let options = arguments.options.join(",");
+    if !asks {
+        return mount_fuse(&mountpoint, FuseOptions::parse(&options).map_err(|why| anyhow!(why))?, &socket);
+    }
+    let device = sidecar::ask(&FuseRequest::Mount { mountpoint: std::path::absolute(mountpoint)?, options })?;
+    pass_back(&socket, device.context("the agent sent no connection")?)
 }
 
-fn mount_fuse(mountpoint: &Path, mut options: Options, socket: &OwnedFd) -> Result<()> {
+fn pass_back(socket: &OwnedFd, device: impl AsFd) -> Result<()> {
+    descriptors::send(socket, &[0], &[device.as_fd()]).context("cannot pass the connection back")
+}
+
+fn mount_fuse(mountpoint: &Path, mut options: FuseOptions, socket: &OwnedFd) -> Result<()> {
     let kind_of_root =
         std::fs::metadata(mountpoint).with_context(|| format!("cannot mount on {mountpoint:?}"))?.mode()
             & libc::S_IFMT;
@@ -85,7 +93,9 @@ fn mount_fuse(mountpoint: &Path, mut options: Options, socket: &OwnedFd) -> Resu
         .data
         .push(format!("fd={},rootmode={kind_of_root:o},user_id={user},group_id={group}", device.as_raw_fd()));
     let data = options.data.join(",");
-    match mount(&options.source, mountpoint, &options.kind, options.flags, &*CString::new(data.clone())?) {
+    let kind = options.subtype.as_ref().map_or("fuse".to_owned(), |subtype| format!("fuse.{subtype}"));
+    let source = options.source.or(options.subtype).unwrap_or_else(|| fuse::DEVICE.to_owned());
+    match mount(&source, mountpoint, &kind, options.flags, &*CString::new(data.clone())?) {
         Err(Errno::PERM) => {
             bail!("cannot mount on {mountpoint:?} without CAP_SYS_ADMIN; let the daemon keep it")
         }
@@ -93,11 +103,7 @@ fn mount_fuse(mountpoint: &Path, mut options: Options, socket: &OwnedFd) -> Resu
             mounted.with_context(|| format!("cannot mount on {mountpoint:?} with the options {data:?}"))?
         }
     }
-    descriptors::send(socket, &[0], &[device.as_fd()]).context("cannot pass the connection back").inspect_err(
-        |_| {
-            let _ = unmount(mountpoint, UnmountFlags::DETACH);
-        },
-    )
+    pass_back(socket, device).inspect_err(|_| _ = unmount(mountpoint, UnmountFlags::DETACH))
 }
 
 fn unmount_fuse(mountpoint: &Path, lazy: bool) -> Result<()> {
@@ -110,29 +116,6 @@ fn unmount_fuse(mountpoint: &Path, lazy: bool) -> Result<()> {
         bail!("{}: it is not a FUSE mount (Invalid argument)", failure());
     }
     unmount(mountpoint, if lazy { UnmountFlags::DETACH } else { UnmountFlags::empty() }).with_context(failure)
-}
-
-fn parse_options(text: &str) -> Result<Options> {
-    let (mut source, mut subtype) = (None, None);
-    let mut flags = mount_options::SAFE_FLAGS;
-    let mut data = Vec::new();
-    for option in mount_options::split(text, true) {
-        let (name, value) = option.split_once('=').unwrap_or((&option, ""));
-        match name {
-            "fsname" => source = Some(value.to_owned()),
-            "subtype" => subtype = Some(value.to_owned()),
-            "blkdev" => bail!("the option blkdev is not supported; have the daemon call mount(2) itself"),
-            "" | "auto_unmount" | "nonempty" | "large_read" | "fd" | "rootmode" | "user_id" | "group_id" => {}
-            _ if name.starts_with("x-") => {}
-            _ => match mount_options::flag(name) {
-                Some((flag, on)) => flags.set(flag, on),
-                None => data.push(option),
-            },
-        }
-    }
-    let subtype = subtype.filter(|subtype| !subtype.is_empty());
-    let kind = subtype.as_ref().map_or("fuse".to_owned(), |subtype| format!("fuse.{subtype}"));
-    Ok(Options { source: source.or(subtype).unwrap_or_else(|| fuse::DEVICE.to_owned()), kind, flags, data })
 }
 
 #[cfg(test)]
@@ -154,19 +137,5 @@ mod tests {
         for line in ["f -u -q -z -- /t", "f -uz /t", "f --unmount --quiet --lazy -- /t"] {
             assert!(parse(line).unmount && parse(line).lazy);
         }
-    }
-
-    #[test]
-    fn options_are_sorted_into_source_type_flags_and_data() {
-        let options = parse_options(
-            r#"ro,dev,fsname=a\,b"c,subtype=rclone,auto_unmount,user_id=9,context="x:c1,c2",allow_other"#,
-        );
-        let expected = Options {
-            source: "a,b\"c".into(),
-            kind: "fuse.rclone".into(),
-            flags: MountFlags::RDONLY | MountFlags::NOSUID,
-            data: vec![r#"context="x:c1,c2""#.into(), "allow_other".into()],
-        };
-        assert_eq!(options.unwrap(), expected);
     }
 }

@@ -1,7 +1,7 @@
 //! `mountwarden serve`: claims the node, adopts its units, and serves the API until it is signalled.
 
-use super::{features, grpc, metrics};
-use crate::linux::host;
+use super::{features, fuse_socket, grpc, metrics, systemd};
+use crate::linux::{files, host};
 use crate::supervisor::{Node, Settings, Supervisor};
 use anyhow::Result;
 use nix::sys::signal::SigSet;
@@ -39,5 +39,10 @@ async fn run(supervisor: Arc<Supervisor>) -> Result<()> {
     if let Some(path) = settings.feature_file.clone() {
         tokio::spawn(features::renew(Arc::clone(&supervisor), path));
     }
+    // An owner may have left the policy. Its folder stays, since a driver may have it mounted.
+    let owners = files::list(&supervisor.node.run_dir.owners());
+    owners.iter().flat_map(|folder| files::list(folder)).try_for_each(|socket| files::remove(&socket))?;
+    fuse_socket::open(&supervisor)?;
+    supervisor.node.grants.iter().try_for_each(|grant| systemd::open(&supervisor, grant))?;
     grpc::serve(supervisor).await
 }

@@ -12,15 +12,17 @@ use rustix::mount::MountFlags;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
+/// A mount that waits for its sidecar has no daemon to ask.
 pub fn make(
     site: &Site,
     mount: MountId,
     binds: &[Bound],
     insist: bool,
+    has_daemon: bool,
     supervisor: &UnixStream,
 ) -> Result<Vec<Result<MountId, String>>> {
     let source = locate(&site.target, mount)?.1.context("the unit's mount is gone")?;
-    ensure!(ask(&source, mount)? != Answer::Dead, "the unit's mount is dead");
+    ensure!(!has_daemon || ask(&source, mount)? != Answer::Dead, "the unit's mount is dead");
     let devices = devices(site, Some(mount))?;
     let pins = Pins::at(&site.pins);
     let interrupted: Option<PathBuf> = pins.interrupted_swap();

@@ -34,7 +34,7 @@ pub fn mount(
     let mount = match source {
         Source::Kernel(mount) => make(mount)?,
         Source::Directory { path, require_mount_point } => clone(path, *require_mount_point)?,
-        Source::Program(_) => bail!("a program mounts by itself"),
+        Source::Program(_) | Source::Sidecar(_) => bail!("this mount needs a daemon"),
     };
     mount.restrict(forced)?;
     super::ensure_wanted(supervisor)?;
@@ -58,18 +58,7 @@ fn make(mount: &KernelMount) -> Result<Place> {
     let options = mount_options::for_kernel(&mount.options).map_err(|why| anyhow!(why))?;
     let source = if mount.source.is_empty() { &mount.kind } else { &mount.source };
     let mut parameters = vec![("source", Some(source.as_str()))];
-    let of_file_system = [
-        (MountFlags::RDONLY, "ro"),
-        (MountFlags::SYNCHRONOUS, "sync"),
-        (MountFlags::DIRSYNC, "dirsync"),
-        (MountFlags::LAZYTIME, "lazytime"),
-    ];
-    parameters.extend(
-        of_file_system
-            .into_iter()
-            .filter(|(flag, _)| options.flags.contains(*flag))
-            .map(|(_, name)| (name, None)),
-    );
+    parameters.extend(mount_options::of_file_system(options.flags).map(|name| (name, None)));
     parameters.extend(options.parameters.iter().map(|(name, value)| (name.as_str(), value.as_deref())));
 
     let has = |names: &[&str]| options.parameters.iter().any(|(name, _)| names.contains(&name.as_str()));

@@ -3,6 +3,7 @@
 
 mod binds;
 mod consumers;
+mod discovery;
 mod guard;
 mod kernel_mount;
 mod pins;
@@ -10,24 +11,27 @@ mod probe;
 mod repair;
 mod resolve;
 mod runtime;
+mod sidecar;
 mod target;
 mod trees;
 
 pub use probe::{Answer, Presence, Statistics};
 pub use resolve::{Resolved, Role};
+pub use sidecar::{FuseReply, FuseRequest, mount_fuse};
 pub use target::{Covering, Making, Site, Uncovering};
 
 use crate::keeper::protocol::{read_work, reply};
 use crate::layout::CacheDir;
 use crate::linux::cgroup::Cgroup;
 use crate::linux::limits;
-use crate::unit::{Bound, Digest, Key, Limits, MountId, Source};
-use anyhow::{Result, ensure};
+use crate::unit::{Bound, Digest, Key, Limits, MountId, Sidecar, Source, User};
+use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::mount::MountFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 use std::io::{BufRead, BufReader};
+use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -38,13 +42,21 @@ pub enum Job {
     /// `Resolved`: what a caller's path leads to.
     Resolve { path: PathBuf, role: Role, roots: Vec<PathBuf> },
     /// `()`: makes the directories that a run needs.
-    Prepare { site: Option<Site>, cache: Option<(CacheDir, Key)> },
+    Prepare { site: Option<Site>, cache: Option<(CacheDir, Key)>, user: Option<User> },
     /// `Option<(MountId, Answer)>`: the run's mount, once it answers or is dead.
     AwaitMount { target: PathBuf, finished: bool, flags: u32 },
     /// `MountId`. The source's path is resolved.
     Mount { target: PathBuf, source: Source, flags: u32, timeout: Duration },
+    /// `Option<(PathBuf, MountId)>`: where a service has mounted.
+    Discover { candidates: Vec<PathBuf>, run: Cgroup, flags: u32, waits: bool },
+    /// `MountId`, for a daemon that has no privileges. It is passed the connection.
+    MountFuse { target: PathBuf, options: String, user: User },
+    /// `(MountId, bool)`. It is passed the connection. The sidecar's folder is resolved.
+    MountForSidecar { target: PathBuf, sidecar: Sidecar },
+    /// `()`. It may be passed a connection.
+    Greet { sidecar: Sidecar, ends_at_unmount: bool },
     /// `Answer`.
-    Probe { target: PathBuf, mount: MountId },
+    Probe { target: PathBuf, mount: MountId, is_drivers: bool },
     /// `Presence`.
     Locate { target: PathBuf, mount: MountId },
     /// `Option<MountId>`: the mount that a run made and never reported.
@@ -52,7 +64,7 @@ pub enum Job {
     /// `Presence` before the unmount.
     Unmount { target: PathBuf, mount: MountId },
     /// `Vec<Result<MountId, String>>`. Unless it is to `insist`, it leaves out those that someone unmounted.
-    Bind { site: Site, mount: MountId, binds: Vec<Bound>, insist: bool },
+    Bind { site: Site, mount: MountId, binds: Vec<Bound>, insist: bool, has_daemon: bool },
     /// `()`.
     Unbind { site: Site, mount: Option<MountId>, binds: Vec<Bound> },
     /// `Vec<String>`: the consumers that hold a device.
@@ -96,6 +108,7 @@ pub enum Lane {
     Bind,
     Limits,
     Files,
+    Greet,
 }
 
 impl Job {
@@ -103,7 +116,8 @@ impl Job {
         use Job::*;
         match self {
             Resolve { .. } => Lane::Resolve,
-            AwaitMount { .. } | Mount { .. } => Lane::Await,
+            AwaitMount { .. } | Mount { .. } | Discover { .. } => Lane::Await,
+            Greet { .. } => Lane::Greet,
             Probe { .. } => Lane::Probe,
             Holders { .. } | Repair { .. } => Lane::Survey,
             Bind { .. } => Lane::Bind,
@@ -111,17 +125,18 @@ impl Job {
             Unpack { .. } | Measure { .. } | HoldsFiles { .. } | Delete { .. } => Lane::Files,
             Prepare { .. } | Locate { .. } | Claim { .. } | Unmount { .. } | Unbind { .. } => Lane::Change,
             Cover { .. } | Uncover { .. } | Settle { .. } | Release { .. } => Lane::Change,
-            Guard { .. } | Unguard { .. } => Lane::Change,
+            Guard { .. } | Unguard { .. } | MountFuse { .. } | MountForSidecar { .. } => Lane::Change,
         }
     }
 
-    fn run(self, channel: &UnixStream, input: impl BufRead) -> Result<Value> {
+    fn run(self, channel: &UnixStream, input: impl BufRead, passed: Option<BorrowedFd<'_>>) -> Result<Value> {
+        let connection = || passed.context("the job came without its connection");
         let forced = MountFlags::from_bits_retain;
         Ok(match self {
             Self::Resolve { path, role, roots } => to_value(resolve::resolve(&path, role, &roots)?),
-            Self::Prepare { site, cache } => {
+            Self::Prepare { site, cache, user } => {
                 site.iter().try_for_each(Site::make)?;
-                to_value(cache.iter().try_for_each(|(cache, key)| trees::make_cache(cache, key))?)
+                to_value(cache.iter().try_for_each(|(cache, key)| trees::make_cache(cache, key, user))?)
             }
             Self::AwaitMount { target, finished, flags } => {
                 to_value(probe::await_mount(&target, finished, forced(flags), channel)?)
@@ -129,12 +144,24 @@ impl Job {
             Self::Mount { target, source, flags, timeout } => {
                 to_value(kernel_mount::mount(&target, &source, forced(flags), timeout, channel)?)
             }
-            Self::Probe { target, mount } => to_value(probe::probe(&target, mount)?),
+            Self::Discover { candidates, run, flags, waits } => {
+                to_value(discovery::discover(&candidates, &run, forced(flags), waits, channel)?)
+            }
+            Self::MountFuse { target, options, user } => {
+                to_value(mount_fuse(&target, connection()?, &options, Some(user))?)
+            }
+            Self::MountForSidecar { target, sidecar } => {
+                to_value(sidecar::mount_for_sidecar(&target, connection()?, &sidecar)?)
+            }
+            Self::Greet { sidecar, ends_at_unmount } => {
+                to_value(sidecar::greet(&sidecar, passed, ends_at_unmount, channel)?)
+            }
+            Self::Probe { target, mount, is_drivers } => to_value(probe::probe(&target, mount, is_drivers)?),
             Self::Locate { target, mount } => to_value(probe::locate(&target, mount)?.0),
             Self::Claim { target, only_fuse } => to_value(target::claim(&target, only_fuse)?),
             Self::Unmount { target, mount } => to_value(target::unmount(&target, mount)?),
-            Self::Bind { site, mount, binds, insist } => {
-                to_value(binds::make(&site, mount, &binds, insist, channel)?)
+            Self::Bind { site, mount, binds, insist, has_daemon } => {
+                to_value(binds::make(&site, mount, &binds, insist, has_daemon, channel)?)
             }
             Self::Unbind { site, mount, binds } => to_value(binds::remove(&site, mount, &binds)?),
             Self::Holders { device } => to_value(consumers::holders(device)?),
@@ -158,13 +185,13 @@ impl Job {
 }
 
 /// The whole life of a helper. It has let go of every mount by the time that it replies.
-pub fn run(channel: &UnixStream) -> i32 {
+pub fn run(channel: &UnixStream, passed: Option<BorrowedFd<'_>>) -> i32 {
     let work = || {
         // The keeper's standard input is its listening socket, which must close when the keeper dies.
         rustix::stdio::dup2_stdin(channel)?;
         crate::linux::namespace::work_from_proc()?;
         let mut input = BufReader::new(channel);
-        read_work::<Job>(&mut input)?.run(channel, input)
+        read_work::<Job>(&mut input)?.run(channel, input, passed)
     };
     reply(channel, work());
     0
@@ -178,6 +205,13 @@ pub fn set_limits(cgroup: &Cgroup, limits: &Limits) -> Result<()> {
     limits::set_cpu_limit(cgroup, limits.cpu_limit)?;
     limits::set_cpu_weight(cgroup, limits.cpu_weight())?;
     limits::set_pids_limit(cgroup, limits.pids_limit)
+}
+
+/// Returns when the mount table has changed, and fails when the supervisor has stopped waiting.
+fn await_change(table: &std::fs::File, supervisor: &UnixStream) -> Result<()> {
+    let mut waits = [PollFd::new(table, PollFlags::PRI), PollFd::new(supervisor, PollFlags::RDHUP)];
+    rustix::io::retry_on_intr(|| poll(&mut waits, None))?;
+    ensure_wanted(supervisor)
 }
 
 /// A helper that was abandoned while it waited must not mount anything when it wakes.

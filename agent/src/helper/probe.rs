@@ -7,9 +7,8 @@ use crate::linux::mount::{Facts, Place};
 use crate::linux::{fuse, mount_table};
 use crate::unit::MountId;
 use anyhow::{Context, Result};
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{AtFlags, Gid, StatFs, StatxFlags, Uid, fstatfs, statx};
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::Errno;
 use rustix::mount::MountFlags;
 use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
@@ -77,8 +76,12 @@ pub fn locate(target: &Path, mount: MountId) -> Result<(Presence, Option<Place>)
     })
 }
 
-pub fn probe(target: &Path, mount: MountId) -> Result<Answer> {
-    let answer = locate(target, mount)?.1.map(|place| ask(&place, mount)).transpose()?;
+/// If the mount is a driver's own, it asks through a clone, so that an unmount never finds it busy.
+pub fn probe(target: &Path, mount: MountId, is_drivers: bool) -> Result<Answer> {
+    let place = locate(target, mount)?
+        .1
+        .map(|place| if is_drivers { place.clone_mount().unwrap_or(place) } else { place });
+    let answer = place.map(|place| ask(&place, mount)).transpose()?;
     Ok(match (locate(target, mount)?.0, answer) {
         (Presence::OnTop, Some(answer)) => answer,
         (Presence::Gone, _) => Answer::Gone,
@@ -116,9 +119,7 @@ pub fn await_mount(
         if finished {
             return Ok(None);
         }
-        let mut waits = [PollFd::new(&table, PollFlags::PRI), PollFd::new(supervisor, PollFlags::RDHUP)];
-        retry_on_intr(|| poll(&mut waits, None))?;
-        super::ensure_wanted(supervisor)?;
+        super::await_change(&table, supervisor)?;
     }
 }
 

@@ -7,7 +7,7 @@ use super::pins::Pins;
 use super::probe::{Presence, locate, top};
 use super::{consumers, guard};
 use crate::linux::mount::Place;
-use crate::linux::{fuse, mount_table};
+use crate::linux::{files, fuse, mount_table};
 use crate::unit::MountId;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{AtFlags, Mode, mkdirat, unlinkat};
@@ -20,6 +20,8 @@ use std::path::{Path, PathBuf};
 pub struct Site {
     pub target: PathBuf,
     pub making: Making,
+    /// The group of a daemon that is not root.
+    pub group: Option<u32>,
     pub pins: PathBuf,
     pub guard_journal: PathBuf,
 }
@@ -89,7 +91,14 @@ pub fn unmount(target: &Path, mount: MountId) -> Result<Presence> {
 
 impl Site {
     pub fn make(&self) -> Result<()> {
-        self.made().into_iter().rev().try_for_each(make_directory)
+        self.made().into_iter().rev().try_for_each(make_directory)?;
+        match self.group.filter(|_| self.making == Making::TargetAndParent) {
+            // What is mounted there already is its daemon's.
+            Some(group) if top(&self.target)?.is_none() => {
+                self.made().into_iter().try_for_each(|folder| files::open_to_group(folder, group))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The innermost comes first.

@@ -6,17 +6,26 @@
 use crate::layout::CacheDir;
 use crate::linux::files;
 use crate::linux::mount::Place;
-use crate::unit::Key;
+use crate::unit::{Key, User};
 use anyhow::{Context, Result};
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-pub fn make_cache(cache: &CacheDir, key: &Key) -> Result<()> {
+pub fn make_cache(cache: &CacheDir, key: &Key, user: Option<User>) -> Result<()> {
+    // A daemon that is not root passes through these.
+    cache
+        .0
+        .parent()
+        .into_iter()
+        .chain([&*cache.0])
+        .try_for_each(|folder| files::make_folder(folder, 0o711))?;
     if !cache.label().exists() {
         files::replace_durably(&cache.label(), &serde_json::to_vec(key)?)?;
     }
-    files::make_folder(&cache.files(), 0o700)
+    files::make_folder(&cache.files(), 0o700)?;
+    let User { uid, gid } = user.unwrap_or(User { uid: 0, gid: 0 });
+    Ok(std::os::unix::fs::lchown(cache.files(), Some(uid), Some(gid))?)
 }
 
 pub fn measure(folder: &Path) -> Result<u64> {

@@ -3,21 +3,25 @@
 
 use super::enclosure::Enclosure;
 use super::protocol;
-use crate::linux::{files, sys};
+use crate::linux::{files, fuse, packets, sys};
+use crate::unit::{User, variables};
 use anyhow::{Context, Result, bail};
 use caps::CapSet;
-use rustix::fs::{Access, Mode, StatVfsMountFlags};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{Access, Gid, Mode, StatVfsMountFlags, Uid};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::ffi::CString;
 use std::fs::File;
+use std::io::Write;
+use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Launch {
@@ -34,28 +38,45 @@ pub struct Launch {
     pub capabilities: Option<BTreeSet<String>>,
     /// Take away the capability with which a process can lower its `oom_score_adj`.
     pub lock_oom_score: bool,
+    pub user: Option<User>,
+    /// A target to mount on for the program, and the options.
+    pub fuse: Option<(PathBuf, String)>,
+    pub directory: PathBuf,
+    /// Apply systemd's `$` rules. That is done here because it takes the secrets.
+    pub is_service: bool,
 }
 
 /// Replies `Ok` just before `execve`, which closes the channel, and with an error if any step fails.
-pub fn run(channel: &UnixStream) -> i32 {
+/// `stdio` is a socket with one message, whose descriptors replace those of the standard three that it lists.
+pub fn run(channel: &UnixStream, stdio: Option<BorrowedFd<'_>>) -> i32 {
     let Err(error) = protocol::read_work(&mut std::io::BufReader::new(channel))
-        .and_then(|launch| execute(launch, channel));
+        .and_then(|launch| execute(launch, channel, stdio));
+    if stdio.is_some() {
+        let _ = writeln!(std::io::stderr(), "mountwarden: {error:#}");
+    }
     protocol::reply::<()>(channel, Err(error));
     127
 }
 
-fn execute(mut launch: Launch, channel: &UnixStream) -> Result<Infallible> {
+fn execute(mut launch: Launch, channel: &UnixStream, stdio: Option<BorrowedFd<'_>>) -> Result<Infallible> {
     files::set("/proc/self/oom_score_adj", &launch.oom_score_adj.to_string())?;
     rustix::process::setsid()?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
     rustix::process::setpriority_process(None, 0).context("cannot reset the nice value")?;
-    std::env::set_current_dir("/")?;
     redirect_output(&launch.log)?;
+    stdio.map_or(Ok(()), take_stdio)?;
+    std::env::set_current_dir(&launch.directory)
+        .with_context(|| format!("cannot enter {:?}", launch.directory))?;
     let mut env = Vec::new();
     for (name, file) in &launch.secret_env {
         let value = std::fs::read(file).with_context(|| format!("cannot read the secret for {name:?}"))?;
-        env.push([name.as_bytes(), b"=", &value].concat());
+        env.push((name.clone(), value));
     }
+    let connection = launch.fuse.as_ref().map(|(target, options)| {
+        let device = fuse::open_device()?;
+        crate::helper::mount_fuse(target, &device, options, launch.user).map(|_| device)
+    });
+    let connection = connection.transpose()?;
     if let Some(enclosure) = &launch.enclosure {
         enclosure.enter().context("cannot enter the runtime")?;
     }
@@ -66,7 +87,9 @@ fn execute(mut launch: Launch, channel: &UnixStream) -> Result<Infallible> {
             launch.open_files
         )
     })?;
-    if let Some(keep) = &launch.capabilities {
+    if let Some(user) = launch.user {
+        become_user(user).with_context(|| format!("cannot become the user {}", user.uid))?;
+    } else if let Some(keep) = &launch.capabilities {
         keep_capabilities(keep).context("cannot drop capabilities")?;
     } else if launch.lock_oom_score {
         for set in [CapSet::Bounding, CapSet::Inheritable] {
@@ -77,11 +100,29 @@ fn execute(mut launch: Launch, channel: &UnixStream) -> Result<Infallible> {
 
     let path =
         format!("{}:{}", launch.bin.display(), launch.env.get("PATH").map_or(USUAL_PATH, String::as_str));
-    let program = find_program(launch.argv.first().context("no program")?, &path)?;
+    let name = launch.argv.first().context("no program")?;
+    let program = match find_program(name, &path) {
+        // Drivers stop their mounts with the host's `umount`, and some hosts have none.
+        found
+            if launch.is_service
+                && files::name(name.as_ref()) == "umount"
+                && !found.as_ref().is_ok_and(|file| file.exists()) =>
+        {
+            PathBuf::from("/proc/self/exe")
+        }
+        found => found?,
+    };
     launch.env.insert("PATH".to_owned(), path);
+    env.extend(launch.env.into_iter().map(|(name, value)| (name, value.into_bytes())));
+    if launch.is_service {
+        let texts =
+            env.iter().map(|(name, value)| (name.clone(), String::from_utf8_lossy(value).into_owned()));
+        launch.argv = variables::expand(&launch.argv, &texts.collect());
+    }
     let argv = launch.argv.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?;
-    env.extend(launch.env.iter().map(|(name, value)| format!("{name}={value}").into_bytes()));
-    let env = env.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?;
+    let env = env.iter().map(|(name, value)| CString::new([name.as_bytes(), b"=", value].concat()));
+    let env = env.collect::<Result<Vec<_>, _>>()?;
+    connection.map_or(Ok(()), |device| fuse::pass_on(device.into()))?;
 
     protocol::reply(channel, Ok(()));
     sys::reset_signals();
@@ -106,6 +147,25 @@ fn redirect_output(log: &Path) -> Result<()> {
     Ok(rustix::stdio::dup2_stderr(&log)?)
 }
 
+fn take_stdio(socket: BorrowedFd<'_>) -> Result<()> {
+    rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&socket, PollFlags::IN)], None))?;
+    let (numbers, passed) = packets::receive::<Vec<u8>>(socket)?.context("the caller has gone")?;
+    numbers.into_iter().zip(passed).try_for_each(|(number, descriptor)| match number {
+        0 => rustix::stdio::dup2_stdin(descriptor),
+        1 => rustix::stdio::dup2_stdout(descriptor),
+        _ => rustix::stdio::dup2_stderr(descriptor),
+    })?;
+    Ok(())
+}
+
+fn become_user(user: User) -> Result<()> {
+    let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+    keep_capabilities(&BTreeSet::new())?;
+    rustix::thread::set_thread_groups(&[])?;
+    rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+    Ok(rustix::thread::set_thread_res_uid(uid, uid, uid)?)
+}
+
 /// At `execve` root regains all of the bounding and inheritable sets, so those are the ones to cut.
 fn keep_capabilities(keep: &BTreeSet<String>) -> Result<()> {
     for capability in caps::read(None, CapSet::Bounding)? {
@@ -117,7 +177,7 @@ fn keep_capabilities(keep: &BTreeSet<String>) -> Result<()> {
     Ok(rustix::thread::set_no_new_privs(true)?)
 }
 
-fn find_program(name: &str, path: &str) -> Result<PathBuf> {
+pub fn find_program(name: &str, path: &str) -> Result<PathBuf> {
     if name.contains('/') {
         return Ok(name.into());
     }

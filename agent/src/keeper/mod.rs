@@ -91,18 +91,20 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
 fn obey(dir: &RunDir, message: &[u8], descriptors: Vec<OwnedFd>) -> bool {
     let mut descriptors = descriptors.into_iter();
     let Some(channel) = descriptors.next().map(UnixStream::from) else { return false };
-    let result = match (serde_json::from_slice(message), descriptors.next()) {
+    let (second, passed) = (descriptors.next(), descriptors.next());
+    let passed = passed.as_ref().map(AsFd::as_fd);
+    let kept: Vec<_> = [channel.as_fd()].into_iter().chain(passed).collect();
+    let result = match (serde_json::from_slice(message), second) {
         (Ok(Order::Ping), None) => {
             protocol::reply(&channel, Ok(()));
             return false;
         }
         (Ok(Order::Spawn { run }), Some(cgroup)) => exits::note_spawn(&dir.runs().join(run), || {
-            sys::fork(Some(cgroup.as_fd()), &[channel.as_fd()], || launch::run(&channel))
-                .context("cannot fork")
+            sys::fork(Some(cgroup.as_fd()), &kept, || launch::run(&channel, passed)).context("cannot fork")
         }),
         (Ok(Order::Helper), Some(lock)) => {
-            let helper = || crate::helper::run(&channel);
-            sys::fork(None, &[channel.as_fd(), lock.as_fd()], helper)
+            let helper = || crate::helper::run(&channel, passed);
+            sys::fork(None, &[&kept[..], &[lock.as_fd()]].concat(), helper)
                 .map(drop)
                 .context("cannot fork a helper")
         }

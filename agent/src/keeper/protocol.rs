@@ -20,11 +20,11 @@ pub const MAX_ORDER_BYTES: usize = 256;
 pub enum Order {
     /// Execute the second descriptor. That closes the channel and the connection.
     Become,
-    /// Fork into the cgroup of the second descriptor; the work is a `Launch`.
+    /// Fork into the cgroup of the second descriptor; the work is a `Launch`, which may need a third.
     Spawn {
         run: String,
     },
-    /// Fork a helper, which holds the lock of the second descriptor; the work is a `Job`.
+    /// Fork a helper, which holds the lock of the second descriptor; the work is a `Job`, which may need a third.
     Helper,
     Ping,
 }

@@ -167,12 +167,21 @@ impl Cgroup {
         self.open_member(pid, |pid| pidfd_open(pid, PidfdFlags::empty()).ok())
     }
 
-    pub fn terminate(&self) {
+    pub fn signal(&self, signal: Signal) {
         for process in self.pids().into_iter().filter_map(|pid| self.pidfd(pid)) {
             // It can only fail for a process that has just ended.
-            let _ = pidfd_send_signal(process, Signal::TERM);
+            let _ = pidfd_send_signal(process, signal);
         }
-        self.children().iter().for_each(Self::terminate);
+        self.children().iter().for_each(|child| child.signal(signal));
+    }
+
+    /// Whether one of its processes has this file open.
+    pub fn has_open(&self, file: &Path) -> bool {
+        let mut links = self
+            .pids()
+            .into_iter()
+            .flat_map(|pid| files::list(format!("/proc/{}/fd", pid.as_raw_pid()).as_ref()));
+        links.any(|link| fs::read_link(link).is_ok_and(|open| open == file))
     }
 
     pub fn kill(&self) -> Result<()> {

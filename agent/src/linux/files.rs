@@ -66,6 +66,13 @@ pub fn make_folder(path: &Path, mode: u32) -> Result<()> {
     .with_context(|| format!("cannot make the folder {path:?}"))
 }
 
+/// Lets a group into a folder that stays root's, so that no one else can put a link in it.
+pub fn open_to_group(folder: &Path, gid: u32) -> Result<()> {
+    std::os::unix::fs::chown(folder, None, Some(gid))
+        .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o750)))
+        .with_context(|| format!("cannot open {folder:?} to the group {gid}"))
+}
+
 /// The entries of a folder, or none if it cannot be read.
 pub fn list(folder: &Path) -> Vec<PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()

@@ -1,13 +1,16 @@
 //! FUSE connections: making one, and aborting one.
 
 use super::mount::Place;
-use anyhow::{Context, Result};
+use crate::unit::{FuseOptions, User, mount_options};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags, major, minor, openat};
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 pub const DEVICE: &str = "/dev/fuse";
+/// What a daemon that was given its connection takes for its mount point.
+pub const PASSED: &str = "/dev/fd/3";
 pub const MAGIC: u32 = 0x6573_5546;
 
 pub fn open_device() -> Result<File> {
@@ -17,6 +20,38 @@ pub fn open_device() -> Result<File> {
 /// A mount, attached nowhere, that never had a daemon: every call on it fails with ENOTCONN.
 pub fn dead_mount() -> Result<Place> {
     new_mount(&open_device()?)
+}
+
+/// A mount for all users, attached nowhere, whose daemon will be `user`'s.
+pub fn new_shared_mount(device: impl AsFd, options: &FuseOptions, user: Option<User>) -> Result<Place> {
+    let User { uid, gid } = user.unwrap_or(User { uid: 0, gid: 0 });
+    let [number, uid, gid] =
+        [device.as_fd().as_raw_fd().unsigned_abs(), uid, gid].map(|number| number.to_string());
+    let source = options.source.as_deref().or(options.subtype.as_deref()).unwrap_or(DEVICE);
+    let mut parameters = vec![("allow_other", None)];
+    let fixed =
+        [("source", source), ("fd", &number), ("rootmode", "40000"), ("user_id", &uid), ("group_id", &gid)];
+    parameters.extend(fixed.map(|(name, value)| (name, Some(value))));
+    parameters.extend(options.subtype.as_deref().map(|subtype| ("subtype", Some(subtype))));
+    parameters.extend(mount_options::of_file_system(options.flags).map(|name| (name, None)));
+    parameters.extend(options.data.iter().map(|option| match option.split_once('=') {
+        Some((name, value)) => (name, Some(value)),
+        None => (option.as_str(), None),
+    }));
+    let mount = Place::new_mount("fuse", parameters)?;
+    mount.restrict(options.flags).map(|()| mount)
+}
+
+/// Leaves a connection open for the program that is executed next, as `PASSED`.
+pub fn pass_on(device: OwnedFd) -> Result<()> {
+    let placed = match device.as_raw_fd() {
+        3 => device,
+        _ => rustix::io::fcntl_dupfd_cloexec(&device, 3)?,
+    };
+    ensure!(placed.as_raw_fd() == 3, "{PASSED} is in use");
+    rustix::io::fcntl_setfd(&placed, rustix::io::FdFlags::empty())?;
+    std::mem::forget(placed);
+    Ok(())
 }
 
 /// A mount for root alone, attached nowhere, whose requests come out of `device`.
@@ -50,6 +85,12 @@ impl Connection {
     pub fn is_held(&self) -> bool {
         // The files of a connection that is gone are missing, or read as empty.
         self.file("waiting", OFlags::RDONLY).and_then(|mut file| file.read_exact(&mut [0])).is_ok()
+    }
+
+    /// How many requests the daemon has yet to answer.
+    pub fn waiting(&self) -> u64 {
+        let text = self.file("waiting", OFlags::RDONLY).and_then(io::read_to_string);
+        text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0)
     }
 
     /// Fails every call that waits for the daemon, and all later ones.

@@ -33,6 +33,12 @@ pub fn memory_bytes() -> u64 {
     info.totalram * u64::from(info.mem_unit)
 }
 
+/// The most processes and threads that the kernel allows.
+pub fn max_tasks() -> u64 {
+    let number = |name| files::read(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok();
+    ["pid_max", "threads-max"].into_iter().filter_map(number).min().unwrap_or(0)
+}
+
 /// Whether the agent is itself PID 1 of its namespace, so that no daemon can outlive it.
 pub fn is_confined() -> bool {
     let program = |path: &str| std::fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));

@@ -18,6 +18,13 @@ pub fn set_memory_request(cgroup: &Cgroup, bytes: u64) -> Result<()> {
     confirm(cgroup, "memory.low", bytes, memory(cgroup).set_soft_limit(bytes.try_into()?))
 }
 
+/// Above this, the kernel slows the cgroup down and kills nothing.
+pub fn set_memory_high(cgroup: &Cgroup, bytes: u64) -> Result<()> {
+    let bytes = whole_pages(bytes).to_string();
+    files::set(cgroup.file("memory.high"), &bytes)
+        .and_then(|()| confirm(cgroup, "memory.high", bytes, Ok(())))
+}
+
 pub fn set_swap_limit(cgroup: &Cgroup, bytes: u64) -> Result<()> {
     // A kernel that was built without swap has no such file, and nothing to forbid.
     if bytes == 0 && !std::path::Path::new("/proc/swaps").exists() {

@@ -9,4 +9,5 @@ pub mod limits;
 pub mod mount;
 pub mod mount_table;
 pub mod namespace;
+pub mod packets;
 pub mod sys;

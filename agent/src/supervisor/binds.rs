@@ -83,7 +83,7 @@ impl Supervisor {
                     this.resolve_bind(&grant, &record.key, field, bind).await?
                 }
             };
-            let job = Job::Bind { site: unit.site()?, mount: unit.mount_to_bind()?, binds: vec![bound.clone()], insist: true };
+            let job = Job::Bind { site: unit.site()?, mount: unit.mount_to_bind()?, binds: vec![bound.clone()], insist: true, has_daemon: !unit.awaits_sidecar() };
             unit.set_bind(&bound.path, Some(bound.clone()));
             let made = tokio::select! {
                 made = timeout(this.node.settings.probe_timeout, unit.ask::<[Result<MountId, String>; 1]>(job)) => Some(made),

@@ -7,7 +7,7 @@ use crate::helper::{Answer, Job, Presence};
 use crate::linux::{cgroup::Cgroup, sys};
 use crate::unit::{Cause, Event, Health, Life, MountId, Phase, STEADY_AFTER};
 use anyhow::Result;
-use futures_util::future::select_all;
+use futures_util::future::{FutureExt, OptionFuture, select_all};
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,12 +34,17 @@ pub struct Probes {
 impl Supervised {
     /// Asks the daemon now. `None` means that it did not answer in time.
     async fn probe(&self, mount: MountId) -> Option<Answer> {
+        if self.awaits_sidecar() {
+            return Some(Answer::Alive(None));
+        }
         let asked = Instant::now();
         let mut latest = self.probes.latest.lock().await;
         if let Some((_, answer)) = latest.as_ref().filter(|(began, _)| *began > asked) {
             return answer.clone();
         }
-        let (began, job) = (Instant::now(), Job::Probe { target: self.site().ok()?.target, mount });
+        let is_drivers = self.read(|record| record.spec.service.is_some());
+        let (began, job) =
+            (Instant::now(), Job::Probe { target: self.site().ok()?.target, mount, is_drivers });
         let answer = timeout(self.node().settings.probe_timeout, self.ask(job)).await.ok();
         // The agent's own trouble says nothing of the daemon.
         let answer = answer.map(|answer| {
@@ -76,8 +81,15 @@ impl Supervised {
             let Some(mount) = record.life.mount else { return pending().await };
             self.node().mount_changes.until_unlisted(mount).await;
         };
+        let service = record.spec.service.as_deref().filter(|_| !record.spec.mounts());
         let cause = tokio::select! {
-            cause = ended => cause,
+            cause = ended, if service.is_none() => cause,
+            Some(event) = OptionFuture::from(service.map(|service| self.tend_service(record, &run, service).boxed())) => {
+                return Ok(event);
+            }
+            Some(cause) = OptionFuture::from(record.spec.sidecar().map(|_| self.tend_sidecar(record).boxed())) => {
+                cause.unwrap_or_else(|error| Cause::NotStarted(format!("{error:#}")))
+            }
             cause = self.checkups(record, &run) => cause,
             () = unmounted => run.explain_lost_mount().await,
             () = steady, if record.life.failures > 0 => Cause::Unknown,
@@ -110,6 +122,9 @@ impl Supervised {
                 () = any_exit(&run.cgroup), if record.life.mount.is_some() => {}
             }
             delay = interval;
+            if self.awaits_sidecar() {
+                continue;
+            }
             let answer = match record.life.mount {
                 Some(mount) => self.probe(mount).await,
                 None => Some(Answer::Alive(None)),

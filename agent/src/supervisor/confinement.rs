@@ -23,7 +23,9 @@ impl Supervisor {
     pub async fn pause(&self) {
         let began = Instant::now();
         let _ = self.is_paused.set(());
-        let must_end = |record: &Record| record.spec.program().is_some() || record.source.is_some();
+        let must_end = |record: &Record| {
+            record.spec.program().is_some() || record.source.is_some() && record.spec.sidecar().is_none()
+        };
         let pause = async |unit: Arc<Supervised>| {
             let record = unit.record();
             if record.life.phase == Phase::Running {
@@ -35,7 +37,7 @@ impl Supervisor {
             }
             let within = Some(STOPPED_BY.saturating_sub(began.elapsed()));
             unit.apply(Event::Stop { wanted: Wanted::Drained, within });
-            unit.wait_until(is_at_rest).await;
+            unit.wait_until(Life::is_at_rest).await;
         };
         let units = self.all().into_iter().filter(|unit| unit.read(must_end));
         let _ = timeout_at(began + RELEASED_BY, join_all(units.map(pause))).await;
@@ -44,13 +46,13 @@ impl Supervisor {
     /// Starts a unit that is drained though the node is not, and then lifts the `guards` of its pause.
     pub(super) async fn resume(self: Arc<Self>, unit: Arc<Supervised>, guards: Vec<PathBuf>) {
         if unit.read(|record| record.life.wanted == Wanted::Drained) {
-            unit.wait_until(is_at_rest).await;
+            unit.wait_until(Life::is_at_rest).await;
             if unit.read(|record| record.life.wanted == Wanted::Drained) && !self.is_draining() {
                 unit.apply(Event::Resumed);
             }
         }
         if !guards.is_empty() {
-            unit.wait_until(|life| life.phase == Phase::Running || is_at_rest(life)).await;
+            unit.wait_until(|life| life.phase == Phase::Running || life.is_at_rest()).await;
             join_all(guards.into_iter().map(|journal| Arc::clone(&self).lift_guard(journal))).await;
         }
     }
@@ -59,10 +61,6 @@ impl Supervisor {
         let units = self.all();
         let _ = timeout(LOOK_TIMEOUT, join_all(units.iter().map(|unit| unit.recognize_mounts()))).await;
     }
-}
-
-fn is_at_rest(life: &Life) -> bool {
-    matches!(life.phase, Phase::Idle | Phase::Gone)
 }
 
 impl Supervised {

@@ -21,7 +21,7 @@ impl Supervisor {
         let marker = self.node.run_dir.draining();
         std::fs::write(&marker, "").with_context(|| format!("cannot make {marker:?}"))?;
         let units = self.drain_units(Some(timeout - CLEAN_UP_TIME.min(timeout / 5)));
-        let is_done = |life: &Life| matches!(life.phase, Phase::Idle | Phase::Gone) || life.stuck.is_some();
+        let is_done = |life: &Life| life.is_at_rest() || life.stuck.is_some();
         let mut records = join_all(units.iter().map(|unit| unit.wait_until(is_done))).await;
         records.retain(|record| !record.life.is_over());
         Ok(records)
@@ -45,6 +45,13 @@ impl Supervisor {
             life.established || life.is_over() || life.wanted != Wanted::Up || life.stuck.is_some()
         };
         Ok(join_all(units.iter().map(|unit| unit.wait_until(is_done))).await)
+    }
+
+    pub(super) fn check_not_draining(&self) -> Result<(), Refusal> {
+        match self.is_draining() {
+            true => Err(Code::Unavailable.because("the node is drained; run `mountwarden drain --undo`")),
+            false => Ok(()),
+        }
     }
 
     pub(super) fn is_draining(&self) -> bool {

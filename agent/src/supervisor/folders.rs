@@ -1,6 +1,6 @@
 //! Sets up the run folder: the agent's own mounts, its programs, and the lock that makes it the only one.
 
-use crate::layout::RunDir;
+use crate::layout::{FUSERMOUNT_NAMES, RunDir};
 use crate::linux::mount::Place;
 use crate::linux::mount_table::Propagation;
 use crate::linux::{files, host};
@@ -22,7 +22,8 @@ pub fn open(path: &Path) -> Result<RunDir> {
 }
 
 pub fn take_lock(dir: &RunDir) -> Result<File> {
-    files::make_folder(&dir.state(), 0o700)?;
+    // A daemon that is not root passes through it, to its secrets and its target.
+    files::make_folder(&dir.state(), 0o711)?;
     let path = dir.supervisor_lock();
     let lock = File::options()
         .create(true)
@@ -44,8 +45,8 @@ pub fn take_lock(dir: &RunDir) -> Result<File> {
 pub fn prepare(dir: &RunDir, log_space: u64) -> Result<()> {
     files::make_folder(&dir.bin(), 0o755)?;
     mount_own(&dir.tmpfs(), "tmpfs", FOR_DATA, &format!("size={log_space},mode=700"), Propagation::Private)?;
-    mount_own(&dir.all_secrets(), "ramfs", FOR_DATA, "mode=700", Propagation::Private)?;
-    mount_own(&dir.stages(), "tmpfs", FOR_DATA, "size=4k,mode=700", Propagation::Shared)?;
+    mount_own(&dir.all_secrets(), "ramfs", FOR_DATA, "mode=711", Propagation::Private)?;
+    mount_own(&dir.stages(), "tmpfs", FOR_DATA, "size=4k,mode=711", Propagation::Shared)?;
     let folders = [dir.records(), dir.runs(), dir.forced_stops(), dir.logs(), dir.all_pins()];
     folders.iter().try_for_each(|folder| files::make_folder(folder, 0o700))?;
 
@@ -95,7 +96,7 @@ fn mount_own(
 /// Links and not copies, because /run is often `noexec`. Running daemons never find a link missing.
 fn link_fusermount(dir: &RunDir, program: &Path) -> Result<()> {
     let draft = dir.bin().join(".draft");
-    for name in ["fusermount", "fusermount3"] {
+    for name in FUSERMOUNT_NAMES {
         files::remove(&draft)?;
         std::os::unix::fs::symlink(program, &draft)
             .and_then(|()| std::fs::rename(&draft, dir.bin().join(name)))

@@ -90,11 +90,14 @@ impl Supervised {
         }
     }
 
-    fn failure(&self, record: &Record) -> Refusal {
+    pub(super) fn failure(&self, record: &Record) -> Refusal {
         let (name, life) = (&record.key.name, &record.life);
         let cause = life.ending.as_ref().map_or(&Cause::Unknown, |ending| &ending.cause);
         let mut message = format!("{name} {cause}");
-        if matches!(cause, Cause::Exited(_)) && life.ending.as_ref().is_some_and(|ending| !ending.was_ready) {
+        if matches!(cause, Cause::Exited(_))
+            && record.spec.mounts()
+            && life.ending.as_ref().is_some_and(|ending| !ending.was_ready)
+        {
             message += " before its mount answered";
         }
         if let Some(why) = &life.stuck {

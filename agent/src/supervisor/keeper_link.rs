@@ -7,14 +7,12 @@ use crate::keeper::launch::Launch;
 use crate::keeper::protocol::{Order, Reply, keeper_argv};
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
-use crate::linux::{descriptors, files, sys};
+use crate::linux::{descriptors, packets, sys};
 use crate::unit::{Code, Refusal};
 use anyhow::{Context, Result, anyhow};
 use futures_util::{Stream, StreamExt};
 use nix::fcntl::{FcntlArg, fcntl};
-use rustix::net::{
-    AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, connect, listen, socket_with,
-};
+use rustix::net::SocketFlags;
 use serde::{Serialize, de::DeserializeOwned};
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -23,7 +21,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Interest, unix::AsyncFd};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -33,7 +31,9 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 const INPUT_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY_DELAY: Duration = Duration::from_millis(200);
 
-type Connection = AsyncFd<OwnedFd>;
+type Connection = packets::Socket;
+/// The descriptors of an order, after its channel.
+type Passed<'a> = [Option<BorrowedFd<'a>>; 2];
 
 pub struct KeeperLink {
     dir: RunDir,
@@ -52,9 +52,11 @@ impl KeeperLink {
     }
 
     /// Returns once the program is executing, or false if its process was lost before that.
-    pub async fn spawn(&self, cgroup: &Cgroup, launch: &Launch) -> Result<bool> {
+    pub async fn spawn(&self, cgroup: &Cgroup, launch: &Launch, stdio: Option<OwnedFd>) -> Result<bool> {
         let order = Order::Spawn { run: cgroup.name().to_owned() };
-        let mut channel = self.order(&order, Some(cgroup.open()?.as_fd())).await?;
+        let mut channel =
+            self.order(&order, [Some(cgroup.open()?.as_fd()), stdio.as_ref().map(AsFd::as_fd)]).await?;
+        drop(stdio);
         channel.write(launch).await?;
         Ok(channel.read::<()>().await?.is_some() && channel.read::<()>().await?.is_none())
     }
@@ -62,8 +64,17 @@ impl KeeperLink {
     /// Runs a job in a helper, after any earlier helper of `subject` in the same lane has ended.
     /// A job can be repeated, so one that is lost with the keeper is sent again.
     pub async fn ask<T: DeserializeOwned>(&self, subject: impl Hash, job: &Job) -> Result<T> {
+        self.ask_with(subject, job, None).await
+    }
+
+    pub async fn ask_with<T: DeserializeOwned>(
+        &self,
+        subject: impl Hash,
+        job: &Job,
+        passed: Option<BorrowedFd<'_>>,
+    ) -> Result<T> {
         loop {
-            match self.begin(&subject, job).await?.read().await? {
+            match self.begin(&subject, job, passed).await?.read().await? {
                 Some(result) => return Ok(result),
                 None => sleep(RETRY_DELAY).await,
             }
@@ -77,7 +88,7 @@ impl KeeperLink {
         job: &Job,
         mut input: impl Stream<Item = Result<Vec<u8>, Refusal>> + Unpin,
     ) -> Result<T, Refusal> {
-        let (mut channel, mut broke_off) = (self.begin(subject, job).await?, Ok(()));
+        let (mut channel, mut broke_off) = (self.begin(subject, job, None).await?, Ok(()));
         let stalled = || Some(Err(Code::Aborted.because("nothing was sent for a minute; try again")));
         while let Some(data) = timeout(INPUT_TIMEOUT, input.next()).await.unwrap_or_else(|_| stalled()) {
             match data {
@@ -93,24 +104,24 @@ impl KeeperLink {
         result?.ok_or_else(|| Code::Aborted.because("the agent's helper was lost; try again"))
     }
 
-    async fn begin(&self, subject: impl Hash, job: &Job) -> Result<Channel> {
+    async fn begin(&self, subject: impl Hash, job: &Job, passed: Option<BorrowedFd<'_>>) -> Result<Channel> {
         let lock = self.take_turn((subject, job.lane())).await?;
-        let mut channel = self.order(&Order::Helper, Some(lock.as_fd())).await?;
+        let mut channel = self.order(&Order::Helper, [Some(lock.as_fd()), passed]).await?;
         channel.write(job).await.map(|()| channel)
     }
 
     /// Returns once the keeper has noted every exit so far.
     pub async fn catch_up(&self) {
-        if let Ok(mut channel) = self.order(&Order::Ping, None).await {
+        if let Ok(mut channel) = self.order(&Order::Ping, [None; 2]).await {
             let _ = channel.read::<()>().await;
         }
     }
 
-    async fn order(&self, order: &Order, descriptor: Option<BorrowedFd<'_>>) -> Result<Channel> {
+    async fn order(&self, order: &Order, passed: Passed<'_>) -> Result<Channel> {
         let mut connections = self.connection.subscribe();
         loop {
             let connection = Arc::clone(&connections.borrow_and_update());
-            match send(&connection, order, descriptor).await {
+            match send(&connection, order, passed).await {
                 Err(error) if is_hangup(&error) => connections.changed().await?,
                 sent => return sent.context("cannot reach the keeper"),
             }
@@ -195,7 +206,7 @@ async fn establish(dir: &RunDir, cgroups: &Subtree) -> Result<Connection> {
 async fn take_over(dir: &RunDir) -> Result<Connection> {
     // The second connection waits in the backlog, where it outlasts the `execve`.
     let (first, second) = (dial(dir)?, dial(dir)?);
-    let mut channel = send(&first, &Order::Become, Some(File::open(OWN_BINARY)?.as_fd())).await?;
+    let mut channel = send(&first, &Order::Become, [Some(File::open(OWN_BINARY)?.as_fd()), None]).await?;
     if let Err(error) = channel.read::<()>().await {
         tracing::warn!("{error:#}");
     }
@@ -205,12 +216,7 @@ async fn take_over(dir: &RunDir) -> Result<Connection> {
 }
 
 fn start(dir: &RunDir, cgroups: &Subtree) -> Result<Connection> {
-    let (path, listener) = (dir.keeper_socket(), seqpacket()?);
-    files::remove(&path)?;
-    SocketAddrUnix::new(&path)
-        .and_then(|address| bind(&listener, &address))
-        .and_then(|()| listen(&listener, 16))
-        .with_context(|| format!("cannot listen on {path:?}"))?;
+    let listener = packets::listen(&dir.keeper_socket())?;
     let connection = dial(dir)?;
     let [name, arguments @ ..] = keeper_argv(dir);
     let mut command = Command::new(OWN_BINARY);
@@ -234,17 +240,14 @@ fn reap_later(mut child: std::process::Child) -> Result<()> {
 }
 
 async fn ping(connection: &Connection) -> Result<()> {
-    send(connection, &Order::Ping, None).await?.read().await?.context("it hung up")
+    send(connection, &Order::Ping, [None; 2]).await?.read().await?.context("it hung up")
 }
 
-async fn send(
-    connection: &Connection,
-    order: &Order,
-    descriptor: Option<BorrowedFd<'_>>,
-) -> std::io::Result<Channel> {
+async fn send(connection: &Connection, order: &Order, passed: Passed<'_>) -> std::io::Result<Channel> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     let message = serde_json::to_vec(order)?;
-    let passed: Vec<BorrowedFd<'_>> = [theirs.as_fd()].into_iter().chain(descriptor).collect();
+    let passed: Vec<BorrowedFd<'_>> =
+        [theirs.as_fd()].into_iter().chain(passed.into_iter().flatten()).collect();
     connection
         .async_io(Interest::WRITABLE, |socket| Ok(descriptors::send(socket, &message, &passed)?))
         .await?;
@@ -257,16 +260,5 @@ fn is_hangup(error: &std::io::Error) -> bool {
 }
 
 fn dial(dir: &RunDir) -> Result<Connection> {
-    let socket = seqpacket()?;
-    connect(&socket, &SocketAddrUnix::new(dir.keeper_socket())?)?;
-    Ok(sys::register(socket, Interest::READABLE | Interest::WRITABLE)?)
-}
-
-fn seqpacket() -> Result<OwnedFd> {
-    Ok(socket_with(
-        AddressFamily::UNIX,
-        SocketType::SEQPACKET,
-        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-        None,
-    )?)
+    Ok(packets::register(packets::connect(&dir.keeper_socket(), SocketFlags::NONBLOCK)?)?)
 }

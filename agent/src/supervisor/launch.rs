@@ -37,11 +37,18 @@ impl Node {
             false => Ok(text.clone()),
         };
         let env = program.env.iter().map(|(name, value)| Ok((name.clone(), expand(value)?)));
+        let is_daemon = record.cgroup.as_ref() == Some(cgroup);
+        let service = record.spec.service.as_ref();
+        let main = service
+            .and(record.cgroup.as_ref())
+            .filter(|_| !is_daemon)
+            .and_then(|run| run.pids().first().copied());
         let secret_file = |key: &String| secrets.join(secrets::CURRENT).join(key);
         Ok(Launch {
             argv: argv.iter().map(expand).collect::<Result<_>>()?,
             env: env
                 .chain([Ok((SECRETS_VARIABLE.to_owned(), values.secrets.clone()))])
+                .chain(main.map(|pid| Ok(("MAINPID".to_owned(), pid.as_raw_pid().to_string()))))
                 .collect::<Result<_>>()?,
             secret_env: program
                 .secret_env
@@ -55,6 +62,10 @@ impl Node {
             // Made immune, it could use up the budget and leave the kernel only others to kill.
             lock_oom_score: limits.may_burst(),
             capabilities: program.capabilities.clone(),
+            user: program.user,
+            fuse: record.target.clone().zip(program.fuse.clone()).filter(|_| is_daemon),
+            directory: service.and_then(|service| service.directory.clone()).unwrap_or_else(|| "/".into()),
+            is_service: service.is_some(),
             enclosure: record.runtime.as_ref().map(|digest| Enclosure {
                 root: self.data_dir.runtime(digest),
                 cgroup: cgroup.folder(),

@@ -27,19 +27,23 @@ mod resize;
 mod run;
 mod runtimes;
 mod secrets;
+mod services;
 mod settings;
+mod sidecars;
 mod start;
 mod steps;
 mod subtree;
 mod supervised;
 mod teardown;
 mod uninstall;
+mod unprivileged;
 
 pub use drain::DEFAULT_DRAIN_TIMEOUT;
 pub use folders::install_binary;
 pub use logs::LogReader;
 pub use node::Node;
 pub use record::Record;
+pub use services::{Gift, Transient};
 pub use settings::{HostSettings, Settings};
 pub use start::Start;
 pub use uninstall::uninstall;
@@ -121,6 +125,13 @@ impl Supervisor {
 
     pub fn set_secrets(&self, key: &Key, secrets: &Secrets) -> Result<(), Refusal> {
         let unit = self.require(key)?;
+        // They are a service's variables, which the policy has checked in its command line.
+        if unit.read(|record| record.spec.service.is_some()) {
+            return Err(Refusal::invalid(
+                "name",
+                format!("{} is a service, whose variables are fixed", key.name),
+            ));
+        }
         unit.read(|record| secrets.check(&record.spec))?;
         Ok(unit.set_secrets(secrets)?)
     }

@@ -12,7 +12,7 @@ use crate::layout::{DataDir, RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{files, host};
 use crate::unit::quantity::show_bytes;
-use crate::unit::{Grant, Limits, MIN_MEMORY, Policy, Resources};
+use crate::unit::{Grant, Limits, MIN_MEMORY, Policy, Resources, Rule};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::collections::HashMap;
@@ -34,6 +34,7 @@ pub struct Node {
     pub defaults: Limits,
     /// The operator's, and then each owner's.
     pub grants: Vec<Arc<Grant>>,
+    pub(super) rules: Vec<Rule>,
     pub run_dir: RunDir,
     /// The mount roots without their symlinks, looked up once: a path may come to hang.
     pub(super) real_roots: HashMap<PathBuf, PathBuf>,
@@ -49,7 +50,8 @@ pub struct Node {
 impl Node {
     /// Changes nothing unless the host can enforce limits and no other agent has the folders.
     pub async fn claim(settings: Settings) -> Result<Self> {
-        let grants = grants(&settings)?;
+        let Policy { owners, rules, .. } = policy(&settings)?;
+        let grants = grants(&settings, owners);
         host::check_cgroup_v2()?;
         host::check_controllers()?;
         host::check_kernel()?;
@@ -97,6 +99,7 @@ impl Node {
             settings,
             defaults,
             grants,
+            rules,
             run_dir,
             cgroups,
         })
@@ -157,21 +160,28 @@ impl Node {
     }
 }
 
-fn grants(settings: &Settings) -> Result<Vec<Arc<Grant>>> {
+fn policy(settings: &Settings) -> Result<Policy> {
     let read = |path: &PathBuf| {
         let policy =
             std::fs::read(path).map_err(|error| error.to_string()).and_then(|bytes| Policy::parse(&bytes));
         policy.map_err(|why| anyhow::anyhow!("cannot use the policy {path:?}: {why}"))
     };
-    let mut owners = settings.policy.as_ref().map(read).transpose()?.unwrap_or_default().owners;
+    settings.policy.as_ref().map_or_else(|| Ok(Policy::default()), read)
+}
+
+fn grants(settings: &Settings, mut owners: Vec<Grant>) -> Vec<Arc<Grant>> {
     let roots = &settings.host.mount_roots;
     owners
         .iter_mut()
         .filter(|owner| owner.mount_roots.is_empty())
         .for_each(|owner| owner.mount_roots.clone_from(roots));
-    let operator =
-        Grant::operator(roots.clone(), settings.source_roots.clone(), settings.mount_flags.clone());
-    Ok([operator].into_iter().chain(owners).map(Arc::new).collect())
+    let operator = Grant::operator(
+        roots.clone(),
+        settings.source_roots.clone(),
+        settings.mount_flags.clone(),
+        settings.systemd_socket.clone(),
+    );
+    [operator].into_iter().chain(owners).map(Arc::new).collect()
 }
 
 fn defaults(settings: &Settings) -> Result<Limits> {

@@ -26,8 +26,11 @@ pub struct Record {
     pub limits: Limits,
     /// The spec's target, resolved.
     pub target: Option<PathBuf>,
-    /// The directory or device that it mounts, resolved.
+    /// The directory or device that it mounts, or its sidecar's folder, resolved.
     pub source: Option<PathBuf>,
+    /// Where a service that has no target yet may be about to mount.
+    #[serde(default)]
+    pub candidates: Vec<PathBuf>,
     /// The version that the unit keeps, whatever its runtime's name comes to stand for.
     pub runtime: Option<Digest>,
     /// The cgroup of the pod that it is charged to.

@@ -3,9 +3,10 @@
 use super::{Node, Record};
 use crate::keeper::exits::{Note, Status};
 use crate::linux::cgroup::Cgroup;
-use crate::linux::files;
-use crate::unit::{Cause, Limits};
+use crate::linux::{files, limits};
+use crate::unit::{Cause, Limits, ServiceKind};
 use anyhow::{Context, Result};
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 use tokio::time::timeout;
@@ -17,21 +18,36 @@ pub struct Run<'a> {
     node: &'a Node,
     pod: Option<Cgroup>,
     pub cgroup: Cgroup,
+    /// Stands for the status of a scope's caller, which is not the keeper's child.
+    unseen_status: Option<Cause>,
 }
 
 impl<'a> Run<'a> {
     pub fn of(node: &'a Node, record: &Record) -> Result<Self> {
+        let is_scope = record.spec.service.as_ref().is_some_and(|service| service.kind == ServiceKind::Scope);
         Ok(Self {
             node,
             pod: record.pod.clone(),
             cgroup: record.cgroup.clone().context("the unit has no run")?,
+            unseen_status: (is_scope && record.life.run == 1).then_some(if record.spec.mounts() {
+                Cause::Unknown
+            } else {
+                Cause::Exited(0)
+            }),
         })
+    }
+
+    /// A command of a service's epilogue.
+    pub fn after(node: &'a Node, record: &Record, index: usize) -> Self {
+        let last = node.cgroups.locate_run(record.pod.as_ref(), record.id, record.life.run);
+        let cgroup = last.sibling(&format!("{}-after-{index}", last.name()));
+        Self { node, pod: record.pod.clone(), cgroup, unseen_status: None }
     }
 
     /// The flush command has a cgroup of its own, so that it can never push its daemon over the limit.
     pub fn flush(&self) -> Self {
         let cgroup = self.cgroup.sibling(&format!("{}-flush", self.cgroup.name()));
-        Self { node: self.node, pod: self.pod.clone(), cgroup }
+        Self { node: self.node, pod: self.pod.clone(), cgroup, unseen_status: None }
     }
 
     pub fn has_begun(&self) -> bool {
@@ -40,20 +56,38 @@ impl<'a> Run<'a> {
 
     /// Returns once `argv` is executing, or false if its process was lost before that. A run that an
     /// earlier agent has begun is left to go on.
-    pub async fn spawn(&self, record: &Record, argv: &[String], limits: &Limits) -> Result<bool> {
+    pub async fn spawn(
+        &self,
+        record: &Record,
+        argv: &[String],
+        limits: &Limits,
+        stdio: Option<OwnedFd>,
+    ) -> Result<bool> {
         if self.has_begun() {
             return Ok(self.cgroup.is_populated() || self.note().first.is_some());
         }
         let launch = self.node.launch(record, argv, &self.cgroup, limits)?;
+        self.prepare(record, limits)?;
+        Ok(self.node.keeper.spawn(&self.cgroup, &launch, stdio).await? || self.cgroup.is_populated())
+    }
+
+    /// Makes all of the run but its process.
+    pub fn prepare(&self, record: &Record, limits: &Limits) -> Result<()> {
         self.node.cgroups.make_run(self.pod.as_ref(), &self.cgroup, limits)?;
-        Note::create(&self.note_path())?;
-        Ok(self.node.keeper.spawn(&self.cgroup, &launch).await? || self.cgroup.is_populated())
+        if let Some(service) = &record.spec.service {
+            service.memory_high.map_or(Ok(()), |bytes| limits::set_memory_high(&self.cgroup, bytes))?;
+            service.cpu_weight.map_or(Ok(()), |weight| limits::set_cpu_weight(&self.cgroup, weight))?;
+        }
+        Note::create(&self.note_path())
     }
 
     /// Waits until no process is left, or the run is out of memory: its processes may have made
     /// themselves immune to the kernel's OOM killer, and then the agent must kill them.
     pub async fn ended(&self) -> Cause {
         self.watch(|| self.is_over()).await;
+        if let Some(cause) = self.unseen_status.clone() {
+            return self.known_cause().unwrap_or(cause);
+        }
         let is_noted = || self.cgroup.ran_out_of_memory() || self.note().finished || !self.has_begun();
         if timeout(REAPING_TIME, self.watch(is_noted)).await.is_err() {
             self.node.keeper.catch_up().await;

@@ -7,7 +7,7 @@ use super::supervised::Supervised;
 use super::{Node, lock};
 use crate::layout::UnitId;
 use crate::linux::files;
-use crate::unit::{Mask, Secrets};
+use crate::unit::{Mask, Secrets, Spec, User};
 use anyhow::{Context, Result};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use std::io::Write;
@@ -19,6 +19,8 @@ pub const CURRENT: &str = "current";
 /// How much of the replaced secrets is remembered, to be kept out of the log.
 const RETIRED_BYTES: usize = 256 << 10;
 const RETIRED_VALUES: usize = 512;
+/// All of a service's variables are secrets, and starring out each `1` or `true` would ruin its log.
+const SHORTEST_MASKED_VARIABLE: usize = 6;
 
 pub struct SecretsDir(pub PathBuf);
 
@@ -30,9 +32,9 @@ impl Node {
 
 impl Supervised {
     pub(super) fn set_secrets(&self, secrets: &Secrets) -> Result<()> {
-        let dir = self.node().secrets(self.read(|record| record.id));
-        let replaced = dir.replace(secrets);
-        *lock(&self.mask) = Arc::new(dir.mask());
+        let (dir, spec) = self.read(|record| (self.node().secrets(record.id), Arc::clone(&record.spec)));
+        let replaced = dir.replace(secrets, spec.user());
+        *lock(&self.mask) = Arc::new(dir.mask(&spec));
         replaced
     }
 
@@ -42,23 +44,25 @@ impl Supervised {
 }
 
 impl SecretsDir {
-    fn replace(&self, secrets: &Secrets) -> Result<()> {
+    fn replace(&self, secrets: &Secrets, user: Option<User>) -> Result<()> {
         let (current, spare) = (self.0.join(CURRENT), self.0.join("spare"));
         let is_new = !current.exists();
-        [&self.0, &current].into_iter().try_for_each(|folder| files::make_folder(folder, 0o700))?;
+        [&self.0, &current].into_iter().try_for_each(|folder| make_folder(folder, user))?;
         if is_new && secrets.0.is_empty() {
             return Ok(());
         }
         // First, so that the log never has a secret that the mask lacks.
         self.remember(secrets)?;
-        self.fill(&spare, secrets)?;
+        self.fill(&spare, secrets, user)?;
         renameat_with(CWD, &spare, CWD, &current, RenameFlags::EXCHANGE)
             .context("cannot exchange the secrets")?;
-        self.fill(&spare, secrets)
+        self.fill(&spare, secrets, user)
     }
 
-    pub fn mask(&self) -> Mask {
-        Mask::of(&self.known())
+    pub fn mask(&self, spec: &Spec) -> Mask {
+        let mut known = self.known();
+        known.retain(|value| spec.service.is_none() || value.len() >= SHORTEST_MASKED_VARIABLE);
+        Mask::of(&known)
     }
 
     /// Nothing is ever mounted in it.
@@ -82,13 +86,16 @@ impl SecretsDir {
         files::replace(&self.0.join("known"), &serde_json::to_vec(&known)?)
     }
 
-    fn fill(&self, folder: &Path, secrets: &Secrets) -> Result<()> {
-        files::make_folder(folder, 0o700)?;
+    fn fill(&self, folder: &Path, secrets: &Secrets, user: Option<User>) -> Result<()> {
+        make_folder(folder, user)?;
         let draft = self.0.join("draft");
         for (key, value) in &secrets.0 {
             files::remove(&draft)?;
             let file = std::fs::File::options().write(true).create_new(true).mode(0o400).open(&draft);
             file.and_then(|mut file| file.write_all(value))
+                .and_then(|()| {
+                    user.map_or(Ok(()), |user| std::os::unix::fs::chown(&draft, Some(user.uid), None))
+                })
                 .and_then(|()| std::fs::rename(&draft, folder.join(key)))
                 .with_context(|| format!("cannot write the secret {key}"))?;
         }
@@ -97,4 +104,9 @@ impl SecretsDir {
             .filter(|file| !secrets.0.contains_key(files::name(file)))
             .try_for_each(|file| files::remove(file))
     }
+}
+
+fn make_folder(folder: &Path, user: Option<User>) -> Result<()> {
+    files::make_folder(folder, 0o700)?;
+    user.map_or(Ok(()), |user| files::open_to_group(folder, user.gid))
 }

@@ -25,9 +25,13 @@ pub struct Settings {
     )]
     pub mount_flags: Vec<MountFlag>,
 
-    /// A YAML file that gives drivers sockets and rules of their own
+    /// A YAML file that gives drivers sockets of their own, and limits to the units of those that send none
     #[arg(long, env = "MOUNTWARDEN_POLICY", value_name = "FILE")]
     pub policy: Option<PathBuf>,
+
+    /// Where to answer as systemd does on its private D-Bus socket, like /run/mountwarden/systemd/private [default: nowhere]
+    #[arg(long, env = "MOUNTWARDEN_SYSTEMD_SOCKET", value_name = "PATH", value_parser = absolute)]
+    pub systemd_socket: Option<PathBuf>,
 
     /// The largest archive of a runtime
     #[arg(long, env = "MOUNTWARDEN_MAX_RUNTIME_SIZE", value_name = "BYTES", default_value = "1Gi", value_parser = parse_bytes)]

@@ -7,8 +7,8 @@ use super::{Record, Supervisor, lock, record, uncancelled};
 use crate::helper::Role;
 use crate::layout::UnitId;
 use crate::unit::{
-    Bind, Bound, Code, Event, Grant, Key, Life, Limits, MAX_BINDS, MountId, Refusal, Secrets, Source, Spec,
-    Target, Wanted,
+    Bind, Bound, Event, Grant, Key, Life, Limits, MAX_BINDS, MountId, Refusal, Secrets, Source, Spec, Target,
+    Wanted, variables,
 };
 use anyhow::Context;
 use std::path::PathBuf;
@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 const TARGET: &str = "spec.target.path";
+const MAX_GROWTH: usize = 1 << 20;
 
 /// What every front turns its own kind of request into.
 pub struct Start {
@@ -32,10 +33,24 @@ struct Places {
     mount_on_target: Option<MountId>,
     source: Option<PathBuf>,
     binds: Vec<Bound>,
+    candidates: Vec<PathBuf>,
 }
 
 impl Start {
-    fn check(&self, grant: &Grant) -> Result<(), Refusal> {
+    /// The command lines as they would run, the program's first.
+    fn commands(&self) -> Result<Vec<Vec<String>>, Refusal> {
+        let Some(program) = self.spec.program().filter(|_| self.spec.service.is_some()) else {
+            return Ok(self.spec.commands().cloned().collect());
+        };
+        let values = self.secrets.variables(program);
+        let expand = |argv: &Vec<String>| match variables::growth(argv, &values) {
+            ..=MAX_GROWTH => Ok(variables::expand(argv, &values)),
+            _ => Err(Refusal::invalid("Environment", "makes a command line longer than 1 MiB")),
+        };
+        self.spec.commands().map(expand).collect()
+    }
+
+    pub(super) fn check(&self, grant: &Grant) -> Result<(), Refusal> {
         self.spec.check()?;
         self.secrets.check(&self.spec)?;
         if self.binds.len() > MAX_BINDS || !self.binds.is_empty() && !self.spec.mounts() {
@@ -46,7 +61,7 @@ impl Start {
         }
         self.binds.iter().try_for_each(|bind| bind.check("binds"))?;
         self.spec.check_sharing("binds", self.binds.iter())?;
-        grant.check(&self.spec)
+        grant.check(&self.spec, &self.commands()?)
     }
 }
 
@@ -56,9 +71,7 @@ impl Supervisor {
         let request = Arc::new(request);
         // Whatever takes time is followed by a fresh look, since other calls have run meanwhile.
         loop {
-            if self.is_draining() {
-                return Err(Code::Unavailable.because("the node is drained; run `mountwarden drain --undo`"));
-            }
+            self.check_not_draining()?;
             let (unit, is_new) = match self.find_live(&request.key) {
                 Some(unit) => (unit, false),
                 None => {
@@ -89,7 +102,7 @@ impl Supervisor {
     }
 
     /// `None` if something had to be cleared first, or changed meanwhile.
-    async fn admit(
+    pub(super) async fn admit(
         self: &Arc<Self>,
         grant: &Grant,
         request: &Start,
@@ -121,6 +134,16 @@ impl Supervisor {
             .iter()
             .try_for_each(|bound| self.check_target_is_free(grant, "binds.target", &bound.path))?;
         self.check_room(&key.owner, self.limits(spec).memory_request)?;
+
+        let has_folder = |other: &Record| {
+            other.spec.sidecar().is_some() && other.source == places.source && !other.life.is_over()
+        };
+        if spec.sidecar().is_some() && self.first(has_folder).is_some() {
+            return Err(Refusal::invalid(
+                "spec.sidecar.folder",
+                "another unit has its socket there; give each its own",
+            ));
+        }
 
         let holds_target = |old: &Record| match &spec.target {
             Target::Chosen => old.key == *key && old.life.mount.is_some(),
@@ -167,8 +190,14 @@ impl Supervisor {
             Source::Kernel(mount) if mount.is_on_device() => {
                 Some(("spec.kernel_mount.source", mount.source.clone().into(), Role::Device))
             }
+            Source::Sidecar(sidecar) => {
+                Some(("spec.sidecar.folder", sidecar.folder.clone(), Role::Target { may_be_missing: false }))
+            }
             Source::Kernel(_) | Source::Program(_) => None,
         };
+        if let Some(argv) = request.commands()?.first().filter(|_| request.spec.service.is_some()) {
+            places.candidates = self.find_candidates(grant, key, argv).await;
+        }
         if let Some((field, path, role)) = source {
             places.source = Some(self.resolve(grant, key, field, &path, role).await?.0);
         }
@@ -214,6 +243,7 @@ impl Supervisor {
                 .target
                 .or_else(|| (spec.target == Target::Chosen).then(|| self.node.run_dir.chosen_target(id))),
             source: places.source,
+            candidates: places.candidates,
             runtime: runtime.map(|name| self.current_runtime(&Key { name, ..key.clone() })).transpose()?,
             pod: spec.pod.as_ref().map(|uid| self.node.cgroups.find_pod(uid)).transpose()?,
             forced_flags: grant.forced_flags().bits(),
@@ -251,11 +281,11 @@ impl Supervisor {
         unit.read(|old| {
             new.spec.check_sharing("spec.pod_uid", old.life.binds.iter().map(|bound| &bound.bind))
         })?;
-        unit.set_secrets(&request.secrets)?;
         unit.edit(|old| {
             (old.spec, old.limits, old.runtime, old.pod, old.forced_flags) =
                 (new.spec, new.limits, new.runtime, new.pod, new.forced_flags)
         })?;
+        unit.set_secrets(&request.secrets)?;
         unit.apply(Event::Revived);
         Ok(unit)
     }

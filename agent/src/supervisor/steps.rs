@@ -41,7 +41,9 @@ impl Supervised {
             Phase::Killing => self.kill(record).boxed(),
             Phase::Covering => self.patiently("covering the target takes long", self.cover(record)).boxed(),
             Phase::BackingOff => self.back_off(record).boxed(),
+            Phase::Concluding => self.conclude(record).boxed(),
             Phase::Releasing => self.release(record).boxed(),
+            Phase::Idle if record.life.is_collectable(&record.spec) => return Some(self.collect(record)),
             Phase::Idle => self.until_unmounted(Some(record.life.mount?)).boxed(),
             Phase::Gone => return None,
         };
@@ -70,15 +72,22 @@ impl Supervised {
         let site = self.site().ok().filter(|site| site.making != Making::Nothing);
         let cache = record.cache().map(|_| (self.node().data_dir.cache(&record.key), record.key.clone()));
         if site.is_some() || cache.is_some() {
-            self.ask::<()>(Job::Prepare { site, cache }).await?;
+            self.ask::<()>(Job::Prepare { site, cache, user: record.spec.user() }).await?;
         }
-        let Some(program) = record.spec.program() else { return self.mount(record).await };
+        let program = match &record.spec.source {
+            Source::Program(program) => program,
+            Source::Sidecar(_) => return self.mount_for_sidecar(record).await,
+            Source::Kernel(_) | Source::Directory { .. } => return self.mount(record).await,
+        };
 
         let run = Run::of(self.node(), record)?;
-        if !run.spawn(record, &program.argv, &self.read(|now| now.limits)).await? {
+        if !self.begin_program(record, &run, &program.argv).await? {
             return Ok(Event::Ended(run.ended().await));
         }
-        let Some(target) = record.target.clone() else { return Ok(Event::Ready(None)) };
+        let Some(target) = record.target.clone() else {
+            let Some(service) = &record.spec.service else { return Ok(Event::Ready(None)) };
+            return Ok(self.await_service(record, &run, service).await);
+        };
         let job = Job::AwaitMount { target, finished: program.mount_helper, flags: record.forced_flags };
         let mounted = async {
             Ok(match self.ask::<Option<(MountId, Answer)>>(job).await? {
@@ -129,13 +138,20 @@ impl Supervised {
     }
 
     async fn back_off(&self, record: &Record) -> Result<Event> {
-        let unmounted =
-            timeout(record.life.restart_delay(&record.spec), self.until_unmounted(record.life.mount));
-        unmounted.await.unwrap_or_else(|_| {
-            // kubelet has killed the run with its pod, and no driver is going to stop the unit.
-            let is_orphan = record.pod.as_ref().is_some_and(|pod| !pod.exists());
-            Ok(if is_orphan { Event::Stop { wanted: Wanted::Removed, within: None } } else { Event::Done })
-        })
+        let due = async {
+            sleep(record.life.restart_delay(&record.spec)).await;
+            while record.spec.sidecar().is_some() && self.greet(record, None, false).await.is_err() {
+                sleep(STUCK_RETRY).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            unmounted = self.until_unmounted(record.life.mount) => return unmounted,
+            () = due => {}
+        }
+        // kubelet has killed the run with its pod, and no driver is going to stop the unit.
+        let is_orphan = record.pod.as_ref().is_some_and(|pod| !pod.exists());
+        Ok(if is_orphan { Event::Stop { wanted: Wanted::Removed, within: None } } else { Event::Done })
     }
 
     async fn uncover(&self, record: &Record) -> Result<Event> {
@@ -172,7 +188,13 @@ impl Supervised {
         let _turn = self.binding.lock().await;
         let (mut binds, mut failures) = (self.read(|now| now.life.binds.clone()), Vec::new());
         let mount = record.life.mount.context("the unit has no mount")?;
-        let job = Job::Bind { site: self.site()?, mount, binds: binds.clone(), insist: false };
+        let job = Job::Bind {
+            site: self.site()?,
+            mount,
+            binds: binds.clone(),
+            insist: false,
+            has_daemon: record.spec.sidecar().is_none(),
+        };
         let made = within(record.spec.start_timeout(), self.ask::<Vec<Result<MountId, String>>>(job)).await;
         for (bound, made) in
             binds.iter_mut().zip(made.unwrap_or_else(|error| vec![Err(format!("cannot bind: {error:#}"))]))

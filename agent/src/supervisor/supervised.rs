@@ -2,12 +2,14 @@
 //! carries out the effects, in that order and with no `await` in between.
 
 use super::checkup::Probes;
-use super::{Node, Record, Supervisor, lock};
+use super::{Gift, Node, Record, Supervisor, lock};
 use crate::helper::{Job, Making, Site};
 use crate::linux::fuse::Connection;
 use crate::unit::{Effect, Event, Life, Mask, News, Phase, Target};
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
+use std::fs::File;
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 use tokio::sync::watch;
@@ -15,12 +17,15 @@ use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep_until};
 
 pub struct Supervised {
-    supervisor: Arc<Supervisor>,
+    pub supervisor: Arc<Supervisor>,
     record: watch::Sender<Record>,
     step: Mutex<Option<AbortHandle>>,
     timetable: watch::Sender<Option<Timetable>>,
     /// Taken before the unmount, after which the connection could no longer be told from others.
     pub connection: Mutex<Option<Connection>>,
+    /// The connection of a mount that waits for its sidecar.
+    pub unserved: Mutex<Option<Arc<File>>>,
+    pub gift: Mutex<Option<Gift>>,
     pub probes: Probes,
     /// It outlasts the secrets, as a reader of the log may.
     pub mask: Mutex<Arc<Mask>>,
@@ -41,12 +46,14 @@ impl Supervised {
     pub fn new(supervisor: &Arc<Supervisor>, record: Record) -> Arc<Self> {
         Arc::new(Self {
             supervisor: Arc::clone(supervisor),
-            mask: Mutex::new(Arc::new(supervisor.node.secrets(record.id).mask())),
+            mask: Mutex::new(Arc::new(supervisor.node.secrets(record.id).mask(&record.spec))),
             resizing: tokio::sync::Mutex::default(),
             record: watch::Sender::new(record),
             step: Mutex::default(),
             timetable: watch::Sender::default(),
             connection: Mutex::default(),
+            unserved: Mutex::default(),
+            gift: Mutex::default(),
             probes: Probes::default(),
             binding: tokio::sync::Mutex::default(),
         })
@@ -82,7 +89,11 @@ impl Supervised {
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, job: Job) -> Result<T> {
-        self.node().keeper.ask(self.read(|record| record.id), &job).await
+        self.ask_with(job, None).await
+    }
+
+    pub async fn ask_with<T: DeserializeOwned>(&self, job: Job, passed: Option<BorrowedFd<'_>>) -> Result<T> {
+        self.node().keeper.ask_with(self.read(|record| record.id), &job, passed).await
     }
 
     pub fn site(&self) -> Result<Site> {
@@ -93,7 +104,8 @@ impl Supervised {
             Target::Path { .. } | Target::None => Making::Nothing,
         });
         let (pins, guard_journal) = (self.node().run_dir.pins(id), self.node().data_dir.guard(id));
-        Ok(Site { target: target.context("the unit has no target")?, making, pins, guard_journal })
+        let group = self.read(|record| record.spec.user()).map(|user| user.gid);
+        Ok(Site { target: target.context("the unit has no target")?, making, group, pins, guard_journal })
     }
 
     /// Begins a new unit. Unlike any later step, this one does not go ahead without its record.
@@ -119,7 +131,11 @@ impl Supervised {
     }
 
     pub fn apply(self: &Arc<Self>, event: Event) {
-        let old = self.record();
+        let mut old = self.record();
+        if let Event::Discovered { target, .. } = &event {
+            Arc::make_mut(&mut old.spec).target = Target::Path { path: target.clone(), create: false };
+            (old.target, old.candidates) = (Some(target.clone()), Vec::new());
+        }
         let (life, effects) = old.life.next(&old.spec, event);
         if life != old.life {
             let record = self.advance(&old, life);

@@ -8,6 +8,7 @@ use crate::helper::{Job, Presence};
 use crate::linux::fuse::Connection;
 use crate::unit::{Cause, Event, Limits, MountId, Source};
 use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,7 +34,7 @@ impl Supervised {
             let mut is_suspect = run.has_begun();
             loop {
                 let cause = match run
-                    .spawn(record, &record.spec.stop.flush, &limits)
+                    .spawn(record, &record.spec.stop.flush, &limits, None)
                     .await
                     .context("could not be started")?
                 {
@@ -113,7 +114,9 @@ impl Supervised {
         let run = Run::of(self.node(), record)?;
         // A spawn that a stop has overtaken may still be on its way.
         self.node().keeper.catch_up().await;
-        run.cgroup.terminate();
+        let signal =
+            record.spec.service.as_ref().and_then(|service| Signal::from_named_raw(service.stop_signal?));
+        run.cgroup.signal(signal.unwrap_or(Signal::TERM));
         Ok(tokio::select! {
             biased;
             cause = run.ended() => Event::Ended(cause),
@@ -122,6 +125,8 @@ impl Supervised {
     }
 
     pub(super) async fn kill(self: &Arc<Self>, record: &Record) -> Result<Event> {
+        // A caller that reads the program's output is waiting for its end.
+        drop((lock(&self.gift).take(), lock(&self.unserved).take()));
         let Ok(run) = Run::of(self.node(), record) else { return Ok(Event::Killed(record.life.mount)) };
         let was_populated = run.cgroup.is_populated();
         // First, so that no helper's trouble can delay it.
@@ -133,7 +138,9 @@ impl Supervised {
             (known, _) => Ok(known),
         };
         // Without processes of its own, the unit may only be showing someone else's FUSE mount.
-        if was_populated || record.spec.has_daemon() && record.life.mount.is_some() {
+        let is_own =
+            record.spec.has_daemon() && record.life.mount.is_some() || record.spec.sidecar().is_some();
+        if was_populated || is_own {
             self.patiently("aborting the mount hangs", async { self.abort(mount().await?).await }).await?;
         }
         let why = "processes remain after SIGKILL; they wait in the kernel, perhaps for another mount";

@@ -128,7 +128,7 @@ fn await_exit(has_ended: impl Fn() -> bool) -> bool {
 
 fn remove_run_dir(dir: &RunDir) -> Result<()> {
     let own = [dir.tmpfs(), dir.all_secrets(), dir.stages(), dir.binaries()];
-    let folders = [dir.api(), dir.owners(), dir.bin(), dir.binaries(), dir.state()];
+    let folders = [dir.api(), dir.owners(), dir.systemd(), dir.bin(), dir.binaries(), dir.state()];
     for mount in
         mount_table::read()?.iter().filter(|mount| folders.iter().any(|top| mount.point.starts_with(top)))
     {

@@ -8,7 +8,7 @@ const MAX_ARGUMENTS: usize = 4096;
 /// The kernel's `MAX_ARG_STRLEN`, less the NUL.
 pub const MAX_STRING_BYTES: usize = (128 << 10) - 1;
 pub const MAX_PATH_BYTES: usize = 4095;
-const MAX_DURATION: Duration = Duration::from_secs(24 * 60 * 60);
+pub const MAX_DURATION: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub fn check_duration(field: &str, duration: Option<Duration>) -> Result<(), Refusal> {
     match duration {

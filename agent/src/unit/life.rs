@@ -32,6 +32,11 @@ pub struct Life {
     pub stuck: Option<String>,
     #[serde(default)]
     pub tally: Tally,
+    /// How the program of a service ended that remains active all the same.
+    pub remained: Option<Cause>,
+    /// Whether a service's epilogue has run.
+    #[serde(default)]
+    pub concluded: bool,
 }
 
 /// The unit's mishaps, over all of its runs.
@@ -80,6 +85,8 @@ pub enum Phase {
     /// Making sure that a dead mount covers the target.
     Covering,
     BackingOff,
+    /// Running a service's epilogue.
+    Concluding,
     /// Removing the dead mount, its binds, the pins and the guard.
     Releasing,
     Gone,
@@ -164,15 +171,18 @@ impl Life {
             Uncovering | Starting | Repairing | Binding if !self.established => State::Starting,
             Uncovering | Starting | Repairing | Binding | BackingOff => State::Restarting,
             Killing | Covering if self.will_restart(spec) => State::Restarting,
-            Unbinding | Flushing | Unmounting | Leaving | Terminating | Killing | Covering | Releasing => {
-                State::Stopping
-            }
+            Unbinding | Flushing | Unmounting | Leaving | Terminating => State::Stopping,
+            Killing | Covering | Concluding | Releasing => State::Stopping,
         }
     }
 
     /// Whether the unit has ended by itself, and so gave up its name and its share of the budget.
     pub fn is_over(&self) -> bool {
         self.phase == Phase::Idle && self.wanted == Wanted::Up
+    }
+
+    pub fn is_at_rest(&self) -> bool {
+        matches!(self.phase, Phase::Idle | Phase::Gone)
     }
 
     /// Whether the unit is on its way to rest, and will not run again unless someone asks.
@@ -202,19 +212,23 @@ impl Life {
     }
 
     /// Whether the last run ended in failure. A daemon that exits 0 from under its mount has failed.
-    pub(super) fn failed(&self, spec: &Spec) -> bool {
-        self.ending.as_ref().is_some_and(|ending| match ending.cause {
-            Cause::Unmounted => false,
-            Cause::Exited(0) => spec.mounts(),
-            _ => true,
+    pub fn failed(&self, spec: &Spec) -> bool {
+        self.ending.as_ref().is_some_and(|ending| match (&ending.cause, &spec.service) {
+            (Cause::Unmounted, _) => false,
+            _ if spec.mounts() => true,
+            (cause, Some(service)) => !service.is_success(cause),
+            (cause, None) => *cause != Cause::Exited(0),
         })
     }
 
     pub(super) fn will_restart(&self, spec: &Spec) -> bool {
-        self.wanted == Wanted::Up
-            && self.established
-            && self.failed(spec)
-            && self.failures <= spec.max_restarts()
+        let is_due = match (&self.ending, &spec.service) {
+            (Some(Ending { cause, .. }), Some(service)) if *cause != Cause::Unmounted => {
+                service.restarts_after(cause, self.failed(spec))
+            }
+            _ => self.failed(spec),
+        };
+        self.wanted == Wanted::Up && self.established && is_due && self.failures <= spec.max_restarts()
     }
 }
 

@@ -4,6 +4,7 @@
 //! report is ever stale.
 
 use super::{Bound, Cause, Ending, Health, Life, MountId, Phase, RepairReport, Spec, Wanted};
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// A run that stays ready for this long wipes out the failures before it.
@@ -37,6 +38,13 @@ pub enum Event {
     /// The step is taking too long, and goes on.
     Overdue(String),
     Ready(Option<MountId>),
+    /// A service has mounted there. The spec that comes with this event has that target.
+    Discovered {
+        target: PathBuf,
+        mount: MountId,
+    },
+    /// The program of a service has succeeded, and the service remains active.
+    Remained(Cause),
     Rebound {
         binds: Vec<Bound>,
         failures: Vec<String>,
@@ -83,6 +91,9 @@ impl Life {
 
     /// How long to back off before the next run.
     pub fn restart_delay(&self, spec: &Spec) -> Duration {
+        if let Some(delay) = spec.service.as_ref().and_then(|service| service.restart_delay) {
+            return delay;
+        }
         let served = spec.mounts() && self.ending.as_ref().is_some_and(|ending| ending.was_ready);
         let delay = FIRST_DELAY.saturating_mul(2_u32.saturating_pow(self.failures.saturating_sub(1)));
         delay.min(if served { MAX_DELAY_AFTER_SERVING } else { MAX_DELAY })
@@ -107,7 +118,9 @@ impl Change<'_> {
             (_, Adopted) => {
                 // The clock starts over: time that no agent used must not be taken from an upload.
                 if matches!(phase, Unbinding | Flushing | Unmounting | Leaving | Terminating) {
-                    self.effects.push(Effect::StopWithin(self.spec.grace()));
+                    let is_asked = self.life.wanted != Wanted::Up;
+                    let grace = if is_asked { self.spec.grace() } else { self.spec.grace_when_unmounted() };
+                    self.effects.push(Effect::StopWithin(grace));
                 }
                 self.enter(phase);
             }
@@ -132,6 +145,14 @@ impl Change<'_> {
             (Starting, Ready(mount)) => {
                 self.life.mount = mount;
                 if self.life.served { self.enter(Repairing) } else { self.bind() }
+            }
+            (Starting | Running, Discovered { mount, .. }) => {
+                (self.life.mount, self.life.remained) = (Some(mount), None);
+                self.become_ready();
+            }
+            (Starting | Running, Remained(cause)) => {
+                self.life.remained = Some(cause);
+                self.become_ready();
             }
             (Repairing, Repaired(mut report)) => {
                 report.failures.append(&mut self.life.stranded);
@@ -167,7 +188,7 @@ impl Change<'_> {
                         "it was unmounted from outside, so the flush command could not run".to_owned(),
                     );
                 }
-                self.effects.push(Effect::StopWithin(self.spec.grace()));
+                self.effects.push(Effect::StopWithin(self.spec.grace_when_unmounted()));
                 self.enter(if self.life.binds.is_empty() { Leaving } else { Unbinding });
             }
             (Uncovering | Starting | Running, Ended(cause)) => {
@@ -230,6 +251,12 @@ impl Change<'_> {
                 self.life.stranded.extend(stranded);
                 self.advance(if self.life.will_restart(self.spec) { BackingOff } else { Idle });
             }
+            (Concluding, Done | Failed(_)) => {
+                self.life.concluded = true;
+                let stays_covered =
+                    self.life.wanted == Wanted::Up && self.life.served && self.life.failed(self.spec);
+                self.enter(if stays_covered { Idle } else { Releasing });
+            }
             (Releasing, Done) => {
                 (self.life.mount, self.life.served, self.life.stranded) = (None, false, Vec::new());
                 // Undoing a drain makes them again, and the last event of a unit shows what it had.
@@ -249,6 +276,7 @@ impl Change<'_> {
                 Created | Revived | Done | Failed(_) | Overdue(_) | Ready(_) | Repaired(_) | Rebound { .. },
             ) => {}
             (_, Resumed | Steady | Checked(_) | Ended(_) | Killed(_) | Covered { .. }) => {}
+            (_, Discovered { .. } | Remained(_)) => {}
         }
     }
 
@@ -283,13 +311,14 @@ impl Change<'_> {
             Uncovering | Covering | BackingOff => self.advance(Releasing),
             Idle if self.life.mount.is_some() => self.enter(Releasing),
             Idle if self.life.wanted == Wanted::Removed => self.enter(Gone),
-            Idle | Unbinding | Flushing | Unmounting | Leaving | Terminating | Killing | Releasing | Gone => {
-            }
+            Idle | Unbinding | Flushing | Unmounting | Leaving | Terminating => {}
+            Killing | Concluding | Releasing | Gone => {}
         }
     }
 
     fn begin_run(&mut self, phase: Phase) {
         self.life.run = self.life.run.saturating_add(1);
+        (self.life.remained, self.life.concluded) = (None, false);
         self.announce(News::Starting);
         self.enter(phase);
     }
@@ -344,6 +373,9 @@ impl Change<'_> {
     }
 
     fn enter(&mut self, phase: Phase) {
+        let has_epilogue_left = !self.life.concluded && !self.spec.epilogue().is_empty();
+        let ends = matches!(phase, Phase::Releasing | Phase::Idle);
+        let phase = if ends && has_epilogue_left { Phase::Concluding } else { phase };
         self.life.phase = phase;
         self.effects.push(Effect::Begin(phase));
         match phase {

@@ -3,6 +3,7 @@
 
 mod bind;
 mod checks;
+mod fuse_options;
 mod life;
 mod machine;
 #[cfg(test)]
@@ -15,18 +16,24 @@ mod program;
 pub mod quantity;
 mod refusal;
 mod resources;
+mod rule;
 mod secrets;
+mod service;
 mod spec;
+pub mod variables;
 
 pub use bind::{Bind, Bound, MAX_BINDS};
-pub use checks::{check_duration, check_path};
+pub use checks::{MAX_DURATION, check_duration, check_path};
+pub use fuse_options::FuseOptions;
 pub use life::{Cause, Ending, Health, Life, MountId, Phase, RepairReport, State, Tally, Wanted};
 pub use machine::{Effect, Event, News, STEADY_AFTER};
 pub use name::{Digest, Key, Name, Owner};
 pub use pod::PodUid;
 pub use policy::{Grant, MountFlag, Policy};
-pub use program::{Cache, Placeholders, Program, SECRETS_VARIABLE};
+pub use program::{Cache, Placeholders, Program, SECRETS_VARIABLE, User};
 pub use refusal::{Code, Refusal};
 pub use resources::{Limits, MIN_MEMORY, Resources};
-pub use secrets::{Mask, Secrets};
-pub use spec::{KernelMount, Labels, Restart, RestartMode, Source, Spec, Stop, Target};
+pub use rule::Rule;
+pub use secrets::{MAX_SECRETS, Mask, Secrets};
+pub use service::{RestartOn, Service, ServiceKind, ServiceStatus};
+pub use spec::{KernelMount, Labels, Restart, RestartMode, Sidecar, Source, Spec, Stop, Target};

@@ -147,7 +147,7 @@ impl Agent {
                 (node.mounted, node.guarded) = (true, false);
                 Event::Covered { mount: MOUNT, stranded: Vec::new() }
             }
-            Phase::BackingOff => Event::Done,
+            Phase::BackingOff | Phase::Concluding => Event::Done,
             Phase::Releasing => {
                 assert!(!node.daemon, "the mount is released under its daemon");
                 (node.mounted, node.bound, node.guarded) = (false, false, false);
@@ -290,6 +290,7 @@ fn spec(mounts: bool, restarts: bool, flushes: bool) -> Spec {
         start_timeout: None,
         labels: Labels::new(),
         pod: None,
+        service: None,
     }
 }
 

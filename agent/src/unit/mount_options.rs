@@ -46,6 +46,17 @@ pub fn for_kernel(text: &str) -> Result<KernelOptions, String> {
     Ok(options)
 }
 
+/// The names of those flags that belong to a file system, and not to one mount of it.
+pub fn of_file_system(flags: MountFlags) -> impl Iterator<Item = &'static str> {
+    let names = [
+        (MountFlags::RDONLY, "ro"),
+        (MountFlags::SYNCHRONOUS, "sync"),
+        (MountFlags::DIRSYNC, "dirsync"),
+        (MountFlags::LAZYTIME, "lazytime"),
+    ];
+    names.into_iter().filter(move |(flag, _)| flags.contains(*flag)).map(|(_, name)| name)
+}
+
 /// The flag that an option sets, or clears.
 pub fn flag(option: &str) -> Option<(MountFlags, bool)> {
     let flags = [

@@ -1,8 +1,8 @@
 //! What the callers of each socket may do. Every refusal names its rule.
 
 use super::mount_options::{self, SAFE_FLAGS};
-use super::quantity::parse_bytes;
-use super::{Code, Key, Name, Owner, Program, Refusal, Source, Spec};
+use super::rule::bytes;
+use super::{Code, Key, Name, Owner, Program, Refusal, Rule, ServiceKind, Source, Spec};
 use rustix::mount::MountFlags;
 use serde::{Deserialize, Deserializer, de::Error};
 use std::fmt::Display;
@@ -15,7 +15,11 @@ const VERSION: u32 = 1;
 #[serde(deny_unknown_fields)]
 pub struct Policy {
     version: u32,
+    #[serde(default)]
     pub owners: Vec<Grant>,
+    /// The first that matches a service applies.
+    #[serde(default)]
+    pub rules: Vec<Rule>,
 }
 
 /// What one owner may do. What it does not list is forbidden, except to the operator.
@@ -41,6 +45,12 @@ pub struct Grant {
     pub memory_budget: Option<u64>,
     #[serde(default)]
     mount_flags: Vec<MountFlag>,
+    #[serde(default, deserialize_with = "some_absolute")]
+    pub systemd_socket: Option<PathBuf>,
+    #[serde(default)]
+    scopes: bool,
+    #[serde(default)]
+    sidecars: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -77,6 +87,9 @@ impl Policy {
         if policy.version != VERSION {
             return Err(format!("it has version {}, and this agent reads version {VERSION}", policy.version));
         }
+        for (index, rule) in policy.rules.iter().enumerate() {
+            rule.check().map_err(|why| format!("rules[{index}]: {why}"))?;
+        }
         let is_repeated =
             |grant: &&Grant| policy.owners.iter().filter(|other| other.owner == grant.owner).count() > 1;
         match policy.owners.iter().find(is_repeated) {
@@ -92,8 +105,9 @@ impl Grant {
         mount_roots: Vec<PathBuf>,
         source_roots: Vec<PathBuf>,
         mount_flags: Vec<MountFlag>,
+        systemd_socket: Option<PathBuf>,
     ) -> Self {
-        Self { uids: root_alone(), mount_roots, source_roots, mount_flags, ..Self::default() }
+        Self { uids: root_alone(), mount_roots, source_roots, mount_flags, systemd_socket, ..Self::default() }
     }
 
     pub fn is_operator(&self) -> bool {
@@ -153,19 +167,22 @@ impl Grant {
         )
     }
 
-    /// Paths are checked against the roots when they are resolved.
-    pub fn check(&self, spec: &Spec) -> Result<(), Refusal> {
+    /// `commands` are the spec's, as they would run. Paths are checked against the roots when they are resolved.
+    pub fn check(&self, spec: &Spec, commands: &[Vec<String>]) -> Result<(), Refusal> {
         match &spec.source {
             Source::Program(Program { runtime: Some(runtime), .. }) => self.check_runtime(runtime),
             Source::Program(_) if self.is_operator() => Ok(()),
             Source::Program(program) => {
-                let rule = self.check_command(&program.argv)?;
-                if spec.flushes() {
-                    self.check_command(&spec.stop.flush)?;
+                // The agent cannot know what a caller goes on to execute, outside its container's cgroup.
+                if spec.service.as_ref().is_some_and(|service| service.kind == ServiceKind::Scope) {
+                    return self.require(self.scopes, "scopes", "scopes are not allowed".to_owned());
                 }
+                let rules =
+                    commands.iter().map(|argv| self.check_command(argv)).collect::<Result<Vec<_>, _>>()?;
+                let is_listed = |name: &&String| rules.first().is_some_and(|rule| rule.env.contains(name));
                 // A variable such as LD_PRELOAD can turn a listed program into any other.
                 let unlisted =
-                    program.env.keys().chain(program.secret_env.keys()).find(|name| !rule.env.contains(name));
+                    program.env.keys().chain(program.secret_env.keys()).find(|name| !is_listed(name));
                 unlisted.map_or(Ok(()), |name| {
                     Err(self.forbid("programs.env", format!("the variable {name:?} is not listed")))
                 })
@@ -181,6 +198,9 @@ impl Grant {
                 }
             }
             Source::Directory { .. } => Ok(()),
+            Source::Sidecar(_) => {
+                self.require(self.sidecars, "sidecars", "sidecars are not allowed".to_owned())
+            }
         }
     }
 
@@ -284,8 +304,8 @@ fn some_roots<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Er
         .ok_or_else(|| D::Error::custom("mountRoots is empty; list a folder"))
 }
 
-fn bytes<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
-    parse_bytes(&String::deserialize(input)?).map(Some).map_err(D::Error::custom)
+fn some_absolute<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathBuf>, D::Error> {
+    absolute(input).map(Some)
 }
 
 #[cfg(test)]
@@ -329,6 +349,9 @@ mod tests {
             ("  - name: a", "listed twice", ""),
             ("  - name: ../b", "lower-case letters", "line 4"),
             ("  - name: root", "the operator's", "line 4"),
+            ("rules: [{name: a, memory: 1Ki}]", "too small", "rules[0]"),
+            ("rules: [{name: a, restart: always}]", "not no or on-failure", "line 4"),
+            ("rules: [{memory: 1Gi}]", "neither name nor program", "rules[0]"),
         ];
         for (lines, cause, place) in cases {
             let error =

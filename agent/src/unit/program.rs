@@ -1,7 +1,7 @@
 //! The program of a unit: its rules, and the values that can be put into its arguments.
 
 use super::checks::{MAX_PATH_BYTES, MAX_STRING_BYTES, check_argv, check_count, check_text, refuse_any};
-use super::{Name, Refusal, Spec, Target};
+use super::{FuseOptions, Name, Refusal, Spec, Target};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,6 +22,16 @@ pub struct Program {
     pub resolv_conf: Option<String>,
     pub cache: Option<Cache>,
     pub expand: bool,
+    pub user: Option<User>,
+    /// The options with which the agent mounts for it, and gives it the connection as descriptor 3.
+    pub fuse: Option<String>,
+}
+
+/// Whom a program runs as, with no capabilities.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,8 +110,25 @@ impl Program {
             MAX_PATH_BYTES,
         )?;
         self.check_placeholders(spec)?;
+        self.fuse.iter().try_for_each(|options| check_fuse_options("spec.program.fuse.options", options))?;
         let is_set_twice = |name: &String| name == "PATH" || self.env.contains_key(name);
         refuse_any([
+            (
+                self.user.is_some_and(|user| user.uid == u32::MAX || user.gid == u32::MAX),
+                "spec.program.user",
+                "has the number 4294967295, which is no one's; choose another",
+            ),
+            (
+                self.user.is_some() && self.capabilities.as_ref().is_some_and(|keep| !keep.is_empty()),
+                "spec.program.capabilities",
+                "a program with a user has none; leave one of the two out",
+            ),
+            (
+                self.mount_helper && (self.user.is_some() || self.fuse.is_some()),
+                "spec.program.mount_helper",
+                "mounts by itself, as root; leave out user and fuse",
+            ),
+            (self.fuse.is_some() && !spec.mounts(), "spec.program.fuse", "needs a target; leave it out"),
             (
                 self.secret_env.keys().any(is_set_twice),
                 "spec.program.secret_env",
@@ -134,6 +161,11 @@ impl Program {
             Refusal::invalid("spec.program.expand", why)
         })
     }
+}
+
+pub(super) fn check_fuse_options(field: &str, options: &str) -> Result<(), Refusal> {
+    check_text(field, options, MAX_PATH_BYTES)?;
+    FuseOptions::parse_safe(options).map(drop).map_err(|why| Refusal::invalid(field, why))
 }
 
 #[cfg(test)]

@@ -1,10 +1,10 @@
 //! A unit's secrets, and how copies of them are kept out of its log. Neither type can be printed.
 
 use super::checks::check_count;
-use super::{Refusal, Spec};
+use super::{Program, Refusal, Spec};
 use std::collections::BTreeMap;
 
-const MAX_SECRETS: usize = 64;
+pub const MAX_SECRETS: usize = 64;
 const MAX_KEY_BYTES: usize = 253;
 const MAX_VALUE_BYTES: usize = 64 << 10;
 /// Shorter lines of a secret, such as a lone brace, say nothing of it.
@@ -14,6 +14,13 @@ const MIN_LINE_BYTES: usize = 8;
 pub struct Secrets(pub BTreeMap<String, Vec<u8>>);
 
 impl Secrets {
+    /// All of a program's variables, for a service's `$` rules.
+    pub fn variables(&self, program: &Program) -> BTreeMap<String, String> {
+        let value = |key: &String| Some(String::from_utf8_lossy(self.0.get(key)?).into_owned());
+        let secret = program.secret_env.iter().filter_map(|(name, key)| Some((name.clone(), value(key)?)));
+        program.env.clone().into_iter().chain(secret).collect()
+    }
+
     pub fn check(&self, spec: &Spec) -> Result<(), Refusal> {
         let refuse = |why: String| Err(Refusal::invalid("secrets", why));
         check_count("secrets", self.0.len(), MAX_SECRETS)?;

@@ -3,7 +3,8 @@
 use super::checks::{
     MAX_PATH_BYTES, check_argv, check_count, check_duration, check_path, check_text, refuse_any,
 };
-use super::{Bind, PodUid, Program, Refusal, Resources, mount_options};
+use super::program::check_fuse_options;
+use super::{Bind, MAX_DURATION, PodUid, Program, Refusal, Resources, Service, ServiceKind, mount_options};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -29,6 +30,7 @@ pub struct Spec {
     pub start_timeout: Option<Duration>,
     pub labels: Labels,
     pub pod: Option<PodUid>,
+    pub service: Option<Box<Service>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,6 +38,15 @@ pub enum Source {
     Program(Program),
     Kernel(KernelMount),
     Directory { path: PathBuf, require_mount_point: bool },
+    Sidecar(Sidecar),
+}
+
+/// A FUSE mount whose daemon runs in a pod.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sidecar {
+    /// Of that pod alone. It gets the socket, and the programs that call it.
+    pub folder: PathBuf,
+    pub options: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,8 +88,26 @@ impl Spec {
     pub fn program(&self) -> Option<&Program> {
         match &self.source {
             Source::Program(program) => Some(program),
-            Source::Kernel(_) | Source::Directory { .. } => None,
+            Source::Kernel(_) | Source::Directory { .. } | Source::Sidecar(_) => None,
         }
+    }
+
+    pub fn sidecar(&self) -> Option<&Sidecar> {
+        if let Source::Sidecar(sidecar) = &self.source { Some(sidecar) } else { None }
+    }
+
+    pub fn user(&self) -> Option<super::User> {
+        self.program()?.user
+    }
+
+    /// Every command line that the unit may run.
+    pub fn commands(&self) -> impl Iterator<Item = &Vec<String>> {
+        let flush = Some(&self.stop.flush).filter(|_| self.flushes());
+        self.program().map(|program| &program.argv).into_iter().chain(flush).chain(self.epilogue())
+    }
+
+    pub fn epilogue(&self) -> &[Vec<String>] {
+        self.service.as_ref().map_or(&[], |service| &service.epilogue)
     }
 
     pub fn mounts(&self) -> bool {
@@ -98,12 +127,28 @@ impl Spec {
         self.stop.grace.unwrap_or(DEFAULT_GRACE)
     }
 
+    /// A service's daemon may go on serving the binds that its driver made, so it is not hurried.
+    pub fn grace_when_unmounted(&self) -> Duration {
+        if self.service.is_some() { MAX_DURATION } else { self.grace() }
+    }
+
     pub fn start_timeout(&self) -> Duration {
         self.start_timeout.unwrap_or(DEFAULT_START_TIMEOUT)
     }
 
     /// How many restarts in a row the unit gets.
     pub fn max_restarts(&self) -> u32 {
+        // kubelet decides how often a sidecar comes back.
+        if self.sidecar().is_some() {
+            return u32::MAX;
+        }
+        if self
+            .service
+            .as_ref()
+            .is_some_and(|service| service.kind == ServiceKind::Scope && service.directory.is_none())
+        {
+            return 0;
+        }
         let by_default = self.mounts() && self.program().is_some();
         let restarts = self.restart.mode.map_or(by_default, |mode| mode == RestartMode::OnFailure);
         if restarts { self.restart.max_restarts.unwrap_or(DEFAULT_MAX_RESTARTS) } else { 0 }
@@ -115,7 +160,12 @@ impl Spec {
             Source::Program(program) => program.check(self)?,
             Source::Kernel(mount) => mount.check()?,
             Source::Directory { path, .. } => check_path("spec.local_directory.path", path)?,
+            Source::Sidecar(Sidecar { folder, options }) => {
+                check_path("spec.sidecar.folder", folder)?;
+                check_fuse_options("spec.sidecar.options", options)?;
+            }
         }
+        self.service.iter().try_for_each(|service| service.check())?;
         if let Target::Path { path, .. } = &self.target {
             check_path("spec.target.path", path)?;
         }
@@ -141,7 +191,7 @@ impl Spec {
             (no_mount && !self.has_daemon(), "spec.target", "is missing; say where to mount"),
             (no_mount && self.stop.when_unbound, "spec.stop.when_unbound", "needs a mount; leave it out"),
             (
-                unresponsive_after.is_some() && (no_mount || !self.has_daemon()),
+                unresponsive_after.is_some() && (no_mount && self.service.is_none() || !self.has_daemon()),
                 "spec.restart.unresponsive_after",
                 "needs a FUSE daemon to restart; leave it out",
             ),
@@ -151,6 +201,7 @@ impl Spec {
                 "spec.restart.mode",
                 needs_program,
             ),
+            (self.sidecar().is_some() && self.restart != Restart::default(), "spec.restart", needs_program),
             (no_program && self.flushes(), "spec.stop.flush_argv", needs_program),
             (no_program && self.pod.is_some(), "spec.pod_uid", needs_program),
         ])

@@ -27,8 +27,6 @@ func TestMain(m *testing.M) {
 		fmt.Fprintln(os.Stderr, "these tests change the machine's mounts and cgroups; run them with vm-tests/run go")
 		os.Exit(1)
 	}
-	// A test binary that is run by hand has no time limit of its own.
-	time.AfterFunc(10*time.Minute, func() { panic("the tests hang") })
 	m.Run()
 }
 

@@ -85,6 +85,7 @@ type Spec struct {
 	//	*Spec_Program
 	//	*Spec_KernelMount
 	//	*Spec_LocalDirectory
+	//	*Spec_Sidecar
 	Source isSpec_Source `protobuf_oneof:"source"`
 	// Absent for a plain process.
 	Target    *Target        `protobuf:"bytes,2,opt,name=target,proto3" json:"target,omitempty"`
@@ -167,6 +168,15 @@ func (x *Spec) GetLocalDirectory() *LocalDirectory {
 	return nil
 }
 
+func (x *Spec) GetSidecar() *Sidecar {
+	if x != nil {
+		if x, ok := x.Source.(*Spec_Sidecar); ok {
+			return x.Sidecar
+		}
+	}
+	return nil
+}
+
 func (x *Spec) GetTarget() *Target {
 	if x != nil {
 		return x.Target
@@ -232,13 +242,19 @@ type Spec_LocalDirectory struct {
 	LocalDirectory *LocalDirectory `protobuf:"bytes,8,opt,name=local_directory,json=localDirectory,proto3,oneof"`
 }
 
+type Spec_Sidecar struct {
+	Sidecar *Sidecar `protobuf:"bytes,11,opt,name=sidecar,proto3,oneof"`
+}
+
 func (*Spec_Program) isSpec_Source() {}
 
 func (*Spec_KernelMount) isSpec_Source() {}
 
 func (*Spec_LocalDirectory) isSpec_Source() {}
 
-// A program runs as root in the host's namespaces, with `/` as its working directory and no shell.
+func (*Spec_Sidecar) isSpec_Source() {}
+
+// By default a program runs as root in the host's namespaces, with `/` as its working directory and no shell.
 // It may stay in the foreground or fork.
 type Program struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -274,7 +290,12 @@ type Program struct {
 	//	$(MOUNTWARDEN_SECRETS)       the folder of the secrets
 	//
 	// `$$(MOUNTWARDEN_` stands for `$(MOUNTWARDEN_`. The last is also a variable of every program.
-	Expand        bool `protobuf:"varint,9,opt,name=expand,proto3" json:"expand,omitempty"`
+	Expand bool `protobuf:"varint,9,opt,name=expand,proto3" json:"expand,omitempty"`
+	// Absent means root. With a user the program has no capabilities, and can gain none. The agent mounts
+	// for it when it runs the agent's `fusermount`, or beforehand if `fuse` is set.
+	User *User `protobuf:"bytes,10,opt,name=user,proto3" json:"user,omitempty"`
+	// The agent mounts on the target, and gives the program the connection. Name /dev/fd/3 as its mount point.
+	Fuse          *Fuse `protobuf:"bytes,11,opt,name=fuse,proto3" json:"fuse,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -372,6 +393,178 @@ func (x *Program) GetExpand() bool {
 	return false
 }
 
+func (x *Program) GetUser() *User {
+	if x != nil {
+		return x.User
+	}
+	return nil
+}
+
+func (x *Program) GetFuse() *Fuse {
+	if x != nil {
+		return x.Fuse
+	}
+	return nil
+}
+
+// As the host numbers them. The program has no other groups.
+type User struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Uid           uint32                 `protobuf:"varint,1,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid           uint32                 `protobuf:"varint,2,opt,name=gid,proto3" json:"gid,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *User) Reset() {
+	*x = User{}
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *User) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*User) ProtoMessage() {}
+
+func (x *User) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use User.ProtoReflect.Descriptor instead.
+func (*User) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *User) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *User) GetGid() uint32 {
+	if x != nil {
+		return x.Gid
+	}
+	return 0
+}
+
+// A FUSE mount that the agent makes. It always has `allow_other`, `nosuid` and `nodev`.
+type Fuse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Separated by commas: `ro`, `noexec`, `noatime` and their like, `default_permissions`, `max_read=`,
+	// `fsname=` and `subtype=`.
+	Options       string `protobuf:"bytes,1,opt,name=options,proto3" json:"options,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Fuse) Reset() {
+	*x = Fuse{}
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Fuse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Fuse) ProtoMessage() {}
+
+func (x *Fuse) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Fuse.ProtoReflect.Descriptor instead.
+func (*Fuse) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Fuse) GetOptions() string {
+	if x != nil {
+		return x.Options
+	}
+	return ""
+}
+
+// A FUSE mount whose daemon runs in a container of a pod. The unit is ready as soon as it is mounted, and
+// DEGRADED until a sidecar has taken the connection. Calls on the mount wait until then. If one waits for
+// longer than `start_timeout`, or the daemon ends, they fail until a sidecar asks for a fresh mount.
+type Sidecar struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Under a mount root, and seen by that pod alone, such as its emptyDir. The agent puts a socket there,
+	// and the programs `mountwarden` and `fusermount3` that call it.
+	Folder string `protobuf:"bytes,1,opt,name=folder,proto3" json:"folder,omitempty"`
+	// As for `Fuse.options`.
+	Options       string `protobuf:"bytes,2,opt,name=options,proto3" json:"options,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Sidecar) Reset() {
+	*x = Sidecar{}
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Sidecar) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Sidecar) ProtoMessage() {}
+
+func (x *Sidecar) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Sidecar.ProtoReflect.Descriptor instead.
+func (*Sidecar) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Sidecar) GetFolder() string {
+	if x != nil {
+		return x.Folder
+	}
+	return ""
+}
+
+func (x *Sidecar) GetOptions() string {
+	if x != nil {
+		return x.Options
+	}
+	return ""
+}
+
 // A private folder on disk. It may hold the only copy of a file, so it is removed only by a clean stop
 // whose flush command succeeded. Otherwise the next unit of this name gets it, after a reboot too.
 type Cache struct {
@@ -386,7 +579,7 @@ type Cache struct {
 
 func (x *Cache) Reset() {
 	*x = Cache{}
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[2]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -398,7 +591,7 @@ func (x *Cache) String() string {
 func (*Cache) ProtoMessage() {}
 
 func (x *Cache) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[2]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -411,7 +604,7 @@ func (x *Cache) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Cache.ProtoReflect.Descriptor instead.
 func (*Cache) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{2}
+	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Cache) GetSizeBytes() uint64 {
@@ -443,7 +636,7 @@ type KernelMount struct {
 
 func (x *KernelMount) Reset() {
 	*x = KernelMount{}
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[3]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -455,7 +648,7 @@ func (x *KernelMount) String() string {
 func (*KernelMount) ProtoMessage() {}
 
 func (x *KernelMount) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[3]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -468,7 +661,7 @@ func (x *KernelMount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KernelMount.ProtoReflect.Descriptor instead.
 func (*KernelMount) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{3}
+	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *KernelMount) GetType() string {
@@ -505,7 +698,7 @@ type LocalDirectory struct {
 
 func (x *LocalDirectory) Reset() {
 	*x = LocalDirectory{}
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[4]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -517,7 +710,7 @@ func (x *LocalDirectory) String() string {
 func (*LocalDirectory) ProtoMessage() {}
 
 func (x *LocalDirectory) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[4]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -530,7 +723,7 @@ func (x *LocalDirectory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalDirectory.ProtoReflect.Descriptor instead.
 func (*LocalDirectory) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{4}
+	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *LocalDirectory) GetPath() string {
@@ -563,7 +756,7 @@ type Bind struct {
 
 func (x *Bind) Reset() {
 	*x = Bind{}
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[5]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -575,7 +768,7 @@ func (x *Bind) String() string {
 func (*Bind) ProtoMessage() {}
 
 func (x *Bind) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[5]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -588,7 +781,7 @@ func (x *Bind) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bind.ProtoReflect.Descriptor instead.
 func (*Bind) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{5}
+	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Bind) GetTarget() string {
@@ -629,7 +822,7 @@ type Capabilities struct {
 
 func (x *Capabilities) Reset() {
 	*x = Capabilities{}
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[6]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -641,7 +834,7 @@ func (x *Capabilities) String() string {
 func (*Capabilities) ProtoMessage() {}
 
 func (x *Capabilities) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[6]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -654,7 +847,7 @@ func (x *Capabilities) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Capabilities.ProtoReflect.Descriptor instead.
 func (*Capabilities) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{6}
+	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Capabilities) GetKeep() []string {
@@ -680,7 +873,7 @@ type Target struct {
 
 func (x *Target) Reset() {
 	*x = Target{}
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[7]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -692,7 +885,7 @@ func (x *Target) String() string {
 func (*Target) ProtoMessage() {}
 
 func (x *Target) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[7]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -705,7 +898,7 @@ func (x *Target) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Target.ProtoReflect.Descriptor instead.
 func (*Target) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{7}
+	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Target) GetLocation() isTarget_Location {
@@ -781,7 +974,7 @@ type Resources struct {
 
 func (x *Resources) Reset() {
 	*x = Resources{}
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[8]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -793,7 +986,7 @@ func (x *Resources) String() string {
 func (*Resources) ProtoMessage() {}
 
 func (x *Resources) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[8]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -806,7 +999,7 @@ func (x *Resources) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resources.ProtoReflect.Descriptor instead.
 func (*Resources) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{8}
+	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Resources) GetMemoryRequestBytes() uint64 {
@@ -871,7 +1064,7 @@ type RestartPolicy struct {
 
 func (x *RestartPolicy) Reset() {
 	*x = RestartPolicy{}
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[9]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -883,7 +1076,7 @@ func (x *RestartPolicy) String() string {
 func (*RestartPolicy) ProtoMessage() {}
 
 func (x *RestartPolicy) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[9]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -896,7 +1089,7 @@ func (x *RestartPolicy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestartPolicy.ProtoReflect.Descriptor instead.
 func (*RestartPolicy) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{9}
+	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *RestartPolicy) GetMode() RestartMode {
@@ -934,7 +1127,7 @@ type StopPolicy struct {
 
 func (x *StopPolicy) Reset() {
 	*x = StopPolicy{}
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[10]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -946,7 +1139,7 @@ func (x *StopPolicy) String() string {
 func (*StopPolicy) ProtoMessage() {}
 
 func (x *StopPolicy) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_spec_proto_msgTypes[10]
+	mi := &file_mountwarden_v1_spec_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -959,7 +1152,7 @@ func (x *StopPolicy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopPolicy.ProtoReflect.Descriptor instead.
 func (*StopPolicy) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{10}
+	return file_mountwarden_v1_spec_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *StopPolicy) GetGrace() *durationpb.Duration {
@@ -987,11 +1180,12 @@ var File_mountwarden_v1_spec_proto protoreflect.FileDescriptor
 
 const file_mountwarden_v1_spec_proto_rawDesc = "" +
 	"\n" +
-	"\x19mountwarden/v1/spec.proto\x12\x0emountwarden.v1\x1a\x1egoogle/protobuf/duration.proto\"\xf2\x04\n" +
+	"\x19mountwarden/v1/spec.proto\x12\x0emountwarden.v1\x1a\x1egoogle/protobuf/duration.proto\"\xa7\x05\n" +
 	"\x04Spec\x123\n" +
 	"\aprogram\x18\x01 \x01(\v2\x17.mountwarden.v1.ProgramH\x00R\aprogram\x12@\n" +
 	"\fkernel_mount\x18\a \x01(\v2\x1b.mountwarden.v1.KernelMountH\x00R\vkernelMount\x12I\n" +
-	"\x0flocal_directory\x18\b \x01(\v2\x1e.mountwarden.v1.LocalDirectoryH\x00R\x0elocalDirectory\x12.\n" +
+	"\x0flocal_directory\x18\b \x01(\v2\x1e.mountwarden.v1.LocalDirectoryH\x00R\x0elocalDirectory\x123\n" +
+	"\asidecar\x18\v \x01(\v2\x17.mountwarden.v1.SidecarH\x00R\asidecar\x12.\n" +
 	"\x06target\x18\x02 \x01(\v2\x16.mountwarden.v1.TargetR\x06target\x127\n" +
 	"\tresources\x18\x03 \x01(\v2\x19.mountwarden.v1.ResourcesR\tresources\x127\n" +
 	"\arestart\x18\x04 \x01(\v2\x1d.mountwarden.v1.RestartPolicyR\arestart\x12.\n" +
@@ -1003,7 +1197,7 @@ const file_mountwarden_v1_spec_proto_rawDesc = "" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\b\n" +
-	"\x06source\"\xf3\x03\n" +
+	"\x06source\"\xc7\x04\n" +
 	"\aProgram\x12\x12\n" +
 	"\x04argv\x18\x01 \x03(\tR\x04argv\x122\n" +
 	"\x03env\x18\x02 \x03(\v2 .mountwarden.v1.Program.EnvEntryR\x03env\x12@\n" +
@@ -1015,13 +1209,24 @@ const file_mountwarden_v1_spec_proto_rawDesc = "" +
 	"\n" +
 	"secret_env\x18\a \x03(\v2&.mountwarden.v1.Program.SecretEnvEntryR\tsecretEnv\x12+\n" +
 	"\x05cache\x18\b \x01(\v2\x15.mountwarden.v1.CacheR\x05cache\x12\x16\n" +
-	"\x06expand\x18\t \x01(\bR\x06expand\x1a6\n" +
+	"\x06expand\x18\t \x01(\bR\x06expand\x12(\n" +
+	"\x04user\x18\n" +
+	" \x01(\v2\x14.mountwarden.v1.UserR\x04user\x12(\n" +
+	"\x04fuse\x18\v \x01(\v2\x14.mountwarden.v1.FuseR\x04fuse\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a<\n" +
 	"\x0eSecretEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"Z\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"*\n" +
+	"\x04User\x12\x10\n" +
+	"\x03uid\x18\x01 \x01(\rR\x03uid\x12\x10\n" +
+	"\x03gid\x18\x02 \x01(\rR\x03gid\" \n" +
+	"\x04Fuse\x12\x18\n" +
+	"\aoptions\x18\x01 \x01(\tR\aoptions\";\n" +
+	"\aSidecar\x12\x16\n" +
+	"\x06folder\x18\x01 \x01(\tR\x06folder\x12\x18\n" +
+	"\aoptions\x18\x02 \x01(\tR\aoptions\"Z\n" +
 	"\x05Cache\x12\"\n" +
 	"\n" +
 	"size_bytes\x18\x01 \x01(\x04H\x00R\tsizeBytes\x88\x01\x01\x12\x1e\n" +
@@ -1095,47 +1300,53 @@ func file_mountwarden_v1_spec_proto_rawDescGZIP() []byte {
 }
 
 var file_mountwarden_v1_spec_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_mountwarden_v1_spec_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_mountwarden_v1_spec_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_mountwarden_v1_spec_proto_goTypes = []any{
 	(RestartMode)(0),            // 0: mountwarden.v1.RestartMode
 	(*Spec)(nil),                // 1: mountwarden.v1.Spec
 	(*Program)(nil),             // 2: mountwarden.v1.Program
-	(*Cache)(nil),               // 3: mountwarden.v1.Cache
-	(*KernelMount)(nil),         // 4: mountwarden.v1.KernelMount
-	(*LocalDirectory)(nil),      // 5: mountwarden.v1.LocalDirectory
-	(*Bind)(nil),                // 6: mountwarden.v1.Bind
-	(*Capabilities)(nil),        // 7: mountwarden.v1.Capabilities
-	(*Target)(nil),              // 8: mountwarden.v1.Target
-	(*Resources)(nil),           // 9: mountwarden.v1.Resources
-	(*RestartPolicy)(nil),       // 10: mountwarden.v1.RestartPolicy
-	(*StopPolicy)(nil),          // 11: mountwarden.v1.StopPolicy
-	nil,                         // 12: mountwarden.v1.Spec.LabelsEntry
-	nil,                         // 13: mountwarden.v1.Program.EnvEntry
-	nil,                         // 14: mountwarden.v1.Program.SecretEnvEntry
-	(*durationpb.Duration)(nil), // 15: google.protobuf.Duration
+	(*User)(nil),                // 3: mountwarden.v1.User
+	(*Fuse)(nil),                // 4: mountwarden.v1.Fuse
+	(*Sidecar)(nil),             // 5: mountwarden.v1.Sidecar
+	(*Cache)(nil),               // 6: mountwarden.v1.Cache
+	(*KernelMount)(nil),         // 7: mountwarden.v1.KernelMount
+	(*LocalDirectory)(nil),      // 8: mountwarden.v1.LocalDirectory
+	(*Bind)(nil),                // 9: mountwarden.v1.Bind
+	(*Capabilities)(nil),        // 10: mountwarden.v1.Capabilities
+	(*Target)(nil),              // 11: mountwarden.v1.Target
+	(*Resources)(nil),           // 12: mountwarden.v1.Resources
+	(*RestartPolicy)(nil),       // 13: mountwarden.v1.RestartPolicy
+	(*StopPolicy)(nil),          // 14: mountwarden.v1.StopPolicy
+	nil,                         // 15: mountwarden.v1.Spec.LabelsEntry
+	nil,                         // 16: mountwarden.v1.Program.EnvEntry
+	nil,                         // 17: mountwarden.v1.Program.SecretEnvEntry
+	(*durationpb.Duration)(nil), // 18: google.protobuf.Duration
 }
 var file_mountwarden_v1_spec_proto_depIdxs = []int32{
 	2,  // 0: mountwarden.v1.Spec.program:type_name -> mountwarden.v1.Program
-	4,  // 1: mountwarden.v1.Spec.kernel_mount:type_name -> mountwarden.v1.KernelMount
-	5,  // 2: mountwarden.v1.Spec.local_directory:type_name -> mountwarden.v1.LocalDirectory
-	8,  // 3: mountwarden.v1.Spec.target:type_name -> mountwarden.v1.Target
-	9,  // 4: mountwarden.v1.Spec.resources:type_name -> mountwarden.v1.Resources
-	10, // 5: mountwarden.v1.Spec.restart:type_name -> mountwarden.v1.RestartPolicy
-	11, // 6: mountwarden.v1.Spec.stop:type_name -> mountwarden.v1.StopPolicy
-	15, // 7: mountwarden.v1.Spec.start_timeout:type_name -> google.protobuf.Duration
-	12, // 8: mountwarden.v1.Spec.labels:type_name -> mountwarden.v1.Spec.LabelsEntry
-	13, // 9: mountwarden.v1.Program.env:type_name -> mountwarden.v1.Program.EnvEntry
-	7,  // 10: mountwarden.v1.Program.capabilities:type_name -> mountwarden.v1.Capabilities
-	14, // 11: mountwarden.v1.Program.secret_env:type_name -> mountwarden.v1.Program.SecretEnvEntry
-	3,  // 12: mountwarden.v1.Program.cache:type_name -> mountwarden.v1.Cache
-	0,  // 13: mountwarden.v1.RestartPolicy.mode:type_name -> mountwarden.v1.RestartMode
-	15, // 14: mountwarden.v1.RestartPolicy.unresponsive_after:type_name -> google.protobuf.Duration
-	15, // 15: mountwarden.v1.StopPolicy.grace:type_name -> google.protobuf.Duration
-	16, // [16:16] is the sub-list for method output_type
-	16, // [16:16] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	7,  // 1: mountwarden.v1.Spec.kernel_mount:type_name -> mountwarden.v1.KernelMount
+	8,  // 2: mountwarden.v1.Spec.local_directory:type_name -> mountwarden.v1.LocalDirectory
+	5,  // 3: mountwarden.v1.Spec.sidecar:type_name -> mountwarden.v1.Sidecar
+	11, // 4: mountwarden.v1.Spec.target:type_name -> mountwarden.v1.Target
+	12, // 5: mountwarden.v1.Spec.resources:type_name -> mountwarden.v1.Resources
+	13, // 6: mountwarden.v1.Spec.restart:type_name -> mountwarden.v1.RestartPolicy
+	14, // 7: mountwarden.v1.Spec.stop:type_name -> mountwarden.v1.StopPolicy
+	18, // 8: mountwarden.v1.Spec.start_timeout:type_name -> google.protobuf.Duration
+	15, // 9: mountwarden.v1.Spec.labels:type_name -> mountwarden.v1.Spec.LabelsEntry
+	16, // 10: mountwarden.v1.Program.env:type_name -> mountwarden.v1.Program.EnvEntry
+	10, // 11: mountwarden.v1.Program.capabilities:type_name -> mountwarden.v1.Capabilities
+	17, // 12: mountwarden.v1.Program.secret_env:type_name -> mountwarden.v1.Program.SecretEnvEntry
+	6,  // 13: mountwarden.v1.Program.cache:type_name -> mountwarden.v1.Cache
+	3,  // 14: mountwarden.v1.Program.user:type_name -> mountwarden.v1.User
+	4,  // 15: mountwarden.v1.Program.fuse:type_name -> mountwarden.v1.Fuse
+	0,  // 16: mountwarden.v1.RestartPolicy.mode:type_name -> mountwarden.v1.RestartMode
+	18, // 17: mountwarden.v1.RestartPolicy.unresponsive_after:type_name -> google.protobuf.Duration
+	18, // 18: mountwarden.v1.StopPolicy.grace:type_name -> google.protobuf.Duration
+	19, // [19:19] is the sub-list for method output_type
+	19, // [19:19] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_mountwarden_v1_spec_proto_init() }
@@ -1147,21 +1358,22 @@ func file_mountwarden_v1_spec_proto_init() {
 		(*Spec_Program)(nil),
 		(*Spec_KernelMount)(nil),
 		(*Spec_LocalDirectory)(nil),
+		(*Spec_Sidecar)(nil),
 	}
-	file_mountwarden_v1_spec_proto_msgTypes[2].OneofWrappers = []any{}
-	file_mountwarden_v1_spec_proto_msgTypes[7].OneofWrappers = []any{
+	file_mountwarden_v1_spec_proto_msgTypes[5].OneofWrappers = []any{}
+	file_mountwarden_v1_spec_proto_msgTypes[10].OneofWrappers = []any{
 		(*Target_Path)(nil),
 		(*Target_ChosenByAgent)(nil),
 	}
-	file_mountwarden_v1_spec_proto_msgTypes[8].OneofWrappers = []any{}
-	file_mountwarden_v1_spec_proto_msgTypes[9].OneofWrappers = []any{}
+	file_mountwarden_v1_spec_proto_msgTypes[11].OneofWrappers = []any{}
+	file_mountwarden_v1_spec_proto_msgTypes[12].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_mountwarden_v1_spec_proto_rawDesc), len(file_mountwarden_v1_spec_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   14,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -58,7 +58,7 @@ var (
 	attributeName = regexp.MustCompile(`^[a-z][A-Za-z0-9]*$`)
 	// The driver's own attributes, and what it gives to every template.
 	reserved = strings.Fields(`profile memory chargeToPod localPath localDevice requireMountPoint storageNode nfs
-		nodeDirectory fsGroup memoryMiB caBundle`)
+		nodeDirectory sidecar fsGroup memoryMiB caBundle`)
 )
 
 // Errors begin with the key that is at fault.

@@ -214,3 +214,18 @@ func TestANodeDirectoryIsSharedWithinItsNamespace(t *testing.T) {
 	r.ok(r.unpublish(second))
 	r.isEmpty()
 }
+
+func TestASidecarsVolumeUsesItsOwnPodsEmptyDirIfTheOperatorAllows(t *testing.T) {
+	sidecar := func(pod, emptyDir string) request { return persistent(pod, texts{"sidecar": emptyDir}) }
+	r := newRig(t, "")
+	r.fails(r.publish(sidecar("a", "fuse")), codes.InvalidArgument, "csi.sidecars")
+
+	r = newRig(t, "sidecars: true")
+	r.fails(r.publish(sidecar("a", "../../../uid-b")), codes.InvalidArgument, "the name of an emptyDir")
+	r.fails(r.publish(with(sidecar("a", "fuse"), "profile", "s3fs")), codes.InvalidArgument, `"profile" is not allowed`)
+	reader := with(sidecar("b", "fuse"), "options", "noexec")
+	reader.Readonly = true
+	first, second := r.published(inline(sidecar("a", "fuse"))), r.published(reader)
+	r.equal(first.Spec.GetSidecar().Folder, "/var/lib/kubelet/pods/uid-a/volumes/kubernetes.io~empty-dir/fuse")
+	r.equal(fmt.Sprint(first.Name == second.Name, " ", second.Spec.GetSidecar().Options), "false noexec,ro")
+}

@@ -80,6 +80,9 @@ func (p *Planner) choose(r *Request, given attributes) (*pb.StartRequest, error)
 	if name := given.take("nodeDirectory"); name != "" {
 		return p.nodeDirectory(r, name, given)
 	}
+if emptyDir := given.take("sidecar"); emptyDir != "" {
+		return p.sidecar(r, emptyDir, given)
+	}
 	for _, name := range []string{"localPath", "localDevice", "requireMountPoint", "storageNode", "nfs"} {
 		if _, ok := given[name]; ok && r.inline {
 			return nil, fmt.Errorf("attribute %s is not allowed in an inline volume; ask the operator for a PersistentVolume", name)
@@ -92,7 +95,7 @@ func (p *Planner) choose(r *Request, given attributes) (*pb.StartRequest, error)
 	case err != nil:
 		return nil, err
 	case local == nil && !isRemote:
-		return nil, errors.New("the volume has no source; set the attribute profile, localPath, localDevice, nfs or nodeDirectory")
+		return nil, errors.New("the volume has no source; set the attribute profile, localPath, localDevice, nfs, nodeDirectory or sidecar")
 	case profile != "" && nfs != "":
 		return nil, errors.New("attributes profile and nfs clash; keep one")
 	case local == nil && storageNode != "":

@@ -10,7 +10,7 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- $text := $.Files.Get (printf "profiles/%s.yaml" .) | required (printf "csi.shippedProfiles: the chart has no profile %q; define it in csi.profiles" .) }}
 {{- $_ := set $profiles . (fromYaml $text) }}
 {{- end }}
-{{- $config := pick $csi "inlineEndpoints" "memoryPerVolume" "namespaceSharePercent" "nodeDirectorySize" }}
+{{- $config := pick $csi "inlineEndpoints" "memoryPerVolume" "namespaceSharePercent" "nodeDirectorySize" "sidecars" }}
 {{- $_ := set $config "profiles" (mergeOverwrite $profiles (deepCopy $csi.profiles)) }}
 {{- $runDir := .Values.agent.env.MOUNTWARDEN_RUN_DIR | default "/run/mountwarden" }}
 ---

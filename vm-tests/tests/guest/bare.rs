@@ -59,3 +59,12 @@ fn glibc_s3fs_runs_from_a_runtime_on_a_host_with_no_libc() {
     node.stop_cleanly("a");
     assert_eq!(mounts_at(&target), []);
 }
+
+#[test]
+fn a_service_has_umount_on_a_host_that_has_none() {
+    let _node = Node::new();
+    mount_tmpfs("/var/scratch/mounted", c"");
+    let after = "ExecStopPost=/bin/umount -f -l /var/scratch/mounted";
+    Ran::of(systemd_run("--wait -p").args([after, "/payload/testfs", "--help"])).succeeds();
+    assert_eq!(mounts_at("/var/scratch/mounted"), []);
+}

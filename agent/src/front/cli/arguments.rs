@@ -46,6 +46,11 @@ pub enum Command {
         #[command(flatten)]
         settings: Settings,
     },
+    /// In a pod's sidecar: take the volume's connection, and become a daemon that has it as /dev/fd/3
+    Sidecar {
+        #[arg(last = true, required = true, value_name = "PROGRAM")]
+        argv: Vec<std::ffi::OsString>,
+    },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
     #[command(hide = true)]

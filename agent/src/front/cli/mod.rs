@@ -1,4 +1,4 @@
-//! The command line. Apart from `serve`, `doctor` and `uninstall`, every command is a client of the gRPC API.
+//! The command line. Apart from `serve`, `doctor`, `sidecar` and `uninstall`, every command is a client of the gRPC API.
 
 mod arguments;
 mod client;
@@ -10,13 +10,14 @@ mod text;
 mod top;
 mod unit_arguments;
 
-use super::{console, host_entry, init, serve, trial};
+use super::{console, host_entry, init, serve, sidecar, trial};
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
 use crate::supervisor::uninstall;
 use arguments::{Arguments, Command};
 use clap::{CommandFactory, Parser};
 use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 pub fn main() -> ExitCode {
@@ -41,6 +42,13 @@ pub fn complain(message: &str) {
     let _ = writeln!(std::io::stderr(), "{message}");
 }
 
+/// The gRPC socket of the agent that the environment names.
+pub fn default_socket() -> PathBuf {
+    let run_dir = std::env::var_os("MOUNTWARDEN_RUN_DIR").unwrap_or(crate::layout::DEFAULT_RUN_DIR.into());
+    std::env::var_os("MOUNTWARDEN_SOCKET")
+        .map_or_else(|| RunDir::new(run_dir.into()).api_socket(), PathBuf::from)
+}
+
 fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     let done = match arguments.command {
@@ -55,6 +63,7 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
             console::open();
             return host_entry::run(settings, |settings| uninstall(settings, force, driver_dir.as_deref()));
         }
+        Command::Sidecar { argv } => sidecar::run(&argv),
         Command::Pause => host_entry::pause(),
         Command::Trial(role) => trial::run(role),
         Command::Keeper { run_dir, cgroup } => {
@@ -70,11 +79,7 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
             Ok(std::io::stdout().write_all(&script)?)
         }
         Command::Call(call) => {
-            let socket = arguments.socket.unwrap_or_else(|| {
-                let run_dir =
-                    std::env::var_os("MOUNTWARDEN_RUN_DIR").unwrap_or(crate::layout::DEFAULT_RUN_DIR.into());
-                RunDir::new(run_dir.into()).api_socket()
-            });
+            let socket = arguments.socket.unwrap_or_else(default_socket);
             runtime()?.block_on(client::run(call, &socket, arguments.output))
         }
     };

@@ -69,6 +69,7 @@ pub fn status(unit: &v1::Unit) -> String {
         }
         Source::KernelMount(mount) => format!("{} {} {}", mount.r#type, mount.source, mount.options),
         Source::LocalDirectory(directory) => directory.path,
+        Source::Sidecar(sidecar) => format!("a sidecar, through {}", sidecar.folder),
     });
     let labels =
         spec.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ");

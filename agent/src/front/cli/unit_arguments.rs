@@ -8,7 +8,7 @@ use mountwarden_api::v1::{self, spec::Source, target::Location};
 use std::collections::BTreeMap;
 
 /// The flags that mean nothing without a program.
-const OF_PROGRAMS: [&str; 10] = [
+const OF_PROGRAMS: [&str; 12] = [
     "argv",
     "helper",
     "env",
@@ -19,6 +19,8 @@ const OF_PROGRAMS: [&str; 10] = [
     "cache",
     "expand",
     "pod",
+    "user",
+    "fuse_fd",
 ];
 
 #[derive(Args)]
@@ -36,10 +38,10 @@ pub struct MountArguments {
     /// Stop the unit when its last bind goes
     #[arg(long)]
     stop_when_unbound: bool,
-    /// Mount with no program: tmpfs, nfs, a block device's file system, or directory
+    /// Mount with no program: tmpfs, nfs, a block device's file system, directory, or sidecar
     #[arg(long = "type", value_name = "TYPE", requires = "source", conflicts_with_all = OF_PROGRAMS)]
     kind: Option<String>,
-    /// What to mount: HOST:/PATH, a device or a directory
+    /// What to mount: HOST:/PATH, a device, a directory, or the folder for a sidecar's socket
     #[arg(long, requires = "kind")]
     source: Option<String>,
     /// As for mount(8)
@@ -51,6 +53,9 @@ pub struct MountArguments {
     /// The program is a mount helper: it exits, and its mount stays
     #[arg(long)]
     helper: bool,
+    /// Mount for the program, with these options; give it /dev/fd/3 as its mount point
+    #[arg(long, value_name = "OPTIONS", num_args = 0..=1, require_equals = true, default_missing_value = "")]
+    fuse_fd: Option<String>,
     /// Treat the mount as crashed once it has been unresponsive for this long [default: never]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     unresponsive_after: Option<prost_types::Duration>,
@@ -88,6 +93,9 @@ pub struct UnitArguments {
     /// Keep only these capabilities, like SYS_ADMIN,DAC_OVERRIDE, or none
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     capabilities: Option<Vec<String>>,
+    /// Run the program as this user, with no capabilities [default: root]
+    #[arg(long, value_name = "UID[:GID]", value_parser = user)]
+    user: Option<v1::User>,
     /// A secret, which the program finds as the file $MOUNTWARDEN_SECRETS/KEY
     #[arg(long = "secret", value_name = "KEY=@FILE")]
     secrets: Vec<String>,
@@ -185,13 +193,16 @@ impl MountArguments {
             }
             (Some(kind), given) => {
                 anyhow::ensure!(!require_mount_point, "--require-mount-point needs --type directory");
-                *given = Some(Source::KernelMount(v1::KernelMount {
-                    r#type: kind,
-                    source,
-                    options: self.options.unwrap_or_default(),
-                }));
+                let options = self.options.unwrap_or_default();
+                *given = Some(match kind.as_str() {
+                    "sidecar" => Source::Sidecar(v1::Sidecar { folder: source, options }),
+                    _ => Source::KernelMount(v1::KernelMount { r#type: kind, source, options }),
+                });
             }
-            (None, Some(Source::Program(program))) => program.mount_helper = self.helper,
+            (None, Some(Source::Program(program))) => {
+                (program.mount_helper, program.fuse) =
+                    (self.helper, self.fuse_fd.map(|options| v1::Fuse { options }));
+            }
             (None, _) => {}
         }
         request.binds =
@@ -223,6 +234,8 @@ impl UnitArguments {
                 .cache
                 .then_some(v1::Cache { size_bytes: self.cache_size, disposable: self.cache_disposable }),
             expand: self.expand,
+            user: self.user,
+            fuse: None,
         };
         let spec = v1::Spec {
             source: Some(Source::Program(program)),
@@ -283,6 +296,12 @@ pub fn duration(text: &str) -> Result<prost_types::Duration, String> {
     let duration =
         humantime::parse_duration(text).map_err(|error| format!("{error}; write it like 20s or 2m"))?;
     duration.try_into().map_err(|_| "it is too long".to_owned())
+}
+
+fn user(text: &str) -> Result<v1::User, &'static str> {
+    let (uid, gid) = text.split_once(':').unwrap_or((text, text));
+    let (uid, gid) = uid.parse().ok().zip(gid.parse().ok()).ok_or("give numbers, like 1000 or 1000:2000")?;
+    Ok(v1::User { uid, gid })
 }
 
 fn words(text: &str) -> Result<Words, &'static str> {

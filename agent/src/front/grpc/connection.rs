@@ -1,7 +1,7 @@
 //! One client's connection: its caller, and its bytes on their way through `authority`.
 
 use super::authority::Rewriter;
-use super::caller::Caller;
+use crate::front::caller::Caller;
 use crate::unit::Grant;
 use std::io::{self, ErrorKind};
 use std::pin::Pin;
@@ -19,8 +19,7 @@ pub struct Connection {
 
 impl Connection {
     pub fn new(stream: UnixStream, grant: &Arc<Grant>) -> io::Result<Self> {
-        let peer = stream.peer_cred()?;
-        let caller = Caller { grant: Arc::clone(grant), uid: peer.uid(), pid: peer.pid().unwrap_or(0) };
+        let caller = Caller::on(&stream, grant)?;
         Ok(Self { stream, rewriter: Rewriter::new(), caller })
     }
 }

@@ -2,14 +2,12 @@
 //! operator's socket and on one for each owner.
 
 mod authority;
-mod caller;
 mod connection;
 mod events;
 mod replies;
 mod requests;
 mod service;
 
-use crate::linux::files;
 use crate::supervisor::Supervisor;
 use crate::unit::Grant;
 use anyhow::{Context, Result};
@@ -17,7 +15,6 @@ use connection::Connection;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use mountwarden_api::v1::{self, agent_service_server::AgentServiceServer};
 use service::Service;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,15 +25,9 @@ const MAX_REQUEST_BYTES: usize = 1 << 20;
 
 pub async fn serve(supervisor: Arc<Supervisor>) -> Result<()> {
     let dir = &supervisor.node.run_dir;
-    // An owner may have left the policy. Its folder stays, since a driver may have it mounted.
-    files::list(&dir.owners())
-        .iter()
-        .flat_map(|folder| files::list(folder))
-        .try_for_each(|socket| files::remove(&socket))?;
     // The operator's comes last, so that whoever finds it finds them all.
-    let socket =
-        |grant: &Grant| if grant.is_operator() { dir.api_socket() } else { dir.owner_socket(&grant.owner) };
-    let listeners = supervisor.node.grants.iter().rev().map(|grant| listen(&socket(grant), grant));
+    let listeners =
+        supervisor.node.grants.iter().rev().map(|grant| listen(&dir.socket_of(&grant.owner), grant));
     let connections = stream::select_all(listeners.collect::<Result<Vec<_>>>()?);
 
     let (health, health_service) = tonic_health::server::health_reporter();
@@ -60,13 +51,7 @@ pub async fn serve(supervisor: Arc<Supervisor>) -> Result<()> {
 }
 
 fn listen(path: &Path, grant: &Arc<Grant>) -> Result<BoxStream<'static, Connection>> {
-    files::make_folder(path.parent().context("the socket has no folder")?, 0o755)?;
-    files::remove(path)?;
-    let listener = UnixListener::bind(path).with_context(|| format!("cannot listen on {path:?}"))?;
-    // The agent's umask has kept it to root. Each call's peer credentials are checked in any case.
-    if grant.uids.iter().any(|uid| *uid != 0) {
-        std::fs::set_permissions(path, PermissionsExt::from_mode(0o666))?;
-    }
+    let listener = super::caller::listen(path, grant, |path| Ok(UnixListener::bind(path)?))?;
     let accept = async |(listener, grant): (UnixListener, Arc<Grant>)| loop {
         match listener.accept().await.and_then(|(stream, _)| Connection::new(stream, &grant)) {
             Ok(connection) => return Some((connection, (listener, grant))),

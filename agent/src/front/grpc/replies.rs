@@ -172,6 +172,12 @@ fn spec(spec: &Spec, detail: Detail) -> v1::Spec {
                     .cache
                     .map(|cache| v1::Cache { size_bytes: cache.size, disposable: cache.disposable }),
                 expand: program.expand,
+                user: program.user.map(|user| v1::User { uid: user.uid, gid: user.gid }),
+                fuse: program.fuse.clone().map(|options| v1::Fuse { options }),
+            }),
+            Source::Sidecar(sidecar) => v1::spec::Source::Sidecar(v1::Sidecar {
+                folder: text(&sidecar.folder),
+                options: sidecar.options.clone(),
             }),
             Source::Kernel(mount) => v1::spec::Source::KernelMount(v1::KernelMount {
                 r#type: mount.kind.clone(),

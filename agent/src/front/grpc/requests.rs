@@ -1,8 +1,8 @@
 //! From the API's messages to the agent's own types.
 
 use crate::unit::{
-    Bind, Cache, KernelMount, Name, PodUid, Program, Refusal, Resources, Restart, RestartMode, Source, Spec,
-    Stop, Target,
+    Bind, Cache, KernelMount, Name, PodUid, Program, Refusal, Resources, Restart, RestartMode, Sidecar,
+    Source, Spec, Stop, Target, User,
 };
 use mountwarden_api::v1;
 use std::time::Duration;
@@ -19,10 +19,13 @@ pub fn spec(spec: Option<v1::Spec>) -> Result<Spec, Refusal> {
             Some(v1::spec::Source::LocalDirectory(v1::LocalDirectory { path, require_mount_point })) => {
                 Source::Directory { path: path.into(), require_mount_point }
             }
+            Some(v1::spec::Source::Sidecar(v1::Sidecar { folder, options })) => {
+                Source::Sidecar(Sidecar { folder: folder.into(), options })
+            }
             None => {
                 return Err(Refusal::invalid(
                     "spec.source",
-                    "is missing; give a program, a kernel mount or a directory",
+                    "is missing; give a program, a kernel mount, a directory or a sidecar",
                 ));
             }
         },
@@ -49,6 +52,7 @@ pub fn spec(spec: Option<v1::Spec>) -> Result<Spec, Refusal> {
         start_timeout: duration("spec.start_timeout", spec.start_timeout)?,
         labels: spec.labels,
         pod: given(spec.pod_uid).map(|uid| PodUid::parse("spec.pod_uid", &uid)).transpose()?,
+        service: None,
     })
 }
 
@@ -72,6 +76,8 @@ fn program(program: v1::Program) -> Result<Program, Refusal> {
         resolv_conf: given(program.resolv_conf),
         cache: program.cache.map(|cache| Cache { size: cache.size_bytes, disposable: cache.disposable }),
         expand: program.expand,
+        user: program.user.map(|v1::User { uid, gid }| User { uid, gid }),
+        fuse: program.fuse.map(|fuse| fuse.options),
     })
 }
 

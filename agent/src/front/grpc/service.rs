@@ -1,8 +1,8 @@
 //! The calls of `AgentService`.
 
-use super::caller::Caller;
 use super::replies::{self, Detail};
 use super::{events, requests};
+use crate::front::caller::Caller;
 use crate::linux::host;
 use crate::supervisor::{DEFAULT_DRAIN_TIMEOUT, Record, Start, Supervisor};
 use crate::unit::{Code, Digest, Key, Labels, Refusal, Secrets};
@@ -26,7 +26,7 @@ impl Service {
         labels: &Labels,
         work: impl Future<Output = Result<T, Status>>,
     ) -> Reply<T> {
-        caller.change(call, subject, labels, work).await.inspect_err(|status| {
+        caller.change(call, subject, labels, work).await.map(Response::new).inspect_err(|status| {
             let method = call.split(' ').next().unwrap_or_default().to_owned();
             let labels = [("call", method), ("code", format!("{:?}", status.code()))];
             self.0.meters.refusals.get_or_create(&labels).inc();

@@ -4,13 +4,6 @@ use super::volumes::*;
 
 const SOURCES: &str = "/var/scratch/sources";
 
-fn install(values: Value, flags: &str) -> Cluster {
-    let cluster = Cluster::empty();
-    helm("install", values, flags).succeeds();
-    Pod::labelled(DRIVER_LABEL);
-    cluster
-}
-
 #[test]
 fn the_quick_start_works_a_changed_profile_harms_no_live_volume_and_an_uninstall_leaves_nothing() {
     let s3 = S3::start();

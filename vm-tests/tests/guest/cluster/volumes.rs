@@ -4,6 +4,14 @@ pub use super::rig::*;
 
 pub const DRIVER_LABEL: &str = "mountwarden-csi";
 
+/// With the chart, in the place of whatever was installed.
+pub fn install(values: Value, flags: &str) -> Cluster {
+    let cluster = Cluster::empty();
+    helm("install", values, flags).succeeds();
+    Pod::labelled(DRIVER_LABEL);
+    cluster
+}
+
 /// Applies a file of examples/ with some of its text replaced, as a user would, and returns its pod.
 pub fn apply_example(file: &str, edits: &[(&str, &str)]) -> Pod {
     let mut manifest = read(format!("/payload/examples/{file}.yaml"));

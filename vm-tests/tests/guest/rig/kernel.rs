@@ -115,7 +115,7 @@ pub fn field(path: &str, name: &str) -> String {
 
 #[track_caller]
 pub fn number(path: &str, name: &str) -> u64 {
-    field(path, name).split(' ').next().unwrap().parse().unwrap()
+    field(path, name).split_whitespace().next().unwrap().parse().unwrap()
 }
 
 /// The folder of a process's cgroup.

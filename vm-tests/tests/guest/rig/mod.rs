@@ -22,6 +22,7 @@ pub use std::time::{Duration, Instant};
 pub use tonic::Code;
 
 use std::fmt::Display;
+use std::os::unix::process::CommandExt;
 use std::process::Child;
 pub use std::process::{Command, Stdio};
 
@@ -65,6 +66,40 @@ pub fn assert_contains(text: impl Display, part: &str) {
 #[track_caller]
 pub fn sh(script: &str) -> String {
     Ran::of(Command::new("sh").args(["-ec", script])).succeeds()
+}
+
+/// The agent under that name.
+pub fn systemd_run(words: &str) -> Command {
+    let mut command = Command::new(AGENT);
+    command.arg0("systemd-run").args(words.split_whitespace());
+    command
+}
+
+/// Sends one message on a SEQPACKET socket, and returns the first reply, which is empty if it was closed.
+pub fn exchange(socket: &str, message: &[u8]) -> String {
+    use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType};
+    let connection = rustix::net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
+    rustix::net::connect(&connection, &SocketAddrUnix::new(socket).unwrap()).unwrap();
+    let _ = rustix::net::send(&connection, message, SendFlags::NOSIGNAL);
+    let mut reply = vec![0; 1 << 16];
+    let length = (0..2).find_map(|_| rustix::net::recv(&connection, &mut reply[..], RecvFlags::empty()).ok());
+    String::from_utf8_lossy(&reply[..length.unwrap().0]).into_owned()
+}
+
+/// An image for squashfuse that anyone may read, with /file and /sub/file.
+pub fn squash_image() -> &'static str {
+    sh(
+        "cd /var/scratch; mkdir -p tree/sub; echo squashed | tee tree/file > tree/sub/file; mksquashfs tree image -quiet -no-progress",
+    );
+    "/var/scratch/image"
+}
+
+/// Has neither capabilities nor a way to gain any.
+#[track_caller]
+pub fn assert_unprivileged(pid: u32, user: u64) {
+    let status = format!("/proc/{pid}/status");
+    assert_eq!([number(&status, "Uid:"), number(&status, "NoNewPrivs:")], [user, 1]);
+    assert_eq!(["CapPrm:", "CapEff:", "CapBnd:"].map(|set| field(&status, set)), ["0000000000000000"; 3]);
 }
 
 pub const TRACE: &str = "/var/scratch/trace";

@@ -1,0 +1,72 @@
+//! The socket on which `fusermount` asks the agent to mount for a unit that runs as an ordinary user.
+//! Anyone may connect, and only a unit's own processes are listened to.
+
+use super::caller::Caller;
+use crate::helper::FuseReply;
+use crate::layout::FUSE_SOCKET;
+use crate::linux::packets::{self, Socket};
+use crate::supervisor::Supervisor;
+use crate::unit::Key;
+use anyhow::{Context, Result, ensure};
+use rustix::process::Pid;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::{Arc, Weak};
+
+pub fn open(supervisor: &Arc<Supervisor>) -> Result<()> {
+    let path = supervisor.node.run_dir.bin().join(FUSE_SOCKET);
+    let listener = packets::register(packets::listen(&path)?)?;
+    std::fs::set_permissions(&path, PermissionsExt::from_mode(0o666))?;
+    tokio::spawn(serve(Arc::clone(supervisor), listener));
+    Ok(())
+}
+
+async fn serve(supervisor: Arc<Supervisor>, listener: Socket) {
+    let mut served: Vec<Weak<Key>> = Vec::new();
+    loop {
+        let socket = packets::accept(&listener).await;
+        served.retain(|key| key.strong_count() > 0);
+        match identify(&supervisor, &socket) {
+            // One call at a time, so that no unit can use up the agent's descriptors.
+            Ok(key) if served.iter().filter_map(Weak::upgrade).any(|busy| *busy == key) => {
+                let _ = packets::send(&socket, &FuseReply::AskAgain, &[]);
+            }
+            Ok(key) => {
+                let (supervisor, key) = (Arc::clone(&supervisor), Arc::new(key));
+                served.push(Arc::downgrade(&key));
+                tokio::spawn(async move {
+                    let answer =
+                        async { supervisor.serve_daemon(&key, packets::await_request(&socket).await?).await };
+                    reply(&socket, answer.await);
+                });
+            }
+            Err(error) => reply(&socket, Err(error)),
+        }
+        // A flood of callers must not keep the other tasks waiting.
+        tokio::task::yield_now().await;
+    }
+}
+
+fn identify(supervisor: &Supervisor, socket: &Socket) -> Result<Key> {
+    let caller = Caller::on(socket, &supervisor.node.grants[0])?;
+    let key =
+        supervisor.unit_of_daemon(Pid::from_raw(caller.pid).context("the agent cannot see its caller")?)?;
+    // The pid may have been a stranger's when it connected.
+    ensure!(
+        supervisor.get(&key)?.spec.user().is_some_and(|user| user.uid == caller.uid),
+        "it is another's unit"
+    );
+    Ok(key)
+}
+
+fn reply(socket: &Socket, answer: Result<Option<File>>) {
+    let _ = match answer {
+        Ok(device) => {
+            packets::send(socket, &FuseReply::Done, &Vec::from_iter(device.as_ref().map(AsFd::as_fd)))
+        }
+        Err(error) => {
+            packets::send(socket, &FuseReply::Refused(packets::shortened(format!("{error:#}"))), &[])
+        }
+    };
+}

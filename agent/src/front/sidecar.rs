@@ -1,0 +1,58 @@
+//! The unprivileged side of a mount: asking the agent for the connection, and `mountwarden sidecar`.
+
+use crate::helper::{FuseReply, FuseRequest};
+use crate::layout::{FUSE_SOCKET, SIDECAR_PROGRAM, inside};
+use crate::linux::{fuse, packets, sys};
+use anyhow::{Context, Result, bail};
+use rustix::net::SocketFlags;
+use std::ffi::{OsStr, OsString};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+/// Long enough for the agent to be replaced.
+const PATIENCE: Duration = Duration::from_secs(60);
+const RETRY_DELAY: Duration = Duration::from_millis(100);
+
+pub fn run(argv: &[OsString]) -> Result<()> {
+    sys::close_inherited_descriptors();
+    let (program, arguments) = argv.split_first().context("name a program")?;
+    let request = FuseRequest::Mount { mountpoint: fuse::PASSED.into(), options: String::new() };
+    fuse::pass_on(ask(&request)?.context("the agent sent no connection")?)?;
+    let error = std::process::Command::new(program).args(arguments).exec();
+    Err(error).with_context(|| format!("cannot execute {program:?}"))
+}
+
+/// Whether there is an agent to ask. In a sidecar's folder, the programs come before the socket.
+pub fn has_agent() -> bool {
+    sockets().iter().any(|socket| socket.exists() || socket.with_file_name(SIDECAR_PROGRAM).exists())
+}
+
+pub fn ask(request: &FuseRequest) -> Result<Option<OwnedFd>> {
+    let (began, sockets) = (Instant::now(), sockets());
+    while began.elapsed() < PATIENCE {
+        let socket = sockets.iter().find(|socket| socket.exists());
+        if let Some(Ok(connection)) = socket.map(|socket| packets::connect(socket, SocketFlags::empty())) {
+            // A refusal may come before the request is read.
+            let _ = packets::send(&connection, request, &[]);
+            match packets::receive(&connection)? {
+                Some((FuseReply::Done, passed)) => return Ok(passed.into_iter().next()),
+                Some((FuseReply::Refused(why), _)) => bail!("the agent refuses: {why}"),
+                Some((FuseReply::AskAgain, _)) | None => {}
+            }
+        }
+        std::thread::sleep(RETRY_DELAY);
+    }
+    bail!(
+        "no agent answers on {:?}; mount the volume's emptyDir there, and check that the agent runs",
+        sockets[0]
+    )
+}
+
+/// First beside this program as it was called, since go-fuse passes no variable on.
+fn sockets() -> [PathBuf; 2] {
+    let called = Path::new(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes()));
+    [called.with_file_name(FUSE_SOCKET), Path::new(inside::BIN).join(FUSE_SOCKET)]
+}

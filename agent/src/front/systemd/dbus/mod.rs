@@ -1,0 +1,77 @@
+//! systemd's private D-Bus socket, as far as CSI drivers use it. It is peer to peer, with no bus, and
+//! every connection gets every signal.
+
+mod manager;
+mod objects;
+mod properties;
+mod signals;
+mod wire;
+
+#[cfg(test)]
+pub use properties::apply as apply_property;
+
+use crate::front::caller::{self, Caller};
+use crate::supervisor::Supervisor;
+use crate::unit::Grant;
+use anyhow::{Result, ensure};
+use futures_util::stream::{self, FuturesUnordered, StreamExt};
+use manager::Manager;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::time::timeout;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A caller that does not read for this long is dropped.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CALLS_AT_ONCE: usize = 256;
+
+pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, path: &Path) -> Result<()> {
+    ensure!(
+        std::os::unix::net::UnixStream::connect(path).is_err(),
+        "{path:?} is a socket that systemd or another program listens on; choose another path"
+    );
+    let listener = caller::listen(path, grant, |path| Ok(UnixListener::bind(path)?))?;
+    let manager = Manager::open(supervisor, grant, path.canonicalize()?);
+    tokio::spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => _ = tokio::spawn(converse(Arc::clone(&manager), stream)),
+                // Out of descriptors, most likely. Those who are connected are still served.
+                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        }
+    });
+    Ok(())
+}
+
+/// Any fault of the caller's ends its connection, and nothing else.
+async fn converse(manager: Arc<Manager>, stream: UnixStream) -> Result<()> {
+    let caller = Caller::on(&stream, &manager.grant)?;
+    caller.check()?;
+    // Before the handshake ends, after which the caller counts on them.
+    let mut signals = manager.signals.subscribe();
+    let (input, mut output) = stream.into_split();
+    let mut input = BufReader::with_capacity(1024, input);
+    timeout(HANDSHAKE_TIMEOUT, wire::shake_hands(&mut input, &mut output, caller.uid)).await??;
+
+    // As a stream, so that a message which is half read survives the `select`.
+    let messages = stream::unfold(input, async |mut input| Some((wire::read(&mut input).await, input)));
+    let (mut messages, mut calls) = (Box::pin(messages), FuturesUnordered::new());
+    loop {
+        let message = tokio::select! {
+            biased;
+            Some(reply) = calls.next() => reply,
+            signal = signals.recv() => Some(signal?),
+            Some(message) = messages.next(), if calls.len() < MAX_CALLS_AT_ONCE => {
+                calls.push(Box::pin(manager.answer(&caller, message?)));
+                None
+            }
+        };
+        if let Some(message) = message {
+            timeout(WRITE_TIMEOUT, output.write_all(message.data())).await??;
+        }
+    }
+}

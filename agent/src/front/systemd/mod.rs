@@ -1,0 +1,36 @@
+//! The fronts for callers that speak to systemd: its `systemd-run`, and its private D-Bus socket.
+//! Both fill a `draft` with properties, which becomes the same request as any other.
+
+mod dbus;
+mod draft;
+mod drop_ins;
+#[cfg(test)]
+mod fuzz;
+pub mod run;
+mod run_socket;
+mod syntax;
+
+use super::caller::Caller;
+use crate::supervisor::{Gift, Start, Supervisor, Transient};
+use crate::unit::{Grant, Labels, Refusal};
+use std::sync::Arc;
+use tonic::Status;
+
+pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>) -> anyhow::Result<()> {
+    run_socket::open(supervisor, grant)?;
+    grant.systemd_socket.iter().try_for_each(|path| dbus::open(supervisor, grant, path))
+}
+
+/// `call` and `name` are for the log, which also gets a request that could not be translated.
+async fn start(
+    supervisor: &Arc<Supervisor>,
+    caller: &Caller,
+    (call, name): (&str, &str),
+    request: Result<(Start, Option<Gift>), Refusal>,
+) -> Result<Transient, Status> {
+    let start = async {
+        let (request, gift) = request?;
+        Ok(supervisor.start_service(&caller.grant, request, gift).await?)
+    };
+    caller.change(call, name, &Labels::new(), start).await
+}

@@ -1,0 +1,132 @@
+//! The socket that `systemd-run` calls. gRPC could carry neither descriptors nor the caller itself.
+//!
+//! A driver's copy of `systemd-run` may be older than the agent, so these messages only ever gain fields
+//! that have defaults. With `pipe`, a second message has the caller's descriptors. The supervisor leaves it
+//! for the service's own process to read, because closing a file that is on a FUSE mount could block.
+
+use super::draft::{Command, Draft};
+use crate::front::caller::{self, Caller};
+use crate::layout::SYSTEMD_RUN_SOCKET;
+use crate::linux::namespace::{Host, Namespace};
+use crate::linux::packets::{self, Socket};
+use crate::supervisor::{Gift, Start, Supervisor};
+use crate::unit::{Code, Grant, MAX_SECRETS, Refusal, SECRETS_VARIABLE, ServiceKind, variables};
+use anyhow::{Context, Result};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    pub name: String,
+    pub scope: bool,
+    pub argv: Vec<String>,
+    /// Each is like `NAME=VALUE`.
+    pub properties: Vec<String>,
+    pub variables: Vec<String>,
+    pub directory: Option<PathBuf>,
+    pub pipe: bool,
+    pub wait: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Refused(String),
+    Failed(String),
+    Started,
+    Ended { result: String, code: u8 },
+}
+
+pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>) -> Result<()> {
+    let path = supervisor.node.run_dir.socket_of(&grant.owner).with_file_name(SYSTEMD_RUN_SOCKET);
+    let listener = packets::register(caller::listen(&path, grant, packets::listen)?)?;
+    let (supervisor, grant) = (Arc::clone(supervisor), Arc::clone(grant));
+    tokio::spawn(async move {
+        loop {
+            let (socket, supervisor, grant) =
+                (packets::accept(&listener).await, Arc::clone(&supervisor), Arc::clone(&grant));
+            tokio::spawn(async move {
+                let last = answer(&supervisor, &grant, &socket).await;
+                let last =
+                    last.unwrap_or_else(|error| Reply::Refused(packets::shortened(format!("{error:#}"))));
+                let _ = packets::send(&socket, &last, &[]);
+            });
+        }
+    });
+    Ok(())
+}
+
+/// Returns the last reply.
+async fn answer(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, socket: &Socket) -> Result<Reply> {
+    let caller = Caller::on(socket, grant)?;
+    caller.check()?;
+    // At once, while the number is still the caller's.
+    let process =
+        Pid::from_raw(caller.pid).and_then(|pid| Some((pid, pidfd_open(pid, PidfdFlags::empty()).ok()?)));
+    let request: Request = packets::await_request(socket).await?;
+    let (name, wait) = (request.name.clone(), request.wait);
+    let gift = match process {
+        Some((pid, pidfd)) if request.scope => Some(Gift::Process(pid, pidfd)),
+        _ if request.pipe && !request.scope => Some(Gift::Stdio(socket.get_ref().try_clone()?)),
+        _ => None,
+    };
+    let translated = match gift {
+        None if request.scope => Err(Code::FailedPrecondition.because(
+            "the agent cannot see this process, which is outside its PID namespace; leave --scope out",
+        )),
+        gift => translate(request, grant, is_like_the_agent(&caller)).map(|start| (start, gift)),
+    };
+    let unit = match super::start(supervisor, &caller, ("systemd-run", &name), translated).await {
+        Ok(unit) => unit,
+        Err(status) => return Ok(Reply::Refused(status.message().to_owned())),
+    };
+    if unit.started().await != "done" {
+        return Ok(Reply::Failed(packets::shortened(unit.failure().message)));
+    }
+    if !wait {
+        return Ok(Reply::Started);
+    }
+    packets::send(socket, &Reply::Started, &[])?;
+    let record = tokio::select! {
+        record = unit.ended() => record,
+        () = packets::until_hung_up(socket) => None.context("the caller has gone")?,
+    };
+    let status = record.life.service_status(&record.spec);
+    Ok(Reply::Ended { result: status.result.to_owned(), code: status.exit_code() })
+}
+
+/// Whether a command means the same, and may do the same, when the agent runs it in its caller's place.
+fn is_like_the_agent(caller: &Caller) -> bool {
+    let namespaces = Host::here().ok().zip(Namespace::of(caller.pid.unsigned_abs()));
+    caller.grant.is_operator() && namespaces.is_some_and(|(host, callers)| host.is(&callers))
+}
+
+pub fn translate(mut request: Request, grant: &Grant, is_like_the_agent: bool) -> Result<Start, Refusal> {
+    let mut draft = Draft::default();
+    if request.scope {
+        request.variables.retain(|variable| variable.split('=').next() != Some(SECRETS_VARIABLE));
+        let fits = request.variables.len() <= MAX_SECRETS
+            && request.variables.iter().all(|text| text.len() < 1 << 16);
+        draft.service.kind = ServiceKind::Scope;
+        draft.service.directory = request.directory.filter(|_| is_like_the_agent && fits);
+        request.variables.retain(|_| draft.service.directory.is_some());
+        request.argv = variables::escape(request.argv);
+    }
+    draft.set_commands("ExecStart", vec![Command { argv: request.argv, ignores_failure: false }]);
+    for property in &request.properties {
+        let (name, value) = property
+            .split_once('=')
+            .ok_or_else(|| Refusal::invalid("--property", "is not like NAME=VALUE"))?;
+        draft.assign(name, value)?;
+    }
+    if !request.variables.is_empty() {
+        draft.set_variables(request.variables)?;
+    }
+    if draft.terminal()?.is_some() {
+        return Err(Refusal::invalid("TTYPath", "is only for D-Bus; use --pipe"));
+    }
+    draft.finish(grant, &request.name)
+}

@@ -1,0 +1,46 @@
+//! Finds where a service has mounted, among the directories that its arguments name.
+
+use super::probe::{Answer, ask, top};
+use crate::linux::cgroup::Cgroup;
+use crate::linux::{fuse, mount_table};
+use crate::unit::MountId;
+use anyhow::Result;
+use rustix::mount::MountFlags;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+/// Unless it `waits`, it looks only once.
+pub fn discover(
+    candidates: &[PathBuf],
+    run: &Cgroup,
+    flags: MountFlags,
+    waits: bool,
+    supervisor: &UnixStream,
+) -> Result<Option<(PathBuf, MountId)>> {
+    let table = std::fs::File::open(mount_table::OWN)?;
+    loop {
+        for target in candidates {
+            let Ok(Some((mount, place))) = top(target) else { continue };
+            // Through a clone, so that its driver never finds the mount busy while the daemon is asked.
+            let Ok(aside) = place.clone_mount() else { continue };
+            drop(place);
+            let is_fuse = || {
+                rustix::fs::fstatfs(&aside)
+                    .map_or(true, |found| u32::try_from(found.f_type) == Ok(fuse::MAGIC))
+            };
+            // `mount --bind` makes a FUSE mount too, of another's daemon.
+            if is_fuse()
+                && matches!(ask(&aside, mount)?, Answer::Alive(_))
+                && run.has_open(fuse::DEVICE.as_ref())
+                && let Some((_, place)) = top(target)?.filter(|(still, _)| *still == mount)
+            {
+                place.restrict(flags)?;
+                return Ok(Some((target.clone(), mount)));
+            }
+        }
+        if !waits {
+            return Ok(None);
+        }
+        super::await_change(&table, supervisor)?;
+    }
+}

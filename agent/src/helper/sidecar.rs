@@ -1,0 +1,150 @@
+//! Mounts for a daemon that may not, and answers a sidecar that asks for its connection.
+//!
+//! A sidecar is a tenant's, and so is the folder of its socket. Only a helper touches either.
+
+use super::probe::top;
+use crate::layout::{FUSE_SOCKET, FUSERMOUNT_NAMES, SIDECAR_PROGRAM};
+use crate::linux::mount::Place;
+use crate::linux::{fuse, packets};
+use crate::unit::{FuseOptions, MountId, Sidecar, User};
+use anyhow::{Context, Result, anyhow, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::Mode;
+use rustix::io::retry_on_intr;
+use rustix::net::{SocketFlags, accept_with};
+use serde::{Deserialize, Serialize};
+use std::fs::{self, File};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+/// kubelet may mount a tmpfs on the folder after the socket was made, and the pod may delete the socket.
+const LOOK_INTERVAL: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
+const REQUEST_TIMEOUT: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
+/// So that a flood of bad requests costs the node little.
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(50);
+
+/// What `fusermount` and `sidecar` ask. They may be of an earlier release, so its form stays.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FuseRequest {
+    Mount { mountpoint: PathBuf, options: String },
+    Unmount { mountpoint: PathBuf },
+}
+
+/// `Done` comes with the connection, if one was asked for.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FuseReply {
+    Done,
+    AskAgain,
+    Refused(String),
+}
+
+pub fn mount_fuse(target: &Path, device: impl AsFd, options: &str, user: Option<User>) -> Result<MountId> {
+    let options = FuseOptions::parse_safe(options).map_err(|why| anyhow!(why))?;
+    let directory = Place::open(target).with_context(|| format!("cannot open {target:?}"))?;
+    ensure!(!directory.facts()?.is_mount_root, "{target:?} is a mount point already");
+    let mount = fuse::new_shared_mount(device, &options, user)?;
+    mount.attach(&directory)?;
+    Ok(mount.facts()?.into())
+}
+
+/// Returns the mount, and whether `device` is its connection. One that an earlier agent made is kept.
+pub fn mount_for_sidecar(
+    target: &Path,
+    device: BorrowedFd<'_>,
+    sidecar: &Sidecar,
+) -> Result<(MountId, bool)> {
+    if let Some((mount, _)) = top(target)? {
+        return Ok((mount, false));
+    }
+    furnish(&sidecar.folder)?;
+    Ok((mount_fuse(target, device, &sidecar.options, None)?, true))
+}
+
+/// Returns once the sidecar has taken `device`. With none to give, it returns when the sidecar wants
+/// one, or, if `ends_at_unmount`, wants to be rid of its own.
+pub fn greet(
+    sidecar: &Sidecar,
+    device: Option<BorrowedFd<'_>>,
+    ends_at_unmount: bool,
+    supervisor: &UnixStream,
+) -> Result<()> {
+    let granted = FuseOptions::parse_safe(&sidecar.options).map_err(|why| anyhow!(why))?;
+    let mut door: Option<(OwnedFd, (u64, u64))> = None;
+    loop {
+        if door.as_ref().is_none_or(|(_, known)| socket_in(&sidecar.folder) != Some(*known)) {
+            door = furnish(&sidecar.folder).and_then(|()| listen(&sidecar.folder)).ok();
+        }
+        let mut waits = vec![PollFd::new(supervisor, PollFlags::RDHUP)];
+        waits.extend(door.as_ref().map(|(listener, _)| PollFd::new(listener, PollFlags::IN)));
+        retry_on_intr(|| poll(&mut waits, Some(&LOOK_INTERVAL)))?;
+        super::ensure_wanted(supervisor)?;
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let Some(caller) = door.as_ref().and_then(|(listener, _)| accept_with(listener, flags).ok()) else {
+            continue;
+        };
+        retry_on_intr(|| poll(&mut [PollFd::new(&caller, PollFlags::IN)], Some(&REQUEST_TIMEOUT)))?;
+
+        // The mount point is the pod's own business, and never looked at.
+        let wants_mount =
+            packets::read_request(&caller).map_err(|error| format!("{error:#}")).and_then(|request| {
+                match request {
+                    FuseRequest::Mount { options, .. } => {
+                        granted.check_covers(&FuseOptions::parse_safe(&options)?).map(|()| true)
+                    }
+                    FuseRequest::Unmount { .. } => Ok(false),
+                }
+            });
+        let (reply, passed, is_last) = match (wants_mount, device) {
+            (Ok(true), Some(device)) => (FuseReply::Done, vec![device], true),
+            (Ok(true), None) => (FuseReply::AskAgain, vec![], true),
+            (Ok(false), _) => (FuseReply::Done, vec![], ends_at_unmount),
+            (Err(why), _) => (FuseReply::Refused(packets::shortened(why)), vec![], false),
+        };
+        if packets::send(&caller, &reply, &passed).is_ok() && is_last {
+            return Ok(());
+        }
+        std::thread::sleep(PAUSE_AFTER_REFUSAL);
+    }
+}
+
+/// Runs `work` with the folder as the working directory, which also keeps the socket's path short.
+fn within<T>(folder: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    Place::open(folder)
+        .and_then(rustix::process::fchdir)
+        .with_context(|| format!("cannot open {folder:?}"))?;
+    let umask = rustix::process::umask(Mode::empty());
+    let result = work();
+    rustix::process::umask(umask);
+    crate::linux::namespace::work_from_proc().and(result)
+}
+
+/// Puts the programs in the folder, so that the sidecar's image needs none of ours. No link is followed.
+fn furnish(folder: &Path) -> Result<()> {
+    within(folder, || {
+        if fs::symlink_metadata(SIDECAR_PROGRAM).is_err() {
+            let draft = ".mountwarden.draft";
+            let _ = fs::remove_file(draft);
+            let mut copy = File::options().write(true).create_new(true).mode(0o755).open(draft)?;
+            std::io::copy(&mut File::open("/proc/self/exe")?, &mut copy)?;
+            drop(copy);
+            fs::rename(draft, SIDECAR_PROGRAM)?;
+        }
+        FUSERMOUNT_NAMES.iter().for_each(|name| _ = std::os::unix::fs::symlink(SIDECAR_PROGRAM, name));
+        Ok(())
+    })
+    .with_context(|| format!("cannot put the sidecar's programs in {folder:?}"))
+}
+
+fn listen(folder: &Path) -> Result<(OwnedFd, (u64, u64))> {
+    let listener = within(folder, || packets::listen(FUSE_SOCKET.as_ref()))?;
+    Ok((listener, socket_in(folder).context("the socket has gone")?))
+}
+
+fn socket_in(folder: &Path) -> Option<(u64, u64)> {
+    within(folder, || Ok(fs::symlink_metadata(FUSE_SOCKET)?)).ok().map(|found| (found.dev(), found.ino()))
+}

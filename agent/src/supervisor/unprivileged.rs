@@ -1,0 +1,56 @@
+//! Mounts and unmounts for a unit's daemon that runs as an ordinary user, and so cannot.
+
+use super::{Record, Supervisor};
+use crate::helper::{FuseRequest, Job, Presence};
+use crate::layout::{UnitId, inside};
+use crate::linux::cgroup::Cgroup;
+use crate::linux::fuse;
+use crate::unit::{Key, MountId, Phase, Target};
+use anyhow::{Context, Result, ensure};
+use rustix::process::Pid;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::Path;
+
+impl Supervisor {
+    /// A process cannot leave its cgroup, so that is what a caller is known by.
+    pub fn unit_of_daemon(&self, pid: Pid) -> Result<Key> {
+        let is_in = |cgroup: &Cgroup, record: &Record| {
+            record.spec.user().is_some()
+                && UnitId::of(cgroup.name()) == Some(record.id)
+                && record.cgroup.is_some()
+                && record.cgroup.iter().any(|run| run.path().parent() == cgroup.path().parent())
+        };
+        let unit = Cgroup::of(pid).and_then(|cgroup| self.first(|record| is_in(&cgroup, record)));
+        let why = "it cannot mount without CAP_SYS_ADMIN; let the daemon keep that, or give its unit a user";
+        Ok(unit.context(why)?.read(|record| record.key.clone()))
+    }
+
+    /// Returns the connection of a new mount.
+    pub async fn serve_daemon(&self, key: &Key, request: FuseRequest) -> Result<Option<File>> {
+        let unit = self.require(key)?;
+        let record = unit.record();
+        let (target, user) =
+            record.target.clone().zip(record.spec.user()).context("its unit has no target")?;
+        let (FuseRequest::Mount { mountpoint, .. } | FuseRequest::Unmount { mountpoint }) = &request;
+        let is_target = match &record.spec.target {
+            _ if record.runtime.is_some() => mountpoint == Path::new(inside::TARGET),
+            Target::Path { path, .. } if path == mountpoint => true,
+            _ => *mountpoint == target,
+        };
+        ensure!(is_target, "{mountpoint:?} is not the target of its unit");
+        match request {
+            FuseRequest::Mount { options, .. } => {
+                ensure!(record.life.phase == Phase::Starting, "its unit is not starting");
+                let device = fuse::open_device()?;
+                unit.ask_with::<MountId>(Job::MountFuse { target, options, user }, Some(device.as_fd()))
+                    .await?;
+                Ok(Some(device))
+            }
+            FuseRequest::Unmount { .. } => {
+                let mount = record.life.mount.context("it is not a FUSE mount (Invalid argument)")?;
+                unit.ask::<Presence>(Job::Unmount { target, mount }).await.map(|_| None)
+            }
+        }
+    }
+}

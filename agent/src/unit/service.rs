@@ -1,0 +1,185 @@
+//! A service: a unit that was asked for in systemd's terms, and how it looks in those terms.
+//!
+//! It names no target. It is a plain process until a mount of its own is discovered, and from then on a
+//! mount like any other, except that its caller may take that away at any time.
+
+use super::checks::{check_argv, check_count, check_duration, check_text};
+use super::{Cause, Life, Phase, Refusal, Spec, Wanted};
+use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
+use std::time::Duration;
+
+const MAX_DESCRIPTION_BYTES: usize = 8192;
+const MAX_COMMANDS: usize = 16;
+/// What systemd reports for a program that could not be executed.
+const EXIT_EXEC: i32 = 203;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Service {
+    pub kind: ServiceKind,
+    pub description: String,
+    /// However its program ends, that is a success.
+    pub ignores_failure: bool,
+    /// It stays active after its program has succeeded.
+    pub remains: bool,
+    /// It is forgotten when it has failed, and not only when it has succeeded.
+    pub collects_failed: bool,
+    pub restart_on: RestartOn,
+    /// In place of the back-off.
+    pub restart_delay: Option<Duration>,
+    /// In place of SIGTERM.
+    pub stop_signal: Option<i32>,
+    /// Commands for when it has ended for good.
+    pub epilogue: Vec<Vec<String>>,
+    pub memory_high: Option<u64>,
+    pub cpu_weight: Option<u64>,
+    /// Where a scope's caller was, if the agent can start the same again.
+    pub directory: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ServiceKind {
+    #[default]
+    Simple,
+    Exec,
+    Forking,
+    Oneshot,
+    /// Its first run is the caller's own process.
+    Scope,
+}
+
+/// The endings that a unit which restarts at all is restarted after.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RestartOn {
+    #[default]
+    Failure,
+    Always,
+    Success,
+    Abnormal,
+    Abort,
+}
+
+/// systemd's `ActiveState`, `SubState`, `Result`, `ExecMainCode` and `ExecMainStatus`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ServiceStatus {
+    pub active: &'static str,
+    pub sub: &'static str,
+    pub result: &'static str,
+    pub main: (i32, i32),
+}
+
+impl Service {
+    /// Whether it is ready only once its first process has exited.
+    pub fn starts_by_exiting(&self) -> bool {
+        matches!(self.kind, ServiceKind::Forking | ServiceKind::Oneshot)
+    }
+
+    /// Whether it ends with its first process, and not with its last.
+    pub fn has_main_process(&self) -> bool {
+        !matches!(self.kind, ServiceKind::Forking | ServiceKind::Scope)
+    }
+
+    pub fn is_success(&self, cause: &Cause) -> bool {
+        match cause {
+            Cause::Exited(0) | Cause::Unmounted => true,
+            Cause::Signalled(libc::SIGHUP | libc::SIGINT | libc::SIGTERM | libc::SIGPIPE)
+                if self.kind != ServiceKind::Oneshot =>
+            {
+                true
+            }
+            Cause::Exited(_) | Cause::Signalled(_) | Cause::NotStarted(_) => self.ignores_failure,
+            _ => false,
+        }
+    }
+
+    pub(super) fn restarts_after(&self, cause: &Cause, failed: bool) -> bool {
+        match self.restart_on {
+            RestartOn::Failure => failed,
+            RestartOn::Always => true,
+            RestartOn::Success => !failed,
+            RestartOn::Abnormal => failed && !matches!(cause, Cause::Exited(_)),
+            RestartOn::Abort => failed && matches!(cause, Cause::Signalled(_) | Cause::Oom),
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Refusal> {
+        check_text("Description", &self.description, MAX_DESCRIPTION_BYTES)?;
+        check_duration("RestartSec", self.restart_delay)?;
+        check_count("ExecStopPost", self.epilogue.len(), MAX_COMMANDS)?;
+        self.epilogue.iter().try_for_each(|argv| check_argv("ExecStopPost", argv))
+    }
+}
+
+impl ServiceStatus {
+    /// That of a name which no unit has.
+    pub const ABSENT: Self = Self { active: "inactive", sub: "dead", result: "success", main: (0, 0) };
+
+    /// The code with which `systemd-run --wait` passes the result on.
+    pub fn exit_code(&self) -> u8 {
+        match self.result {
+            "success" => 0,
+            "exit-code" => u8::try_from(self.main.1).unwrap_or(1).max(1),
+            "signal" => u8::MAX,
+            _ => 1,
+        }
+    }
+}
+
+impl Life {
+    /// Whether a service has ended, and left nothing that its caller expects to find.
+    pub fn is_collectable(&self, spec: &Spec) -> bool {
+        let is_unwanted = |service: &Service| service.collects_failed || !self.failed(spec);
+        self.is_over() && self.mount.is_none() && spec.service.as_deref().is_some_and(is_unwanted)
+    }
+
+    pub fn service_status(&self, spec: &Spec) -> ServiceStatus {
+        use Phase::*;
+        // A driver is not told of a restart, which it did not ask for. Nor has a daemon ended that was only unmounted.
+        let serves =
+            !self.is_ending(spec) || self.wanted == Wanted::Up && matches!(self.phase, Unbinding | Leaving);
+        if self.served && serves {
+            return ServiceStatus { active: "active", sub: "running", ..ServiceStatus::ABSENT };
+        }
+        let ending = self.ending.as_ref().filter(|_| self.run_has_ended()).map(|ending| &ending.cause);
+        let failure = ending.filter(|_| self.failed(spec));
+        let (active, sub) = match self.phase {
+            Idle | Gone if failure.is_some() => ("failed", "failed"),
+            Idle | Gone => ("inactive", "dead"),
+            Running if self.remained.is_some() => ("active", "exited"),
+            Running => ("active", "running"),
+            Uncovering | Starting | Repairing | Binding => ("activating", "start"),
+            _ if !self.is_ending(spec) => ("activating", "auto-restart"),
+            Concluding => ("deactivating", "stop-post"),
+            _ => ("deactivating", "stop-sigterm"),
+        };
+        let result = match failure {
+            None => "success",
+            Some(Cause::Signalled(_)) => "signal",
+            Some(Cause::Oom) => "oom-kill",
+            Some(Cause::StartTimeout | Cause::Unresponsive) => "timeout",
+            Some(_) => "exit-code",
+        };
+        let main = match self.remained.as_ref().or(ending) {
+            Some(Cause::Exited(code)) => (libc::CLD_EXITED, *code),
+            Some(Cause::NotStarted(_)) => (libc::CLD_EXITED, EXIT_EXEC),
+            Some(Cause::Signalled(signal)) => (libc::CLD_KILLED, *signal),
+            Some(Cause::Oom) => (libc::CLD_KILLED, libc::SIGKILL),
+            _ => (0, 0),
+        };
+        ServiceStatus { active, sub, result, main }
+    }
+
+    /// The result of a service's start job, once there is one.
+    pub fn start_result(&self, spec: &Spec) -> Option<&'static str> {
+        // systemd calls a simple service started as soon as it has forked.
+        let is_simple = spec.service.as_ref().is_some_and(|service| service.kind == ServiceKind::Simple);
+        match self.phase {
+            _ if self.established => Some("done"),
+            _ if self.stuck.is_some() => Some("failed"),
+            _ if self.wanted != Wanted::Up && !self.run_has_ended() => Some("canceled"),
+            Phase::Idle | Phase::Gone if is_simple || !self.failed(spec) => Some("done"),
+            Phase::Idle | Phase::Gone => Some("failed"),
+            _ => None,
+        }
+    }
+}
