@@ -1,6 +1,9 @@
 # Each target installs what it needs, given Rust and Go.
 
-.PHONY: demo dist lint test test-all
+.PHONY: bench demo dist lint soak test test-all
+
+bench:
+	scripts/bench
 
 demo:
 	scripts/demo
@@ -12,6 +15,9 @@ lint:
 	scripts/lint
 	scripts/lint-go
 
+soak:
+	MOUNTWARDEN_SOAK_CYCLES=5000 vm-tests/run soak
+
 test:
 	cargo test --locked
 	cd api/go && go test ./...
@@ -20,6 +26,7 @@ test:
 
 test-all: test
 	vm-tests/run slow
+	vm-tests/run soak
 	vm-tests/run peers-systemd
 	vm-tests/run old-kernel
 	vm-tests/run talos

@@ -88,7 +88,7 @@ csi:
   # How much of the agent's budget one namespace may take on a node.
   namespaceSharePercent: 100
   nodeDirectorySize: {default: 64Mi, min: 1Mi, max: 256Mi}
-# Lets any pod serve a volume with a FUSE daemon in its own sidecar; see docs/unprivileged.md.
+  # Lets any pod serve a volume with a FUSE daemon in its own sidecar; see docs/unprivileged.md.
   sidecars: false
   # As in a CSIDriver, for profiles with a tokenAudience.
   tokenRequests: []

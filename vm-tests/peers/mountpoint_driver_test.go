@@ -144,7 +144,7 @@ func TestAgentAnnouncesNoRestartAndHasAnUmountOfItsOwn(t *testing.T) {
 			return strings.Contains(status, `"state":"ready"`) && strings.Contains(status, fmt.Sprintf(`"run":%d,"runtime`, number))
 		})
 	}
-// The parent has left.
+	// The parent has left.
 	pidIn(t, unit)
 	for len(l.signals) > 0 {
 		if signal := <-l.signals; strings.HasSuffix(string(signal.Path), systemd.PathBusEscape(unit)) {

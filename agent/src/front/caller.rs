@@ -3,14 +3,20 @@
 use crate::linux::files;
 use crate::unit::{Grant, Labels, Refusal};
 use anyhow::Context;
+use rustix::fs::Mode;
+use rustix::process::umask;
+use std::collections::BTreeMap;
 use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use tonic::{Request, Status};
 
 /// A request is logged before it is checked, so its text may be of any length.
 const MAX_LOGGED_CHARS: usize = 4096;
+/// Of one process, so that a driver which leaks them leaves the agent's descriptors to the others.
+const MAX_CONNECTIONS: usize = 512;
+
+static CONNECTIONS: Mutex<BTreeMap<i32, Weak<()>>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone)]
 pub struct Caller {
@@ -19,12 +25,27 @@ pub struct Caller {
     pub uid: u32,
     /// 0 if it is outside the agent's PID namespace.
     pub pid: i32,
+    _connection: Arc<Counted>,
+}
+
+/// One of a process's open connections, however often its caller is cloned.
+struct Counted {
+    _all: Arc<()>,
 }
 
 impl Caller {
-    pub fn on(socket: impl AsFd, grant: &Arc<Grant>) -> std::io::Result<Self> {
+    pub fn on(socket: impl AsFd, grant: &Arc<Grant>) -> anyhow::Result<Self> {
         let peer = nix::sys::socket::getsockopt(&socket, nix::sys::socket::sockopt::PeerCredentials)?;
-        Ok(Self { grant: Arc::clone(grant), uid: peer.uid(), pid: peer.pid() })
+        let (uid, pid) = (peer.uid(), peer.pid());
+        let mut all = CONNECTIONS.lock().unwrap_or_else(PoisonError::into_inner);
+        all.retain(|_, connections| connections.strong_count() > 0);
+        let connections = all.get(&pid).and_then(Weak::upgrade).unwrap_or_default();
+        if Arc::strong_count(&connections) > MAX_CONNECTIONS {
+            tracing::warn!(owner = %grant.owner, uid, pid, "refused: the process has {MAX_CONNECTIONS} connections open; have it close some");
+            anyhow::bail!("this process has too many connections open");
+        }
+        all.insert(pid, Arc::downgrade(&connections));
+        Ok(Self { grant: Arc::clone(grant), uid, pid, _connection: Arc::new(Counted { _all: connections }) })
     }
 
     pub fn check(&self) -> Result<(), Refusal> {
@@ -44,6 +65,12 @@ impl Caller {
         Ok((caller, request.into_inner()))
     }
 
+    /// For a change that cannot be refused.
+    pub fn note(&self, what: &str) {
+        let (owner, uid, pid) = (&self.grant.owner, self.uid, self.pid);
+        tracing::info!(%owner, uid, pid, "{what}");
+    }
+
     /// Logs a change when it is asked for, since the caller may not wait for it, and again if it is refused.
     pub async fn change<T>(
         &self,
@@ -55,7 +82,7 @@ impl Caller {
         let what: String =
             format!("{call} {subject:?} labels={labels:?}").chars().take(MAX_LOGGED_CHARS).collect();
         let (owner, uid, pid) = (&self.grant.owner, self.uid, self.pid);
-        tracing::info!(%owner, uid, pid, "{what}");
+        self.note(&what);
         let refused = |status: &Status| tracing::warn!(%owner, uid, pid, code = ?status.code(), why = status.message(), "refused: {what}");
         work.await.inspect_err(refused)
     }
@@ -69,10 +96,19 @@ pub fn listen<T>(
 ) -> anyhow::Result<T> {
     files::make_folder(path.parent().context("the socket has no folder")?, 0o755)?;
     files::remove(path)?;
-    let listener = bind(path).with_context(|| format!("cannot listen on {path:?}"))?;
-    // The agent's umask has kept it to root. Each caller's credentials are checked in any case.
-    if grant.uids.iter().any(|uid| *uid != 0) {
-        std::fs::set_permissions(path, PermissionsExt::from_mode(0o666))?;
+    // Not `chmod`, which would follow a link that a driver has swapped in. Callers are checked in any case.
+    let usual =
+        umask(Mode::from_raw_mode(if grant.uids.iter().any(|uid| *uid != 0) { 0o111 } else { 0o077 }));
+    let listener = bind(path).with_context(|| format!("cannot listen on {path:?}"));
+    umask(usual);
+    listener
+}
+
+pub async fn accept(listener: &tokio::net::UnixListener) -> tokio::net::UnixStream {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => return stream,
+            Err(_) => tokio::time::sleep(crate::linux::packets::ACCEPT_PAUSE).await,
+        }
     }
-    Ok(listener)
 }

@@ -14,11 +14,13 @@ mod runtime;
 mod sidecar;
 mod target;
 mod trees;
+mod turn;
 
-pub use probe::{Answer, Presence, Statistics};
+pub use probe::{Answer, Presence, Statistics, Stopover};
 pub use resolve::{Resolved, Role};
-pub use sidecar::{FuseReply, FuseRequest, mount_fuse};
+pub use sidecar::{Awaited, FuseReply, FuseRequest, mount_fuse};
 pub use target::{Covering, Making, Site, Uncovering};
+pub use turn::Turn;
 
 use crate::keeper::protocol::{read_work, reply};
 use crate::layout::CacheDir;
@@ -52,11 +54,13 @@ pub enum Job {
     /// `MountId`, for a daemon that has no privileges. It is passed the connection.
     MountFuse { target: PathBuf, options: String, user: User },
     /// `(MountId, bool)`. It is passed the connection. The sidecar's folder is resolved.
-    MountForSidecar { target: PathBuf, sidecar: Sidecar },
+    MountForSidecar { target: PathBuf, sidecar: Sidecar, is_first: bool },
     /// `()`. It may be passed a connection.
-    Greet { sidecar: Sidecar, ends_at_unmount: bool },
+    Greet { sidecar: Sidecar, awaited: Awaited },
     /// `Answer`.
     Probe { target: PathBuf, mount: MountId, is_drivers: bool },
+    /// `Vec<usize>`. It is passed the file of turns.
+    Sweep { stopovers: Vec<Stopover> },
     /// `Presence`.
     Locate { target: PathBuf, mount: MountId },
     /// `Option<MountId>`: the mount that a run made and never reported.
@@ -70,7 +74,7 @@ pub enum Job {
     /// `Vec<String>`: the consumers that hold a device.
     Holders { device: u64 },
     /// `Covering`.
-    Cover { site: Site, mount: Option<MountId> },
+    Cover { site: Site, mount: Option<MountId>, is_drivers: bool },
     /// `Uncovering`.
     Uncover { site: Site, mount: Option<MountId> },
     /// `(RepairReport, Vec<u64>)`.
@@ -118,7 +122,7 @@ impl Job {
             Resolve { .. } => Lane::Resolve,
             AwaitMount { .. } | Mount { .. } | Discover { .. } => Lane::Await,
             Greet { .. } => Lane::Greet,
-            Probe { .. } => Lane::Probe,
+            Probe { .. } | Sweep { .. } => Lane::Probe,
             Holders { .. } | Repair { .. } => Lane::Survey,
             Bind { .. } => Lane::Bind,
             SetLimits { .. } => Lane::Limits,
@@ -130,7 +134,7 @@ impl Job {
     }
 
     fn run(self, channel: &UnixStream, input: impl BufRead, passed: Option<BorrowedFd<'_>>) -> Result<Value> {
-        let connection = || passed.context("the job came without its connection");
+        let descriptor = || passed.context("the job came without its descriptor");
         let forced = MountFlags::from_bits_retain;
         Ok(match self {
             Self::Resolve { path, role, roots } => to_value(resolve::resolve(&path, role, &roots)?),
@@ -148,15 +152,14 @@ impl Job {
                 to_value(discovery::discover(&candidates, &run, forced(flags), waits, channel)?)
             }
             Self::MountFuse { target, options, user } => {
-                to_value(mount_fuse(&target, connection()?, &options, Some(user))?)
+                to_value(mount_fuse(&target, descriptor()?, &options, Some(user))?)
             }
-            Self::MountForSidecar { target, sidecar } => {
-                to_value(sidecar::mount_for_sidecar(&target, connection()?, &sidecar)?)
+            Self::MountForSidecar { target, sidecar, is_first } => {
+                to_value(sidecar::mount_for_sidecar(&target, descriptor()?, &sidecar, is_first)?)
             }
-            Self::Greet { sidecar, ends_at_unmount } => {
-                to_value(sidecar::greet(&sidecar, passed, ends_at_unmount, channel)?)
-            }
+            Self::Greet { sidecar, awaited } => to_value(sidecar::greet(&sidecar, passed, awaited, channel)?),
             Self::Probe { target, mount, is_drivers } => to_value(probe::probe(&target, mount, is_drivers)?),
+            Self::Sweep { stopovers } => to_value(probe::sweep(&stopovers, descriptor()?, channel)?),
             Self::Locate { target, mount } => to_value(probe::locate(&target, mount)?.0),
             Self::Claim { target, only_fuse } => to_value(target::claim(&target, only_fuse)?),
             Self::Unmount { target, mount } => to_value(target::unmount(&target, mount)?),
@@ -165,7 +168,7 @@ impl Job {
             }
             Self::Unbind { site, mount, binds } => to_value(binds::remove(&site, mount, &binds)?),
             Self::Holders { device } => to_value(consumers::holders(device)?),
-            Self::Cover { site, mount } => to_value(site.cover(mount)?),
+            Self::Cover { site, mount, is_drivers } => to_value(site.cover(mount, is_drivers)?),
             Self::Uncover { site, mount } => to_value(site.uncover(mount)?),
             Self::Repair { site, mount } => to_value(repair::repair(&site, mount)?),
             Self::Settle { site, still_held } => to_value(site.settle(still_held.as_deref())?),

@@ -3,8 +3,9 @@
 //! `stat` is answered from a cache, and `statfs` by path succeeds on the bare directory. So a probe
 //! opens the target, asks `fstatfs`, and then checks that the same mount is still in place.
 
+use super::Turn;
 use crate::linux::mount::{Facts, Place};
-use crate::linux::{fuse, mount_table};
+use crate::linux::{fuse, mount_table, sys};
 use crate::unit::MountId;
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, Gid, StatFs, StatxFlags, Uid, fstatfs, statx};
@@ -12,8 +13,9 @@ use rustix::io::Errno;
 use rustix::mount::MountFlags;
 use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
+use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Presence {
@@ -68,6 +70,7 @@ pub fn locate(target: &Path, mount: MountId) -> Result<(Presence, Option<Place>)
         }
         // Its ID has been given to another.
         Some((found, _)) if found.id == mount.id => (Presence::Gone, None),
+        _ if mount.unique.and_then(sys::is_mounted) == Some(false) => (Presence::Gone, None),
         _ => {
             let listed = mount_table::find(mount.id)?
                 .is_some_and(|entry| entry.device == mount.device && entry.point == target);
@@ -76,17 +79,45 @@ pub fn locate(target: &Path, mount: MountId) -> Result<(Presence, Option<Place>)
     })
 }
 
-/// If the mount is a driver's own, it asks through a clone, so that an unmount never finds it busy.
 pub fn probe(target: &Path, mount: MountId, is_drivers: bool) -> Result<Answer> {
-    let place = locate(target, mount)?
-        .1
-        .map(|place| if is_drivers { place.clone_mount().unwrap_or(place) } else { place });
-    let answer = place.map(|place| ask(&place, mount)).transpose()?;
+    let answer = locate(target, mount)?.1.map(|place| ask(&aside(place, is_drivers), mount)).transpose()?;
     Ok(match (locate(target, mount)?.0, answer) {
         (Presence::OnTop, Some(answer)) => answer,
         (Presence::Gone, _) => Answer::Gone,
         _ => Answer::Obstructed("another mount hides it; unmount that one".to_owned()),
     })
+}
+
+/// One mount of a sweep.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Stopover {
+    pub target: PathBuf,
+    pub mount: MountId,
+    pub is_drivers: bool,
+    /// Its unit's turn to be probed. A sweep that hangs here keeps it, and is then that unit's one helper.
+    pub turn: Turn,
+}
+
+/// Returns the indexes of the mounts that did not simply answer.
+pub fn sweep(stopovers: &[Stopover], turns: BorrowedFd<'_>, supervisor: &UnixStream) -> Result<Vec<usize>> {
+    let mut doubtful = Vec::new();
+    for (index, Stopover { target, mount, is_drivers, turn }) in stopovers.iter().enumerate() {
+        let answers = || {
+            let place = top(target).ok()?.filter(|(found, _)| found == mount)?.1;
+            ask(&aside(place, *is_drivers), *mount).ok()
+        };
+        if !(turn.try_take(turns)? && matches!(answers(), Some(Answer::Alive(_)))) {
+            doubtful.push(index);
+        }
+        turn.give_back(turns)?;
+        super::ensure_wanted(supervisor)?;
+    }
+    Ok(doubtful)
+}
+
+/// A driver's own mount is asked through a clone, so that its unmount never finds it busy.
+fn aside(place: Place, is_drivers: bool) -> Place {
+    if is_drivers { place.clone_mount().unwrap_or(place) } else { place }
 }
 
 /// Waits, for as long as the supervisor listens, until a mount answers or is dead. That is a FUSE

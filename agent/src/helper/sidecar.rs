@@ -57,27 +57,45 @@ pub fn mount_for_sidecar(
     target: &Path,
     device: BorrowedFd<'_>,
     sidecar: &Sidecar,
+    is_first: bool,
 ) -> Result<(MountId, bool)> {
     if let Some((mount, _)) = top(target)? {
         return Ok((mount, false));
     }
-    furnish(&sidecar.folder)?;
+    if is_first {
+        furnish(&sidecar.folder)?;
+    }
     Ok((mount_fuse(target, device, &sidecar.options, None)?, true))
 }
 
-/// Returns once the sidecar has taken `device`. With none to give, it returns when the sidecar wants
-/// one, or, if `ends_at_unmount`, wants to be rid of its own.
+/// What a sidecar is waited for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Awaited {
+    /// To take the first connection.
+    First,
+    /// To want another, or to be rid of its own.
+    End,
+    /// To want another, or to take it if there is one.
+    Return,
+}
+
 pub fn greet(
     sidecar: &Sidecar,
     device: Option<BorrowedFd<'_>>,
-    ends_at_unmount: bool,
+    awaited: Awaited,
     supervisor: &UnixStream,
 ) -> Result<()> {
     let granted = FuseOptions::parse_safe(&sidecar.options).map_err(|why| anyhow!(why))?;
     let mut door: Option<(OwnedFd, (u64, u64))> = None;
+    let mut furnished = None;
     loop {
-        if door.as_ref().is_none_or(|(_, known)| socket_in(&sidecar.folder) != Some(*known)) {
-            door = furnish(&sidecar.folder).and_then(|()| listen(&sidecar.folder)).ok();
+        // The agent pays for each copy, so a pod must not be able to ask for more. It cannot replace the folder.
+        let folder = identify(&sidecar.folder, ".").filter(|_| awaited == Awaited::First);
+        if std::mem::replace(&mut furnished, folder) != folder {
+            let _ = furnish(&sidecar.folder);
+        }
+        if door.as_ref().is_none_or(|(_, known)| identify(&sidecar.folder, FUSE_SOCKET) != Some(*known)) {
+            door = listen(&sidecar.folder).ok();
         }
         let mut waits = vec![PollFd::new(supervisor, PollFlags::RDHUP)];
         waits.extend(door.as_ref().map(|(listener, _)| PollFd::new(listener, PollFlags::IN)));
@@ -102,7 +120,7 @@ pub fn greet(
         let (reply, passed, is_last) = match (wants_mount, device) {
             (Ok(true), Some(device)) => (FuseReply::Done, vec![device], true),
             (Ok(true), None) => (FuseReply::AskAgain, vec![], true),
-            (Ok(false), _) => (FuseReply::Done, vec![], ends_at_unmount),
+            (Ok(false), _) => (FuseReply::Done, vec![], awaited == Awaited::End),
             (Err(why), _) => (FuseReply::Refused(packets::shortened(why)), vec![], false),
         };
         if packets::send(&caller, &reply, &passed).is_ok() && is_last {
@@ -142,9 +160,9 @@ fn furnish(folder: &Path) -> Result<()> {
 
 fn listen(folder: &Path) -> Result<(OwnedFd, (u64, u64))> {
     let listener = within(folder, || packets::listen(FUSE_SOCKET.as_ref()))?;
-    Ok((listener, socket_in(folder).context("the socket has gone")?))
+    Ok((listener, identify(folder, FUSE_SOCKET).context("the socket has gone")?))
 }
 
-fn socket_in(folder: &Path) -> Option<(u64, u64)> {
-    within(folder, || Ok(fs::symlink_metadata(FUSE_SOCKET)?)).ok().map(|found| (found.dev(), found.ino()))
+fn identify(folder: &Path, name: &str) -> Option<(u64, u64)> {
+    within(folder, || Ok(fs::symlink_metadata(name)?)).ok().map(|found| (found.dev(), found.ino()))
 }

@@ -112,7 +112,7 @@ impl Site {
     }
 
     /// Leaves a dead mount on the target: the run's own, or else a new one.
-    pub fn cover(&self, mount: Option<MountId>) -> Result<Covering> {
+    pub fn cover(&self, mount: Option<MountId>, is_drivers: bool) -> Result<Covering> {
         let pins = Pins::at(&self.pins);
         let mut stranded = Vec::new();
         let cover = match (mount, top(&self.target)?) {
@@ -121,6 +121,8 @@ impl Site {
             // An agent was killed after it had made this one.
             (_, Some((found, _))) if pins.placeholder() == Some(found) => found,
             (_, Some(_)) => return Ok(Covering::TakenAway),
+            // However its daemon ended, its driver may have unmounted it, and is about to remove the target.
+            (Some(_), None) if is_drivers => return Ok(Covering::TakenAway),
             (_, None) => {
                 let Ok(directory) = Place::open(&self.target) else { return Ok(Covering::TakenAway) };
                 // A copy of a pin needs no pin of its own, however many restarts fail.

@@ -13,6 +13,8 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 /// Less than the kernel's usual send buffer.
 pub const MAX_BYTES: usize = 200_000;
+/// An `accept` that fails is out of descriptors, most likely. Those who are connected are served meanwhile.
+pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const BACKLOG: i32 = 1024;
 
 /// A socket that tasks can wait for.
@@ -48,8 +50,7 @@ pub async fn accept(listener: &Socket) -> Socket {
             .and_then(register)
         {
             Ok(connection) => return connection,
-            // Out of descriptors, most likely. Those who are connected are still served.
-            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
         }
     }
 }

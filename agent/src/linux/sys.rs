@@ -96,6 +96,20 @@ pub fn set_mount_attributes(mount: BorrowedFd<'_>, set: u64, clear: u64, propaga
     .map(drop)
 }
 
+/// Whether the mount with this unique ID is in this namespace. `None` before Linux 6.8, or if seccomp hides the call.
+pub fn is_mounted(unique_id: u64) -> Option<bool> {
+    const SYS_STATMOUNT: libc::c_long = 457;
+    // The kernel's `struct mnt_id_req`: its size, the ID, and which facts are wanted.
+    let (request, mut facts) = ([24, unique_id, 0], [0_u64; 64]);
+    // SAFETY: the kernel reads the 24 bytes of `request`, and writes at most the size given of `facts`.
+    match checked(unsafe {
+        libc::syscall(SYS_STATMOUNT, request.as_ptr(), facts.as_mut_ptr(), size_of_val(&facts), 0)
+    }) {
+        Ok(_) => Some(true),
+        Err(error) => (error.kind() == io::ErrorKind::NotFound).then_some(false),
+    }
+}
+
 /// Finds a child that has ended, and leaves it a zombie so that /proc still describes it. Returns
 /// its pid, whether a signal killed it, and that signal or its exit code. Fails if there is no child.
 pub fn peek_zombie() -> io::Result<Option<(Pid, bool, i32)>> {

@@ -1,10 +1,15 @@
 //! Whether a unit or a bind may be made: its paths must be allowed and its own, and the node must have room.
 
+use super::supervised::Supervised;
 use super::{MAX_RESULTS, Record, Supervisor};
 use crate::helper::{Job, Resolved, Role};
+use crate::linux::mount::Place;
 use crate::unit::quantity::show_bytes;
 use crate::unit::{Code, Event, Grant, Key, MountId, Owner, Refusal, Wanted};
+use rustix::fs::FileType;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -22,6 +27,9 @@ impl Supervisor {
         let is_target = matches!(role, Role::Target { .. });
         let (rule, roots) =
             if is_target { ("mountRoots", &grant.mount_roots) } else { ("sourceRoots", &grant.source_roots) };
+        if is_target && let Some(path) = self.cached_bare_directory(roots, path) {
+            return Ok((path, None));
+        }
         let job = Job::Resolve { path: path.to_owned(), role, roots: roots.clone() };
         let resolved =
             tokio::time::timeout(RESOLVE_TIMEOUT, self.node.keeper.ask(key, &job)).await.map_err(|_| {
@@ -44,6 +52,17 @@ impl Supervisor {
         }
     }
 
+    /// The usual case needs no helper: a driver has just made the directory, so the kernel has its whole path
+    /// cached. That lookup asks no daemon, and follows no link.
+    pub(super) fn cached_bare_directory(&self, roots: &[PathBuf], path: &Path) -> Option<PathBuf> {
+        let path: PathBuf = path.components().collect();
+        let mut real_roots = roots.iter().filter_map(|root| self.node.real_roots.get(root));
+        let is_below =
+            real_roots.any(|root| *root != path && is_plainly_inside(std::slice::from_ref(root), &path));
+        let place = is_below.then(|| Place::open_cached(&path).ok())??;
+        (place.kind().ok()? == FileType::Directory && !place.facts().ok()?.is_mount_root).then_some(path)
+    }
+
     /// One target inside another would be dropped whenever the outer one is remounted.
     pub(super) fn check_target_is_free(
         &self,
@@ -51,6 +70,7 @@ impl Supervisor {
         field: &str,
         target: &Path,
     ) -> Result<(), Refusal> {
+        let target = &target.components().collect::<PathBuf>();
         let overlap = |record: &Record| {
             let own = record.target.iter().filter(|_| !record.life.is_over());
             let mut places = own.chain(record.life.binds.iter().map(|bound| &bound.path));
@@ -80,15 +100,20 @@ impl Supervisor {
 
     pub(super) fn check_room(&self, owner: &Owner, request: u64) -> Result<(), Refusal> {
         let max_units = self.node.settings.max_units;
-        if self.admitted(|_| true).0 >= max_units as usize {
+        let (units, requested) = self.admitted(|_| true);
+        if units >= max_units as usize {
             let why = format!("the node has its limit of {max_units} units; stop one, or raise --max-units");
             return Err(Code::ResourceExhausted.because(why));
         }
-        self.check_budget(owner, request)
+        self.check_fits(owner, request, requested)
     }
 
     /// Whether `request` more bytes fit in the owner's share, and in the node's budget.
     pub(super) fn check_budget(&self, owner: &Owner, request: u64) -> Result<(), Refusal> {
+        self.check_fits(owner, request, self.admitted(|_| true).1)
+    }
+
+    fn check_fits(&self, owner: &Owner, request: u64, requested: u64) -> Result<(), Refusal> {
         let check = |budget: u64, requested: u64, rule: String| {
             let left = budget.saturating_sub(requested);
             if request <= left {
@@ -108,7 +133,7 @@ impl Supervisor {
                 format!("memoryBudget of the owner {owner} in the policy"),
             )?;
         }
-        check(self.node.budget(), self.admitted(|_| true).1, "--memory-budget".to_owned())
+        check(self.node.budget(), requested, "--memory-budget".to_owned())
     }
 
     /// The number of units that hold a share of the budget, and the sum of their requests.
@@ -125,8 +150,9 @@ impl Supervisor {
 
     /// Makes room among the units that have ended and left nothing but their result.
     pub(super) fn drop_old_results(&self) {
-        let mut results = self.all();
-        results.retain(|unit| unit.read(|unit| unit.life.is_over() && unit.life.mount.is_none()));
+        let is_result =
+            |unit: &&Arc<Supervised>| unit.read(|unit| unit.life.is_over() && unit.life.mount.is_none());
+        let mut results: Vec<_> = super::lock(&self.units).values().filter(is_result).cloned().collect();
         results.sort_by_key(|unit| std::cmp::Reverse(unit.read(|unit| unit.since)));
         for unit in results.iter().skip(MAX_RESULTS - 1) {
             unit.apply(Event::Stop { wanted: Wanted::Removed, within: None });
@@ -134,13 +160,18 @@ impl Supervisor {
     }
 }
 
-/// Judging by its text alone, which is enough to choose an error and never to allow anything.
+/// Judging by its text alone, which proves nothing of a path that may have symbolic links.
 pub fn is_plainly_inside(roots: &[PathBuf], path: &Path) -> bool {
     roots.iter().any(|root| path.starts_with(root)) && path.components().all(|part| part.as_os_str() != "..")
 }
 
+/// Each start compares its target with every other, so this goes by bytes. Neither may have a spare slash or dot.
 pub fn overlaps(one: &Path, other: &Path) -> bool {
-    one.starts_with(other) || other.starts_with(one)
+    let [one, other] = [one, other].map(|path| path.as_os_str().as_bytes());
+    let (short, long) = if one.len() < other.len() { (one, other) } else { (other, one) };
+    matches!(long.get(short.len()), None | Some(b'/'))
+        && short.last() == long.get(short.len().wrapping_sub(1))
+        && long.starts_with(short)
 }
 
 pub fn occupied(field: &str, target: &Path) -> Refusal {

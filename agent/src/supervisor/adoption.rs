@@ -6,7 +6,7 @@ use super::{Record, Supervisor, lock};
 use crate::helper::Job;
 use crate::layout::UnitId;
 use crate::linux::{files, host};
-use crate::unit::Event;
+use crate::unit::{Event, Wanted};
 use anyhow::Result;
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -73,11 +73,14 @@ impl Supervisor {
         for unit in self.all() {
             unit.begin_echo();
             unit.apply(Event::Adopted);
-            let id = unit.read(|record| record.id);
+            let (id, is_drained) = unit.read(|record| (record.id, record.life.wanted == Wanted::Drained));
             let is_of_pause = |path: &&PathBuf| {
                 UnitId::of(files::name(path)) == Some(id) && **path != self.node.data_dir.guard(id)
             };
-            tokio::spawn(Arc::clone(self).resume(unit, guards.iter().filter(is_of_pause).cloned().collect()));
+            let guards: Vec<PathBuf> = guards.iter().filter(is_of_pause).cloned().collect();
+            if is_drained || !guards.is_empty() {
+                tokio::spawn(Arc::clone(self).resume(unit, guards));
+            }
         }
         // The last agent may have died halfway through telling its units of a drain.
         if self.is_draining() {

@@ -67,6 +67,14 @@ impl Supervisor {
     ) -> Result<(), Refusal> {
         let (this, grant, unit) = (Arc::clone(self), Arc::clone(grant), Arc::clone(unit));
         uncancelled(async move {
+// Its pod must get the volume even while that is down, or no sidecar would ever come.
+            let is_in_place = |Record { spec, life, .. }: &Record| {
+                let is_made = |bound: &Bound| bound.bind == bind && bound.mount.is_some();
+                spec.sidecar().is_some() && life.phase == Phase::BackingOff && life.binds.iter().any(is_made)
+            };
+            if unit.read(is_in_place) {
+                return Ok(());
+            }
             unit.mount_to_bind()?;
             let _turn = unit.binding.lock().await;
             let record = unit.record();

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::io::{Interest, unix::AsyncFd};
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{Instant, sleep};
 
 /// How often a file is looked at when inotify cannot watch it.
@@ -104,23 +104,25 @@ impl Drop for Subscription {
     }
 }
 
-/// One scan of the mount table for all units.
+/// One watch on the mount table for all units.
+#[derive(Default)]
 pub struct MountChanges {
-    /// The ID and device of every mount.
-    mounts: watch::Sender<HashSet<(u64, u64)>>,
+    scans: watch::Sender<()>,
+    /// Each sender is dropped when its mount has gone.
+    waiters: Mutex<Vec<(MountId, oneshot::Sender<()>)>>,
     wanted: Notify,
 }
 
 impl MountChanges {
     pub fn open() -> Arc<Self> {
-        let changes = Arc::new(Self { mounts: watch::Sender::default(), wanted: Notify::new() });
+        let changes = Arc::new(Self::default());
         let scanner = Arc::clone(&changes);
         tokio::spawn(async move {
             loop {
                 scanner.wanted.notified().await;
                 tokio::select! {
                     Err(error) = scanner.scan_at_each_change() => tracing::error!("{error:#}"),
-                    () = scanner.mounts.closed() => {}
+                    () = scanner.scans.closed() => {}
                 }
             }
         });
@@ -128,31 +130,48 @@ impl MountChanges {
     }
 
     /// Changes at each scan, of which one comes soon and then one after each change of the table.
-    pub fn scans(&self) -> watch::Receiver<HashSet<(u64, u64)>> {
+    pub fn scans(&self) -> watch::Receiver<()> {
         self.wanted.notify_one();
-        self.mounts.subscribe()
+        self.scans.subscribe()
     }
 
     pub async fn until_unlisted(&self, mount: MountId) {
-        let mut scans = self.scans();
-        while scans.changed().await.is_ok() && scans.borrow_and_update().contains(&(mount.id, mount.device)) {
-        }
+        let (_scanning, (sender, dropped)) = (self.scans(), oneshot::channel());
+        lock(&self.waiters).push((mount, sender));
+        let _ = dropped.await;
     }
 
     async fn scan_at_each_change(&self) -> Result<()> {
         let table = sys::register(File::open(mount_table::OWN)?.into(), Interest::PRIORITY)?;
         let mut cost = Duration::ZERO;
         loop {
-            // On a node with a huge and busy table, scans take a tenth of the time at most.
-            sleep(SCAN_DELAY.max(cost * 10).min(Duration::from_secs(5))).await;
+            // On a node with a huge and busy table, scans take a twentieth of the time at most.
+            sleep(SCAN_DELAY.max(cost * 20).min(Duration::from_secs(5))).await;
             let began = Instant::now();
-            self.mounts
-                .send_replace(mount_table::read()?.iter().map(|entry| (entry.id, entry.device)).collect());
+            self.scan()?;
             cost = began.elapsed();
             tokio::select! {
                 ready = table.ready(Interest::PRIORITY) => ready?.clear_ready(),
                 () = self.wanted.notified() => {}
             }
         }
+    }
+
+    /// Where the kernel can be asked for one mount, the others on the node cost nothing.
+    fn scan(&self) -> Result<()> {
+        let (mut waiters, mut unknown) = (lock(&self.waiters), HashSet::new());
+        waiters.retain(|(mount, waiter)| {
+            let look_it_up = || {
+                unknown.insert((mount.id, mount.device));
+                true
+            };
+            !waiter.is_closed() && mount.unique.and_then(sys::is_mounted).unwrap_or_else(look_it_up)
+        });
+        if !unknown.is_empty() {
+            mount_table::read()?.iter().for_each(|entry| _ = unknown.remove(&(entry.id, entry.device)));
+            waiters.retain(|(mount, _)| !unknown.contains(&(mount.id, mount.device)));
+        }
+        self.scans.send_replace(());
+        Ok(())
     }
 }

@@ -10,6 +10,7 @@ use anyhow::Result;
 use futures_util::future::{FutureExt, OptionFuture, select_all};
 use std::future::pending;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 use tokio::io::Interest;
 use tokio::sync::{Mutex, Notify};
@@ -20,6 +21,8 @@ const LONG_STRAIN: Duration = Duration::from_secs(10);
 /// The percentage of time spent waiting for memory that counts as strain. Even a unit that must
 /// read all of its files again and again waits for only about a tenth.
 const MEMORY_STRAIN: f64 = 5.0;
+/// A daemon that takes longer would hold up the patrol.
+const SLOW_PROBE: Duration = Duration::from_millis(100);
 /// A wrapper and its daemon are a few processes; more are left to the periodic probe.
 const MAX_WATCHED_PROCESSES: usize = 8;
 
@@ -29,6 +32,8 @@ pub struct Probes {
     latest: Mutex<Option<(Instant, Option<Answer>)>>,
     /// A caller's probe found what the checkups should see at once.
     pub alarm: Notify,
+    /// Whether the next checkup is more than a probe interval away.
+    pub is_patrolled: AtomicBool,
 }
 
 impl Supervised {
@@ -113,18 +118,27 @@ impl Supervised {
         let mut strain = Strain::default();
         let mut silent_since = None;
         // Units that were adopted together must not all be probed together.
-        let mut delay = interval.mul_f64(record.id.fraction());
+        let mut share = record.id.fraction();
+        let mut is_calm = record.life.health == Health::Ok;
         loop {
+            let rounds =
+                if is_calm && !self.awaits_sidecar() { self.supervisor.rounds_per_checkup() } else { 1 };
+            let delay = interval.saturating_mul(rounds).mul_f64(std::mem::replace(&mut share, 1.0));
+            self.probes.is_patrolled.store(rounds > 1, Relaxed);
+            if rounds > 1 {
+                self.supervisor.patrol_wanted.notify_one();
+            }
             run.cgroup.set_oom_score(self.read(|now| now.limits).oom_score_adj(self.node().budget()));
             tokio::select! {
                 () = sleep(delay) => {}
                 () = self.probes.alarm.notified() => {}
                 () = any_exit(&run.cgroup), if record.life.mount.is_some() => {}
             }
-            delay = interval;
+            self.probes.is_patrolled.store(false, Relaxed);
             if self.awaits_sidecar() {
                 continue;
             }
+            let asked = Instant::now();
             let answer = match record.life.mount {
                 Some(mount) => self.probe(mount).await,
                 None => Some(Answer::Alive(None)),
@@ -137,6 +151,9 @@ impl Supervised {
                 Some(Answer::Gone) => return run.explain_lost_mount().await,
                 None => Health::Unresponsive,
             }));
+            is_calm = strain.since.is_none()
+                && asked.elapsed() < SLOW_PROBE
+                && self.read(|now| now.life.health == Health::Ok);
             if let (Some(since), Some(limit)) = (silent_since, record.spec.restart.unresponsive_after)
                 && since.elapsed() >= limit
             {

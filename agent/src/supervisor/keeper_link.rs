@@ -2,7 +2,7 @@
 //! and gives it orders.
 
 use super::subtree::Subtree;
-use crate::helper::Job;
+use crate::helper::{Job, Turn};
 use crate::keeper::launch::Launch;
 use crate::keeper::protocol::{Order, Reply, keeper_argv};
 use crate::layout::RunDir;
@@ -11,11 +11,10 @@ use crate::linux::{descriptors, packets, sys};
 use crate::unit::{Code, Refusal};
 use anyhow::{Context, Result, anyhow};
 use futures_util::{Stream, StreamExt};
-use nix::fcntl::{FcntlArg, fcntl};
 use rustix::net::SocketFlags;
 use serde::{Serialize, de::DeserializeOwned};
 use std::fs::File;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::Hash;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -29,6 +28,8 @@ use tokio::time::{sleep, timeout};
 const OWN_BINARY: &str = "/proc/self/exe";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 const INPUT_TIMEOUT: Duration = Duration::from_secs(60);
+/// A dead keeper's helpers have ended by then, unless they hang.
+const HELPERS_TIME: Duration = Duration::from_secs(5);
 const RETRY_DELAY: Duration = Duration::from_millis(200);
 
 type Connection = packets::Socket;
@@ -105,7 +106,7 @@ impl KeeperLink {
     }
 
     async fn begin(&self, subject: impl Hash, job: &Job, passed: Option<BorrowedFd<'_>>) -> Result<Channel> {
-        let lock = self.take_turn((subject, job.lane())).await?;
+        let lock = self.take_turn(Turn::of(subject, job.lane())).await?;
         let mut channel = self.order(&Order::Helper, [Some(lock.as_fd()), passed]).await?;
         channel.write(job).await.map(|()| channel)
     }
@@ -128,34 +129,28 @@ impl KeeperLink {
         }
     }
 
-    /// Locks one byte of a shared file. The helper inherits the lock and holds it for as long as it
-    /// lives, so a helper that hangs is not joined by another, even after the agent has restarted.
-    async fn take_turn(&self, lane: impl Hash) -> Result<File> {
+    pub fn open_turns(&self) -> Result<File> {
         let path = self.dir.helper_locks();
-        let file = File::options()
-            .create(true)
-            .append(true)
-            .open(&path)
-            .with_context(|| format!("cannot open {path:?}"))?;
-        let mut hasher = DefaultHasher::new();
-        lane.hash(&mut hasher);
-        let (l_type, l_start) = (libc::F_WRLCK.try_into()?, (hasher.finish() >> 2).try_into()?);
-        let byte = libc::flock { l_type, l_whence: 0, l_start, l_len: 1, l_pid: 0 };
-        let mut delay = Duration::from_millis(1);
-        loop {
-            match fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)) {
-                Err(nix::errno::Errno::EAGAIN) => sleep(delay).await,
-                locked => return locked.map(|_| file).with_context(|| format!("cannot lock {path:?}")),
-            }
+        File::options().create(true).append(true).open(&path).with_context(|| format!("cannot open {path:?}"))
+    }
+
+    async fn take_turn(&self, turn: Turn) -> Result<File> {
+        let (file, mut delay) = (self.open_turns()?, Duration::from_millis(1));
+        while !turn.try_take(&file)? {
+            sleep(delay).await;
             delay = (delay * 2).min(Duration::from_millis(500));
         }
+        Ok(file)
     }
 
     async fn replace_when_dead(self: Arc<Self>, cgroups: Subtree) {
         loop {
             // The keeper never writes here, so this is a hang-up.
             let dead = Arc::clone(&self.connection.borrow());
-            let _ = dead.readable().await;
+            if timeout(HELPERS_TIME, dead.readable()).await.is_err() {
+                cgroups.remove_old_keepers();
+                let _ = dead.readable().await;
+            }
             tracing::warn!("the keeper has died; starting another");
             let mut delay = RETRY_DELAY;
             let connection = loop {

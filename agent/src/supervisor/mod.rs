@@ -22,6 +22,7 @@ mod launch;
 mod logs;
 mod meters;
 mod node;
+mod patrol;
 mod record;
 mod resize;
 mod run;
@@ -55,7 +56,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 use supervised::Supervised;
-use tokio::sync::broadcast;
+use tokio::sync::{Notify, broadcast};
 
 /// How far a watcher may fall behind before it gets a gap.
 const EVENT_BACKLOG: usize = 1024;
@@ -71,6 +72,7 @@ pub struct Supervisor {
     /// A record that this version cannot read may use any runtime or left-over cache, so those stay.
     has_unread_records: OnceLock<bool>,
     is_paused: OnceLock<()>,
+    patrol_wanted: Notify,
 }
 
 impl Supervisor {
@@ -84,8 +86,10 @@ impl Supervisor {
             events: broadcast::Sender::new(EVENT_BACKLOG),
             has_unread_records: OnceLock::new(),
             is_paused: OnceLock::new(),
+            patrol_wanted: Notify::new(),
         });
         supervisor.adopt().await?;
+        tokio::spawn(Arc::clone(&supervisor).patrol());
         Ok(supervisor)
     }
 
@@ -182,7 +186,7 @@ impl Supervisor {
         }
     }
 
-    fn warn(&self, warning: String) {
+    pub fn warn(&self, warning: String) {
         tracing::warn!("{warning}");
         lock(&self.warnings).push(warning);
     }

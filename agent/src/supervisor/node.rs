@@ -75,6 +75,8 @@ impl Node {
         );
 
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
+        // When the node runs out of memory, killing this would free little. Where it is not allowed, it can be restarted.
+        let _ = files::set("/proc/self/oom_score_adj", "-999");
         std::env::set_current_dir("/")?;
         let run_dir = folders::open(&settings.run_dir)?;
         let lock = folders::take_lock(&run_dir)?;

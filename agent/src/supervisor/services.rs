@@ -1,6 +1,6 @@
 //! Services: the request for one, its readiness and its end as systemd has them, and finding its mount.
 
-use super::admission::is_plainly_inside;
+use super::admission::{is_plainly_inside, overlaps};
 use super::run::Run;
 use super::supervised::Supervised;
 use super::{Record, Start, Supervisor, lock, uncancelled};
@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Pid;
 use std::future::pending;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use tokio::time::timeout;
 
@@ -215,14 +215,18 @@ impl Supervised {
         let found = self.ask::<Option<(PathBuf, MountId)>>(job).await;
         let (target, mount) =
             found.inspect_err(|error| tracing::warn!(unit = %record.key.name, "{error:#}")).ok()??;
+        // Stopping the service would abort that unit's connection.
         let is_anothers = |other: &Record| {
-            other.life.mount == Some(mount) && other.target.as_deref() == Some(Path::new(&target))
+            let mut places = other.target.iter().chain(other.life.binds.iter().map(|bound| &bound.path));
+            let has_it = other.life.mount.is_some_and(|theirs| theirs.device == mount.device)
+                || places.any(|place| overlaps(place, &target));
+            other.life.mount == Some(mount) || has_it && !other.life.is_ending(&other.spec)
         };
         self.supervisor.first(is_anothers).is_none().then_some(Event::Discovered { target, mount })
     }
 
     /// The mount is gone by now if the agent stopped the unit, so a command's failure is only logged.
-    pub(super) async fn conclude(&self, record: &Record) -> Result<Event> {
+    pub(super) async fn conclude(self: &Arc<Self>, record: &Record) -> Result<Event> {
         let limits = Limits { memory_request: 0, ..record.limits };
         for (index, argv) in record.spec.epilogue().iter().enumerate() {
             let run = Run::after(self.node(), record, index);
@@ -235,7 +239,7 @@ impl Supervised {
                 Ok(cause) => tracing::info!(unit = %record.key.name, "ExecStopPost {cause}"),
                 Err(error) => tracing::warn!(unit = %record.key.name, "ExecStopPost: {error:#}"),
             }
-            run.kill().await?;
+            self.patiently("ExecStopPost remains after SIGKILL", run.kill()).await?;
         }
         Ok(Event::Done)
     }

@@ -5,7 +5,7 @@
 
 use super::supervised::Supervised;
 use super::{Record, lock};
-use crate::helper::{Answer, Job};
+use crate::helper::{Answer, Awaited, Job};
 use crate::linux::fuse::{self, Connection};
 use crate::unit::{Cause, Event, Health, MountId, Sidecar};
 use anyhow::{Context, Result};
@@ -24,14 +24,18 @@ impl Supervised {
     /// `Starting`. Repair needs a daemon that answers, so a later run waits for one.
     pub(super) async fn mount_for_sidecar(&self, record: &Record) -> Result<Event> {
         let (target, device) = (self.site()?.target, fuse::open_device()?);
-        let job = Job::MountForSidecar { target: target.clone(), sidecar: resolved(record)? };
+        let job = Job::MountForSidecar {
+            target: target.clone(),
+            sidecar: resolved(record)?,
+            is_first: !record.life.served,
+        };
         let (mount, is_ours): (MountId, bool) = self.ask_with(job, Some(device.as_fd())).await?;
         if !record.life.served {
             *lock(&self.unserved) = is_ours.then(|| Arc::new(device));
             return Ok(Event::Ready(Some(mount)));
         }
         if is_ours {
-            self.greet(record, Some(&device), false).await?;
+            self.greet(record, Some(&device), Awaited::Return).await?;
         }
         drop(device);
         Ok(match self.ask(Job::AwaitMount { target, finished: true, flags: record.forced_flags }).await? {
@@ -46,24 +50,18 @@ impl Supervised {
         if let Some(device) = unserved {
             self.apply(Event::Checked(Health::Degraded(WAITING.to_owned())));
             tokio::select! {
-                greeted = self.greet(record, Some(&device), false) => greeted?,
+                greeted = self.greet(record, Some(&device), Awaited::First) => greeted?,
                 () = self.until_kept_waiting(record) => return Ok(Cause::StartTimeout),
             }
             // With a copy left open, the callers of a dead daemon would hang.
             lock(&self.unserved).take();
             self.probes.alarm.notify_one();
         }
-        self.greet(record, None, true).await.map(|()| Cause::DeadMount)
+        self.greet(record, None, Awaited::End).await.map(|()| Cause::DeadMount)
     }
 
-    pub(super) async fn greet(
-        &self,
-        record: &Record,
-        device: Option<&File>,
-        ends_at_unmount: bool,
-    ) -> Result<()> {
-        self.ask_with(Job::Greet { sidecar: resolved(record)?, ends_at_unmount }, device.map(AsFd::as_fd))
-            .await
+    pub(super) async fn greet(&self, record: &Record, device: Option<&File>, awaited: Awaited) -> Result<()> {
+        self.ask_with(Job::Greet { sidecar: resolved(record)?, awaited }, device.map(AsFd::as_fd)).await
     }
 
     /// An image may take any time to pull, so the clock runs only while some process waits on the mount.

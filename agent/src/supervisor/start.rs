@@ -175,7 +175,9 @@ impl Supervisor {
         let (mut places, key) = (Places::default(), &request.key);
         if let Target::Path { path, create } = &request.spec.target {
             // This spares a lookup through another unit's mount, which may hang.
-            if is_plainly_inside(&grant.mount_roots, path) {
+            if is_plainly_inside(&grant.mount_roots, path)
+                && self.cached_bare_directory(&grant.mount_roots, path).is_none()
+            {
                 self.check_target_is_free(grant, TARGET, path)?;
             }
             let (target, mount) =

@@ -5,7 +5,7 @@
 use super::Record;
 use super::run::Run;
 use super::supervised::Supervised;
-use crate::helper::{Answer, Covering, Job, Making, Uncovering};
+use crate::helper::{Answer, Awaited, Covering, Job, Making, Uncovering};
 use crate::linux::host;
 use crate::unit::{Cause, Event, KernelMount, MountId, Phase, RepairReport, Source, Wanted};
 use anyhow::{Context, Result, anyhow};
@@ -131,16 +131,26 @@ impl Supervised {
     }
 
     async fn cover(&self, record: &Record) -> Result<Event> {
-        Ok(match self.ask(Job::Cover { site: self.site()?, mount: record.life.mount }).await? {
-            Covering::Covered { mount, stranded } => Event::Covered { mount, stranded },
-            Covering::TakenAway => Event::Ended(Cause::Unmounted),
-        })
+        Ok(
+            match self
+                .ask(Job::Cover {
+                    site: self.site()?,
+                    mount: record.life.mount,
+                    is_drivers: record.spec.service.is_some(),
+                })
+                .await?
+            {
+                Covering::Covered { mount, stranded } => Event::Covered { mount, stranded },
+                Covering::TakenAway => Event::Ended(Cause::Unmounted),
+            },
+        )
     }
 
     async fn back_off(&self, record: &Record) -> Result<Event> {
         let due = async {
             sleep(record.life.restart_delay(&record.spec)).await;
-            while record.spec.sidecar().is_some() && self.greet(record, None, false).await.is_err() {
+            while record.spec.sidecar().is_some() && self.greet(record, None, Awaited::Return).await.is_err()
+            {
                 sleep(STUCK_RETRY).await;
             }
         };

@@ -79,14 +79,18 @@ impl Subtree {
         Ok(())
     }
 
+    /// One in which a helper still hangs stays until the next time.
+    pub fn remove_old_keepers(&self) {
+        let children = files::list(&self.locate().folder());
+        let keepers = children.iter().filter(|child| files::name(child).starts_with(KEEPER_PREFIX));
+        keepers.for_each(|keeper| _ = files::remove_folder(keeper));
+    }
+
     /// Always a new one: many kernels kill a child that is cloned out of a cgroup that was once killed.
     pub fn make_keeper(&self) -> Result<Cgroup> {
         let subtree = self.locate();
         self.prepare(&subtree)?;
-        for old in subtree.children().iter().filter(|child| child.name().starts_with(KEEPER_PREFIX)) {
-            // One in which a helper still hangs stays until the next time.
-            let _ = old.remove();
-        }
+        self.remove_old_keepers();
         let cgroup = subtree.child(&format!("{KEEPER_PREFIX}{}", UnitId::generate()));
         cgroup.make()?;
         limits::set_memory_request(&cgroup, KEEPER_MEMORY)?;

@@ -255,7 +255,7 @@ impl Change<'_> {
                 self.life.concluded = true;
                 let stays_covered =
                     self.life.wanted == Wanted::Up && self.life.served && self.life.failed(self.spec);
-                self.enter(if stays_covered { Idle } else { Releasing });
+                self.advance(if stays_covered { Idle } else { Releasing });
             }
             (Releasing, Done) => {
                 (self.life.mount, self.life.served, self.life.stranded) = (None, false, Vec::new());
@@ -264,7 +264,7 @@ impl Change<'_> {
                 self.life.binds.iter_mut().for_each(|bound| bound.mount = None);
                 self.advance(if self.life.wanted == Wanted::Removed { Gone } else { Idle });
             }
-            (Killing | Covering | Releasing, Overdue(why)) => self.stick(why),
+            (Killing | Covering | Concluding | Releasing, Overdue(why)) => self.stick(why),
             (Killing | Covering | Releasing, Failed(why)) => {
                 self.stick(why);
                 self.enter(phase);

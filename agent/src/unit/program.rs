@@ -114,9 +114,9 @@ impl Program {
         let is_set_twice = |name: &String| name == "PATH" || self.env.contains_key(name);
         refuse_any([
             (
-                self.user.is_some_and(|user| user.uid == u32::MAX || user.gid == u32::MAX),
+                self.user.is_some_and(|user| user.uid == 0 || user.uid == u32::MAX || user.gid == u32::MAX),
                 "spec.program.user",
-                "has the number 4294967295, which is no one's; choose another",
+                "is root, or has the number 4294967295, which is no one's; choose another",
             ),
             (
                 self.user.is_some() && self.capabilities.as_ref().is_some_and(|keep| !keep.is_empty()),

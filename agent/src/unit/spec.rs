@@ -4,7 +4,7 @@ use super::checks::{
     MAX_PATH_BYTES, check_argv, check_count, check_duration, check_path, check_text, refuse_any,
 };
 use super::program::check_fuse_options;
-use super::{Bind, MAX_DURATION, PodUid, Program, Refusal, Resources, Service, ServiceKind, mount_options};
+use super::{Bind, PodUid, Program, Refusal, Resources, Service, ServiceKind, mount_options};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,6 +16,7 @@ const MAX_LABEL_BYTES: usize = 512;
 const DEFAULT_GRACE: Duration = Duration::from_secs(60);
 /// Less than kubelet's two minutes, so that the daemon's last lines reach it and not a bare timeout.
 const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(90);
+const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 const DEFAULT_MAX_RESTARTS: u32 = 100;
 
 pub type Labels = BTreeMap<String, String>;
@@ -129,7 +130,7 @@ impl Spec {
 
     /// A service's daemon may go on serving the binds that its driver made, so it is not hurried.
     pub fn grace_when_unmounted(&self) -> Duration {
-        if self.service.is_some() { MAX_DURATION } else { self.grace() }
+        if self.service.is_some() { NEVER } else { self.grace() }
     }
 
     pub fn start_timeout(&self) -> Duration {

@@ -21,7 +21,7 @@ type Config struct {
 	MemoryPerVolume Bytes `yaml:"memoryPerVolume"`
 	// NamespaceSharePercent is how much of that budget one namespace may take.
 	NamespaceSharePercent uint64 `yaml:"namespaceSharePercent"`
-// Sidecars lets pods serve a volume with a daemon of their own.
+	// Sidecars lets pods serve a volume with a daemon of their own.
 	Sidecars bool `yaml:"sidecars"`
 	// InlineEndpoints are the endpoints that a pod's author may name.
 	InlineEndpoints   []EndpointPattern  `yaml:"inlineEndpoints"`

@@ -80,7 +80,7 @@ func (p *Planner) choose(r *Request, given attributes) (*pb.StartRequest, error)
 	if name := given.take("nodeDirectory"); name != "" {
 		return p.nodeDirectory(r, name, given)
 	}
-if emptyDir := given.take("sidecar"); emptyDir != "" {
+	if emptyDir := given.take("sidecar"); emptyDir != "" {
 		return p.sidecar(r, emptyDir, given)
 	}
 	for _, name := range []string{"localPath", "localDevice", "requireMountPoint", "storageNode", "nfs"} {

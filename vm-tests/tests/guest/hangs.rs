@@ -152,3 +152,32 @@ fn a_target_or_a_program_behind_a_frozen_mount_blocks_only_its_own_start() {
     mount.fails(Code::InvalidArgument);
     run.fails(Code::FailedPrecondition);
 }
+
+#[test]
+fn among_many_mounts_a_frozen_one_is_found_by_the_patrol_and_costs_one_helper() {
+    // Past 16 units, each has a checkup of its own only every few rounds.
+    let node = Node::with("--probe-interval 1s --probe-timeout 1s");
+    let volumes: Vec<Volume> = (0..33).map(|index| node.mount(&format!("v{index}"), "", "")).collect();
+    let tracer = trace(node.keeper_pid(), "-f -e trace=fstatfs");
+    wait_until("one helper to probe many mounts", || {
+        let trace = read(TRACE);
+        let pids: Vec<&str> = trace
+            .lines()
+            .filter(|line| line.contains("FUSE"))
+            .filter_map(|line| line.split(' ').next())
+            .collect();
+        pids.iter().any(|pid| pids.iter().filter(|other| *other == pid).count() > 8)
+    });
+    signal(tracer.pid(), Signal::TERM);
+    tracer.finish();
+
+    volumes[20].tell("freeze");
+    node.wait("v20", "to be unresponsive", is_unresponsive);
+    wait_until("one helper", || node.keeper_family().len() == 2);
+    mount_tmpfs(&volumes[21].target, c"");
+    assert_contains(
+        node.wait("v21", "to be degraded", |unit| !unit.problem.is_empty()).problem,
+        "another mount hides it",
+    );
+    assert_eq!(node.unit("v22").health(), v1::Health::Ok);
+}

@@ -76,6 +76,14 @@ fn the_driver_may_unmount_and_remove_its_target_while_the_daemon_serves_hangs_or
     take_away(&volume);
     node.stop("hangs.service --grace 1s");
 
+    let volume = node.volume("killed.service");
+    start(&node, "", &volume, "--leave-after GATE");
+    let daemon = node.pid(&volume.name);
+    unmount(&volume.target);
+    signal(daemon, Signal::KILL);
+    await_collection("killed.service");
+    volume.assert_bare();
+
     let volume = node.volume("down.service");
     start(&node, "-p Restart=on-failure -p RestartSec=1h", &volume, "");
     volume.tell("exit=1");
@@ -104,6 +112,15 @@ fn a_mount_that_a_service_did_not_serve_is_left_alone() {
     assert_eq!(node.unit("binder.service").target, "");
     node.stop_cleanly("binder.service");
     assert_eq!(read(format!("{bind}/name")), "theirs");
+
+    // Nor is a unit's bind taken, by one that does hold the device.
+    let named = node.directory("named");
+    Ran::of(systemd_run("--unit holder sh -c").args(["exec sleep 1000 3<>/dev/fuse", &named])).succeeds();
+    wait_until("the device", || exists(&format!("/proc/{}/fd/3", node.pid("holder.service"))));
+    node.cli(&format!("bind theirs --target {named}")).succeeds();
+    wait_until("its helper to end", || node.keeper_family().len() == 1);
+    node.stop_cleanly("holder.service");
+    assert_eq!(read(format!("{named}/name")), "theirs");
 }
 
 #[test]

@@ -45,6 +45,10 @@ fn readers_wait_for_the_first_sidecar_and_each_later_one_gets_a_fresh_mount() {
         drop(sidecar);
         node.wait_state("a", v1::State::Restarting);
         assert!(is_dead(TARGET));
+        // As kubelet's retry of a publish would.
+        wait_until("the bind", || {
+            node.cli(&format!("bind a --target {TARGET} --create-target")).code == Some(0)
+        });
         sidecar = Process::spawn(&mut as_tenant(&words));
         assert_eq!(node.wait_ready("a", run).last_repair.unwrap().failed, 0);
         assert_eq!(containers.each_ref().map(|container| container.read("/data/file")), ["squashed"; 2]);
@@ -113,6 +117,6 @@ fn a_pod_gets_no_unsafe_option_and_no_file_of_the_hosts_through_its_folder() {
     ));
     wait_until("a new socket", || fs::symlink_metadata(&socket).is_ok_and(|found| !found.is_symlink()));
     assert_eq!(sh("stat -c %a /var/scratch/hosts; cat /var/scratch/hosts"), "644\nthe host's");
-    assert_eq!(node.unit("a").run, 1);
+    assert_eq!((node.unit("a").run, exists(&format!("{FOLDER}/mountwarden"))), (1, false));
     unpublish(&node);
 }

@@ -18,7 +18,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(stream: UnixStream, grant: &Arc<Grant>) -> io::Result<Self> {
+    pub fn new(stream: UnixStream, grant: &Arc<Grant>) -> anyhow::Result<Self> {
         let caller = Caller::on(&stream, grant)?;
         Ok(Self { stream, rewriter: Rewriter::new(), caller })
     }

@@ -17,7 +17,6 @@ use mountwarden_api::v1::{self, agent_service_server::AgentServiceServer};
 use service::Service;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 use tokio::net::UnixListener;
 use tonic::transport::Server;
 
@@ -53,10 +52,8 @@ pub async fn serve(supervisor: Arc<Supervisor>) -> Result<()> {
 fn listen(path: &Path, grant: &Arc<Grant>) -> Result<BoxStream<'static, Connection>> {
     let listener = super::caller::listen(path, grant, |path| Ok(UnixListener::bind(path)?))?;
     let accept = async |(listener, grant): (UnixListener, Arc<Grant>)| loop {
-        match listener.accept().await.and_then(|(stream, _)| Connection::new(stream, &grant)) {
-            Ok(connection) => return Some((connection, (listener, grant))),
-            // Out of descriptors, most likely. Those who are connected are still served.
-            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        if let Ok(connection) = Connection::new(super::caller::accept(&listener).await, &grant) {
+            return Some((connection, (listener, grant)));
         }
     };
     Ok(stream::unfold((listener, Arc::clone(grant)), accept).boxed())

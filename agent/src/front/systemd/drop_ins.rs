@@ -3,22 +3,36 @@
 use super::draft::Draft;
 use crate::linux::files;
 use crate::unit::Refusal;
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{CWD, Dir, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::Errno;
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-const MAX_FILES: usize = 64;
-const MAX_BYTES: u64 = 64 << 10;
+const MAX_FILES: usize = 16;
+const MAX_BYTES: u64 = 8 << 10;
 
 /// `unit` must be a valid name, and so has no slash.
-pub fn apply(socket: &Path, unit: &str, draft: &mut Draft) -> Result<(), Refusal> {
-    let mut paths = files::list(&socket.with_file_name("system").join(format!("{unit}.d")));
-    paths.retain(|path| path.extension() == Some("conf".as_ref()) && !files::name(path).starts_with('.'));
-    paths.sort();
-    if paths.len() > MAX_FILES {
+pub fn apply(system: &Path, unit: &str, draft: &mut Draft) -> Result<(), Refusal> {
+    let folder = system.join(format!("{unit}.d"));
+    let entries = match open(&folder, OFlags::DIRECTORY).and_then(Dir::new) {
+        Err(Errno::NOENT | Errno::NAMETOOLONG) => return Ok(()),
+        opened => opened.map_err(|error| Refusal::invalid(&format!("the drop-ins in {folder:?}"), error))?,
+    };
+    let mut paths: Vec<_> = entries
+        .map_while(Result::ok)
+        .take(MAX_FILES + 3)
+        .map(|entry| folder.join(OsStr::from_bytes(entry.file_name().to_bytes())))
+        .collect();
+    // Two of them are `.` and `..`.
+    if paths.len() > MAX_FILES + 2 {
         return Err(Refusal::invalid("drop-ins", format!("there are more than {MAX_FILES}; remove some")));
     }
+    paths.retain(|path| path.extension() == Some("conf".as_ref()) && !files::name(path).starts_with('.'));
+    paths.sort();
     paths.iter().try_for_each(|path| {
         let applied =
             read(path).map_err(|error| error.to_string()).and_then(|text| parse(&text, unit, draft));
@@ -27,11 +41,15 @@ pub fn apply(socket: &Path, unit: &str, draft: &mut Draft) -> Result<(), Refusal
 }
 
 /// A driver writes there, and must not be able to show the agent another file of the host, or a pipe.
+fn open(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    let flags = flags | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
+
 fn read(path: &Path) -> io::Result<String> {
-    let flags = OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let file = File::from(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?);
+    let file = File::from(open(path, OFlags::empty())?);
     if !file.metadata().is_ok_and(|found| found.is_file() && found.len() <= MAX_BYTES) {
-        return Err(io::Error::other("it is not a plain file of up to 64 KiB"));
+        return Err(io::Error::other("it is not a plain file of up to 8 KiB"));
     }
     io::read_to_string(file.take(MAX_BYTES))
 }

@@ -18,7 +18,12 @@ use tonic::Status;
 
 pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>) -> anyhow::Result<()> {
     run_socket::open(supervisor, grant)?;
-    grant.systemd_socket.iter().try_for_each(|path| dbus::open(supervisor, grant, path))
+    match grant.systemd_socket.iter().try_for_each(|path| dbus::open(supervisor, grant, path)) {
+        // Its driver can write to the socket's folder, and must not be able to keep the agent from the others.
+        Err(error) if !grant.is_operator() => supervisor.warn(format!("{error:#}")),
+        opened => opened?,
+    }
+    Ok(())
 }
 
 /// `call` and `name` are for the log, which also gets a request that could not be translated.

@@ -15,6 +15,8 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
+const MAX_INHERITED_BYTES: usize = 16 << 10;
+
 /// Runs a command as a unit of mountwarden. Options of systemd's that are not listed here are refused
 #[derive(Debug, Parser)]
 #[command(name = "systemd-run", version, args_override_self = true, infer_long_args = true)]
@@ -152,6 +154,10 @@ impl Arguments {
                 value.into_string().ok()?,
             ))
         });
+        let inherited: Vec<_> = inherited.collect();
+        let bytes: usize = inherited.iter().map(|(name, value)| name.len() + value.len()).sum();
+        let is_repeatable = self.scope && is_text && bytes <= MAX_INHERITED_BYTES;
+        let inherited = inherited.into_iter().filter(|_| is_repeatable);
         Ok(Request {
             name: self.name(),
             scope: self.scope,
@@ -163,7 +169,7 @@ impl Arguments {
                 .collect(),
             directory: std::env::current_dir()
                 .ok()
-                .filter(|directory| is_text && self.scope && directory.to_str().is_some()),
+                .filter(|directory| is_repeatable && directory.to_str().is_some()),
             pipe: self.pipe,
             wait: self.wait || self.pipe,
         })

@@ -95,6 +95,11 @@ impl Node {
         }
     }
 
+    /// For a test that takes longer than the others.
+    pub fn watch_for(&mut self, time: Duration) {
+        self._watchdog = watchdog(time);
+    }
+
     pub fn serve(&mut self) {
         self.serve_by(&mut Command::new(AGENT));
     }

@@ -6,7 +6,7 @@ use crate::front::systemd::draft::Draft;
 use crate::front::systemd::drop_ins;
 use crate::linux::packets;
 use crate::supervisor::{Gift, Record, Start, Supervisor, Transient};
-use crate::unit::{Grant, Labels, Refusal};
+use crate::unit::{Grant, Refusal};
 use anyhow::Context;
 use rustix::fs::{Mode, OFlags};
 use serde::Serialize;
@@ -28,7 +28,7 @@ const MAX_NAMES: usize = 4096;
 pub struct Manager {
     supervisor: Arc<Supervisor>,
     pub grant: Arc<Grant>,
-    socket: PathBuf,
+    drop_ins: PathBuf,
     pub signals: broadcast::Sender<Message>,
     last_job: AtomicU32,
 }
@@ -39,11 +39,11 @@ struct Fault(&'static str, String);
 type Given<'a> = Vec<(&'a str, Variant<'a>)>;
 
 impl Manager {
-    pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, socket: PathBuf) -> Arc<Self> {
+    pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, drop_ins: PathBuf) -> Arc<Self> {
         let manager = Arc::new(Self {
             supervisor: Arc::clone(supervisor),
             grant: Arc::clone(grant),
-            socket,
+            drop_ins,
             signals: broadcast::Sender::new(SIGNAL_BACKLOG),
             last_job: AtomicU32::new(0),
         });
@@ -120,22 +120,23 @@ impl Manager {
             }
             ("StopUnit", None) => {
                 let (name, mode): (&str, &str) = body.deserialize()?;
-                let unit = self.require(name)?;
-                caller.change(member, name, &Labels::new(), async { Ok(check_mode(mode)?) }).await?;
+                let unit = check_mode(mode).map_err(Status::from).map(|()| self.require(name))??;
+                caller.note(&format!("{member} {name:?}"));
                 reply.build(&self.job(name, unit.stop()))
             }
             ("ResetFailedUnit", None) => {
                 let name = body.deserialize()?;
-                let unit = self.require(name)?;
-                reply.build(
-                    &caller.change(member, name, &Labels::new(), async { Ok(unit.reset_failed()) }).await?,
-                )
+                self.require(name)?.reset_failed();
+                caller.note(&format!("{member} {name:?}"));
+                reply.build(&())
             }
             ("ResetFailed", None) => {
-                let units =
-                    self.units().into_iter().filter_map(|record| self.supervisor.service(&record.key));
-                let reset = async { Ok(units.for_each(|unit| unit.reset_failed())) };
-                reply.build(&caller.change(member, "", &Labels::new(), reset).await?)
+                caller.note(member);
+                self.units()
+                    .iter()
+                    .filter_map(|unit| self.supervisor.service(&unit.key))
+                    .for_each(|unit| unit.reset_failed());
+                reply.build(&())
             }
             ("GetUnit", None) => {
                 let name = body.deserialize()?;
@@ -173,7 +174,7 @@ impl Manager {
         }
         let mut draft = Draft::default();
         given.into_iter().try_for_each(|(name, value)| properties::apply(&mut draft, name, value))?;
-        drop_ins::apply(&self.socket, &self.grant.key(name)?.name.to_string(), &mut draft)?;
+        drop_ins::apply(&self.drop_ins, &self.grant.key(name)?.name.to_string(), &mut draft)?;
         let gift = draft.terminal()?.map(|(path, numbers)| open_terminal(path, &numbers)).transpose();
         Ok((
             draft.finish(&self.grant, name)?,

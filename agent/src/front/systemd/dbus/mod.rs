@@ -11,11 +11,14 @@ mod wire;
 pub use properties::apply as apply_property;
 
 use crate::front::caller::{self, Caller};
+use crate::linux::packets;
 use crate::supervisor::Supervisor;
 use crate::unit::Grant;
 use anyhow::{Result, ensure};
 use futures_util::stream::{self, FuturesUnordered, StreamExt};
 use manager::Manager;
+use rustix::net::SocketFlags;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,19 +32,19 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CALLS_AT_ONCE: usize = 256;
 
 pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, path: &Path) -> Result<()> {
+    // A stream socket that is in use refuses this kind of connection in its own way, and at once.
+    let is_socket = path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket());
+    let refusal = is_socket.then(|| packets::connect(path, SocketFlags::NONBLOCK).err()).flatten();
     ensure!(
-        std::os::unix::net::UnixStream::connect(path).is_err(),
+        refusal.is_none_or(|error| error.raw_os_error() != Some(libc::EPROTOTYPE)),
         "{path:?} is a socket that systemd or another program listens on; choose another path"
     );
     let listener = caller::listen(path, grant, |path| Ok(UnixListener::bind(path)?))?;
-    let manager = Manager::open(supervisor, grant, path.canonicalize()?);
+    let manager =
+        Manager::open(supervisor, grant, path.parent().unwrap_or(path).canonicalize()?.join("system"));
     tokio::spawn(async move {
         loop {
-            match listener.accept().await {
-                Ok((stream, _)) => _ = tokio::spawn(converse(Arc::clone(&manager), stream)),
-                // Out of descriptors, most likely. Those who are connected are still served.
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
+            tokio::spawn(converse(Arc::clone(&manager), caller::accept(&listener).await));
         }
     });
     Ok(())

@@ -1,0 +1,94 @@
+//! No tests of speed: these print what `make bench` reports, and assert only that the mounts work.
+
+mod contenders;
+mod pods;
+mod scale;
+
+use crate::rig::*;
+use rustix::event::{PollFd, PollFlags, poll};
+
+const IMAGE: &str = "/payload/image.sqfs";
+
+/// With room for a thousand units.
+fn node(flags: &str) -> Node {
+    sh("tar --skip-old-files --keep-directory-symlink -xf /payload/squashfuse.tar -C /");
+    Node::with(&format!("--memory-budget 5Gi {flags}"))
+}
+
+fn daemon(target: &str) -> [&str; 4] {
+    ["/usr/bin/squashfuse", "-f", IMAGE, target]
+}
+
+fn start_bare(target: &str) -> Process {
+    Process::spawn(Command::new(daemon(target)[0]).args(&daemon(target)[1..]))
+}
+
+/// Named after its target, with the limits that every contender sets.
+fn request(target: &str) -> v1::StartRequest {
+    let resources = v1::Resources {
+        memory_request_bytes: Some(1 << 20),
+        memory_limit_bytes: Some(64 << 20),
+        cpu_limit_millis: Some(2000),
+        ..Default::default()
+    };
+    let spec = v1::Spec { resources: Some(resources), ..v1::Spec::program(daemon(target)).on(target) };
+    v1::StartRequest::new(target.rsplit('/').next().unwrap(), spec)
+}
+
+/// Returns when the mount answers.
+fn await_mount(target: &str) {
+    let table = fs::File::open("/proc/self/mountinfo").unwrap();
+    while rustix::fs::statfs(target).unwrap().f_type != 0x6573_5546 {
+        poll(&mut [PollFd::new(&table, PollFlags::PRI)], None).unwrap();
+    }
+}
+
+fn millis(work: impl FnOnce()) -> f64 {
+    let began = Instant::now();
+    work();
+    began.elapsed().as_secs_f64() * 1000.0
+}
+
+fn percentile(values: &[f64], percent: usize) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted[(sorted.len() * percent / 100).min(sorted.len() - 1)]
+}
+
+fn median(values: &[f64]) -> f64 {
+    percentile(values, 50)
+}
+
+/// In milliseconds, of a process with one thread.
+fn cpu_of(process: &str) -> f64 {
+    number(&format!("/proc/{process}/schedstat"), "") as f64 / 1e6
+}
+
+/// Of the supervisor, the keeper and all helpers.
+fn agents_cpu(node: &Node) -> impl Fn() -> [f64; 2] + use<> {
+    let (supervisor, keeper) = (node.supervisor_pid().to_string(), node.keeper_cgroups().remove(0));
+    move || [cpu_of(&supervisor), number(&format!("{keeper}/cpu.stat"), "usage_usec") as f64 / 1000.0]
+}
+
+/// Waits until what reacts to the last mount has come to rest.
+fn settle(cpu: impl Fn() -> f64) {
+    let mut before = cpu();
+    for _ in 0..20 {
+        std::thread::sleep(Duration::from_millis(150));
+        if cpu() - std::mem::replace(&mut before, cpu()) < 5.0 {
+            return;
+        }
+    }
+}
+
+fn print_memory(node: &Node, mounts: usize) {
+    let [supervisor, keeper] = wait_for("a moment with no helper", || {
+        let sizes = [node.supervisor_pid(), node.keeper_pid()]
+            .map(|pid| number(&format!("/proc/{pid}/smaps_rollup"), "Pss:"));
+        (node.keeper_family().len() == 1).then_some(sizes.map(|size| size as f64 / 1024.0))
+    });
+    println!(
+        "PSS with {mounts} mounts: {:.1} MiB (supervisor {supervisor:.1}, keeper {keeper:.1})",
+        supervisor + keeper
+    );
+}

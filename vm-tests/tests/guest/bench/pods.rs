@@ -1,0 +1,79 @@
+//! A pod with a volume of the CSI driver, beside the same pod waiting for a mounter pod. Both use rclone.
+
+use super::{median, millis};
+use crate::cluster::volumes::*;
+
+const ROUNDS: usize = 5;
+const SHARED: &str = "/var/scratch/shared";
+
+/// Notes on the node when it has read the bucket.
+fn reader(volume: Value) -> Value {
+    let mut spec = Pod::spec_with(
+        SHARED,
+        "until [ -e /volume/file ] || [ -e /volume/mount/file ]; do sleep 0.1; done; touch /data/done; sleep 1000",
+    );
+    spec["volumes"].as_array_mut().unwrap().push(volume);
+    let mount = json!({ "name": "volume", "mountPath": "/volume", "mountPropagation": "HostToContainer" });
+    spec["containers"][0]["volumeMounts"].as_array_mut().unwrap().push(mount);
+    spec
+}
+
+fn mounter(s3: &S3, image: &str) -> Value {
+    let remote = format!(
+        ":s3,provider=Rclone,endpoint=\"{}\",access_key_id={},secret_access_key={}:bucket",
+        s3.url(),
+        S3::KEY_ID,
+        S3::KEY
+    );
+    let mut spec = Pod::spec_with(
+        SHARED,
+        &format!("mkdir -p /data/mount; exec rclone mount '{remote}' /data/mount --config= --allow-other"),
+    );
+    spec["hostNetwork"] = json!(true);
+    spec["volumes"].as_array_mut().unwrap().push(json!({ "name": "helper", "hostPath": { "path": AGENT } }));
+    let container = &mut spec["containers"][0];
+    (container["image"], container["securityContext"]) = (json!(image), json!({ "privileged": true }));
+    container["volumeMounts"] = json!([
+        { "name": "data", "mountPath": "/data", "mountPropagation": "Bidirectional" },
+        { "name": "helper", "mountPath": "/usr/bin/fusermount3" },
+    ]);
+    spec
+}
+
+#[test]
+fn beside_a_mounter_pod() {
+    let (_cluster, s3) = (Cluster::new(), S3::start());
+    apply_once(DRIVER_LABEL);
+    sh(&format!(
+        "ctr -n k8s.io images import /payload/tenant.tar; mkdir -p {SHARED}; echo served > {}/file",
+        s3.bucket
+    ));
+    let (image, done) = (sh("ctr -n k8s.io images list -q | grep /tenant:"), format!("{SHARED}/done"));
+    apply_bucket("bucket", &s3.url(), &[]).ready().delete();
+
+    let mut times = [Vec::new(), Vec::new()];
+    for turn in [0, 1].repeat(ROUNDS) {
+        let specs = match turn {
+            0 => {
+                vec![reader(json!({ "name": "volume", "persistentVolumeClaim": { "claimName": "bucket" } }))]
+            }
+            _ => vec![
+                mounter(&s3, image.trim()),
+                reader(json!({ "name": "volume", "hostPath": { "path": SHARED } })),
+            ],
+        };
+        let mut pods = Vec::new();
+        times[turn].push(millis(|| {
+            pods.extend(
+                specs.into_iter().zip(["first", "second"]).map(|(spec, name)| Pod::create(name, spec)),
+            );
+            wait_until("the reader", || fs::remove_file(&done).is_ok());
+        }));
+        Pod::delete_all(&pods);
+        unmount_all_under(&[SHARED]);
+    }
+    let [driver, mounter] = times.map(|times| median(&times) / 1000.0);
+    println!(
+        "until a new pod has read its bucket: {driver:.1} s with the driver, {mounter:.1} s with a mounter pod"
+    );
+}

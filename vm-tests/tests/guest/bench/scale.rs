@@ -1,0 +1,164 @@
+//! The agent beside bare starts, with many mounts. There is no systemd here, which would reread the mount table at each.
+
+use super::*;
+use futures_util::future::join_all;
+
+#[test]
+fn a_thousand_mounts() {
+    let mut node = node("");
+    mount_tmpfs("/var/scratch/unrelated", c"");
+    for index in 0..5000 {
+        let point = format!("/var/scratch/unrelated/{index}");
+        fs::create_dir(&point).unwrap();
+        rustix::mount::mount_bind(&point, &point).unwrap();
+    }
+    let (mut client, agent) = (node.client(), agents_cpu(&node));
+    let (mut total, mut early, mut late) = (0.0, Vec::new(), Vec::new());
+    for count in 1..=1000 {
+        let target = node.directory(&count.to_string());
+        let pairs = match count {
+            ..=20 => Some(&mut early),
+            981.. => Some(&mut late),
+            _ => None,
+        };
+        let bare = pairs.is_some().then(|| {
+            let (target, mut daemon) = (node.directory("bare"), None);
+            std::thread::sleep(Duration::from_millis(200));
+            let time = millis(|| {
+                daemon = Some(start_bare(&target));
+                await_mount(&target);
+            });
+            unmount(&target);
+            std::thread::sleep(Duration::from_millis(200));
+            time
+        });
+        let time = millis(|| _ = node.call(client.start(request(&target))).unwrap());
+        total += time;
+        pairs.into_iter().zip(bare).for_each(|(pairs, bare)| pairs.push(time - bare));
+    }
+    let (early, late) = (median(&early), median(&late));
+    println!(
+        "added by starts 1 to 20: {early:.1} ms; by 981 to 1,000: {late:.1} ms; ratio {:.2}",
+        late / early
+    );
+
+    std::thread::sleep(Duration::from_secs(5));
+    let (before, time) = (agent(), millis(|| std::thread::sleep(Duration::from_secs(20))));
+    let [supervisor, helpers] = [0, 1].map(|part| (agent()[part] - before[part]) / time * 100.0);
+    println!(
+        "idle: {:.1}% of an emulated core (supervisor {supervisor:.1}, helpers {helpers:.1})",
+        supervisor + helpers
+    );
+    print_memory(&node, 1000);
+
+    node.kill_agent();
+    let adoption = millis(|| {
+        node.serve();
+        assert_eq!(node.call(node.client().info(v1::InfoRequest::default())).unwrap().units, 1000);
+    });
+    println!("starting took {total:.0} ms, and adopting {adoption:.0} ms: 1/{:.0}", total / adoption);
+    assert_eq!(node.crash("1000").last_ending.unwrap().reason(), v1::Reason::Unknown);
+    rustix::mount::unmount("/var/scratch/unrelated", rustix::mount::UnmountFlags::DETACH).unwrap();
+}
+
+#[test]
+fn two_hundred_at_once() {
+    let mut times = [Vec::new(), Vec::new()];
+    for turn in [0, 1].repeat(3) {
+        let node = node("");
+        let (agent, client) = (agents_cpu(&node), node.client());
+        let targets: Vec<String> = (0..200).map(|index| node.directory(&index.to_string())).collect();
+        let hanging = |target: &str| ["/payload/testfs", "--never-answer", target, "/"].map(String::from);
+        let (hung, sound) = targets.split_at(10);
+        let (before, mut daemons) = (agent(), Vec::new());
+        times[turn].push(millis(|| {
+            if turn == 0 {
+                daemons.extend(hung.iter().map(|target| {
+                    Process::spawn(
+                        Command::new("/payload/testfs").args(&hanging(target)[1..]).stdout(Stdio::null()),
+                    )
+                }));
+                daemons.extend(sound.iter().map(|target| start_bare(target)));
+                return sound.iter().for_each(|target| await_mount(target));
+            }
+            for target in hung {
+                let (mut client, spec) = (client.clone(), v1::Spec::program(hanging(target)).on(target));
+                let request = v1::StartRequest { spec: Some(spec), ..request(target) };
+                node.runtime.spawn(async move { client.start(request).await });
+            }
+            let starts =
+                sound.iter().map(async |target| client.clone().start(request(target)).await.unwrap());
+            node.runtime.block_on(join_all(starts));
+        }));
+        if turn == 1 {
+            let [supervisor, helpers] = [0, 1].map(|part| (agent()[part] - before[part]) / 200.0);
+            println!("CPU for each start: supervisor {supervisor:.1} ms, keeper and helpers {helpers:.1} ms");
+        }
+    }
+    let [bare, agent] = times.map(|times| median(&times));
+    println!(
+        "190 starts beside ten that hang: bare {bare:.0} ms, agent {agent:.0} ms, ratio {:.2}",
+        agent / bare
+    );
+}
+
+#[test]
+fn reads_and_writes() {
+    let node = Node::new();
+    let (bare, supervised, data) = (node.volume("bare"), node.mount("supervised", "", ""), noise(8 << 20));
+    let _daemon = Process::spawn(
+        Command::new("/payload/testfs").args([&bare.target, &bare.store]).stdout(Stdio::null()),
+    );
+    await_mount(&bare.target);
+    let mut times = [(); 4].map(|()| Vec::new());
+    for (turn, volume) in [&bare, &supervised].repeat(15).into_iter().enumerate() {
+        times[turn % 2].push(millis(|| fs::write(volume.path("file"), &data).unwrap()));
+        times[2 + turn % 2].push(millis(|| assert!(fs::read(volume.path("file")).unwrap() == data)));
+    }
+    for (what, times) in
+        ["writing, bare", "writing, agent", "reading, bare", "reading, agent"].iter().zip(times)
+    {
+        let [low, middle, high] = [25, 50, 75].map(|percent| percentile(&times, percent));
+        println!("8 MiB, {what}: median {middle:.0} ms, quartiles {low:.0} to {high:.0}");
+    }
+}
+
+#[test]
+fn repair() {
+    let node = Node::new();
+    let (volume, mut containers) = (node.volume("a"), Vec::new());
+    // A service, because its restarts can do without the back-off.
+    Ran::of(&mut systemd_run(&format!("--unit a -p RestartSec=0 {}", volume.daemon("")))).succeeds();
+    node.wait("a.service", "to have its target", |unit| unit.target == volume.target);
+    for count in [1, 25, 50, 100] {
+        containers.resize_with(count, || Container::of(&volume.target));
+        let times = [(); 3].map(|()| {
+            millis(|| assert_eq!(node.crash("a.service").last_repair.unwrap().repaired as usize, count))
+        });
+        println!("from a kill until {count} consumers are repaired: {:.0} ms", median(&times));
+    }
+}
+
+/// The one part that also runs outside the guest, in namespaces of its own. The two results give the emulator's factor.
+#[test]
+fn bare_probes() {
+    assert!(
+        std::process::id() == 1 || std::env::var_os("MOUNTWARDEN_GUEST").is_some(),
+        "run this with make bench"
+    );
+    let program = std::env::current_exe().unwrap().with_file_name("testfs");
+    mount_tmpfs("/mnt", c"");
+    let targets: Vec<String> = (0..200).map(|index| format!("/mnt/{index}")).collect();
+    let start = |target: &String| {
+        fs::create_dir(target).unwrap();
+        let daemon = Process::spawn(Command::new(&program).args([target, "/mnt"]).stdout(Stdio::null()));
+        await_mount(target);
+        daemon
+    };
+    let (_daemons, before) = (targets.iter().map(start).collect::<Vec<_>>(), cpu_of("thread-self"));
+    for target in targets.iter().cycle().take(4000) {
+        rustix::fs::statfs(target).unwrap();
+    }
+    println!("a bare probe takes {:.1} µs of CPU", (cpu_of("thread-self") - before) / 4.0);
+    rustix::mount::unmount("/mnt", rustix::mount::UnmountFlags::DETACH).unwrap();
+}
