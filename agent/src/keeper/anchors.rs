@@ -5,8 +5,8 @@
 
 use super::exits;
 use crate::layout::RunDir;
-use crate::linux::files;
 use crate::linux::mount_table::{self, Entry};
+use crate::linux::{files, namespace};
 use anyhow::Result;
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::Pid;
@@ -35,11 +35,6 @@ impl Anchors {
         can_go.then_some(Self { table, mounts })
     }
 
-    /// Whether a mount with no daemon is left that only the keeper would remove.
-    pub fn have_stages(&self, dir: &RunDir) -> bool {
-        mount_table::read().is_ok_and(|table| !staged(dir, table).is_empty())
-    }
-
     pub fn end_units_if_gone(&self, dir: &RunDir) {
         let is_anchor = |entry: &Entry| {
             self.mounts.iter().any(|mount| (mount.device, &mount.point) == (entry.device, &entry.point))
@@ -47,14 +42,18 @@ impl Anchors {
         let Some(table) = mount_table::read().ok().filter(|table| !table.iter().any(is_anchor)) else {
             return;
         };
-        let processes = files::list(Path::new("/proc"));
-        let pids = processes.iter().filter_map(|path| Pid::from_raw(files::name(path).parse().ok()?));
+        let pids = namespace::all_pids().into_iter().filter_map(|pid| Pid::from_raw(pid.try_into().ok()?));
         pids.filter_map(|pid| exits::run_of(dir, pid)).for_each(|(run, ..)| _ = run.kill());
         // A local directory holds its disk from there.
         for stage in staged(dir, table).iter().rev() {
             let _ = unmount(&stage.point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
         }
     }
+}
+
+/// Whether a mount with no daemon is left that only the keeper would remove.
+pub fn any_staged(dir: &RunDir) -> bool {
+    mount_table::read().is_ok_and(|table| !staged(dir, table).is_empty())
 }
 
 fn staged(dir: &RunDir, mut table: Vec<Entry>) -> Vec<Entry> {

@@ -47,14 +47,12 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
         SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     let logs = trim::Trimmer::watch(dir.logs())?;
 
-    let (mut supervisor, mut anchors) = (None, None);
+    let (mut supervisor, mut anchors): (_, Option<Anchors>) = (None, None);
     let mut has_children = exits::reap(dir);
     loop {
         supervisor = supervisor.or_else(|| accept_with(stdin(), SocketFlags::CLOEXEC).ok());
-        anchors = supervisor.is_none().then(|| anchors.take().unwrap_or_else(|| Anchors::watch(dir)));
-        let watched = anchors.as_ref().and_then(Option::as_ref);
-        let has_work =
-            || exits::any_unfinished(dir) || watched.is_some_and(|anchors| anchors.have_stages(dir));
+        let watched = anchors.as_ref().filter(|_| supervisor.is_none());
+        let has_work = || exits::any_unfinished(dir) || watched.is_some() && anchors::any_staged(dir);
         if supervisor.is_none() && !has_children && !has_work() {
             return Ok(());
         }
@@ -81,7 +79,7 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
             let mut message = [0; protocol::MAX_ORDER_BYTES];
             match descriptors::receive(connection, &mut message) {
                 Ok((length @ 1.., descriptors)) => has_children |= obey(dir, &message[..length], descriptors),
-                _ => supervisor = None,
+                _ => (supervisor, anchors) = (None, Anchors::watch(dir)),
             }
         }
     }

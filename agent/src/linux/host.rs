@@ -7,6 +7,7 @@ use super::{files, fuse};
 use anyhow::{Context, Result, bail, ensure};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::OnceLock;
 
 const CGROUP2_MAGIC: u32 = 0x6367_7270;
 /// The kernel gives its first PID namespace this fixed inode.
@@ -41,8 +42,10 @@ pub fn max_tasks() -> u64 {
 
 /// Whether the agent is itself PID 1 of its namespace, so that no daemon can outlive it.
 pub fn is_confined() -> bool {
+    static IS_CONFINED: OnceLock<bool> = OnceLock::new();
     let program = |path: &str| std::fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
-    program("/proc/1/exe").is_some_and(|first| Some(first) == program("/proc/self/exe"))
+    *IS_CONFINED
+        .get_or_init(|| program("/proc/1/exe").is_some_and(|first| Some(first) == program("/proc/self/exe")))
 }
 
 pub fn check_root() -> Result<()> {

@@ -33,6 +33,14 @@ pub fn work_from_proc() -> Result<()> {
     std::env::set_current_dir("/proc").context("cannot enter /proc")
 }
 
+/// In ascending order.
+pub fn all_pids() -> Vec<u32> {
+    let mut pids: Vec<u32> =
+        files::list(Path::new("/proc")).iter().filter_map(|path| files::name(path).parse().ok()).collect();
+    pids.sort_unstable();
+    pids
+}
+
 /// Moves into one of PID 1's namespaces, as /proc names it.
 pub fn join_hosts(name: &str) -> Result<()> {
     let path = format!("/proc/1/ns/{name}");
@@ -82,12 +90,7 @@ impl Host {
     pub fn for_each_namespace(&self, mut each: impl FnMut(&Namespace)) {
         each(&self.namespace);
         let mut members: BTreeMap<u64, Vec<u32>> = BTreeMap::new();
-        let mut pids: Vec<u32> = files::list(Path::new("/proc"))
-            .iter()
-            .filter_map(|path| files::name(path).parse().ok())
-            .collect();
-        pids.sort_unstable();
-        for pid in pids {
+        for pid in all_pids() {
             if let Ok(found) = fs::metadata(format!("/proc/{pid}/ns/mnt")) {
                 members.entry(found.ino()).or_default().push(pid);
             }

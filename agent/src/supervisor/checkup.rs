@@ -129,17 +129,17 @@ impl Supervised {
                 self.supervisor.patrol_wanted.notify_one();
             }
             run.cgroup.set_oom_score(self.read(|now| now.limits).oom_score_adj(self.node().budget()));
-            tokio::select! {
-                () = sleep(delay) => {}
-                () = self.probes.alarm.notified() => {}
-                () = any_exit(&run.cgroup), if record.life.mount.is_some() => {}
-            }
+            let was_patrolled = tokio::select! {
+                () = sleep(delay) => rounds > 1,
+                () = self.probes.alarm.notified() => false,
+                () = any_exit(&run.cgroup), if record.life.mount.is_some() => false,
+            };
             self.probes.is_patrolled.store(false, Relaxed);
             if self.awaits_sidecar() {
                 continue;
             }
             let asked = Instant::now();
-            let answer = match record.life.mount {
+            let answer = match record.life.mount.filter(|_| !was_patrolled) {
                 Some(mount) => self.probe(mount).await,
                 None => Some(Answer::Alive(None)),
             };

@@ -15,13 +15,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
-/// How many healthy units get a checkup of their own in each probe interval.
+/// How many healthy units have their cgroups looked at in each probe interval. Up to this many need no patrol.
 const CHECKUPS_PER_ROUND: usize = 16;
 const MOUNTS_PER_SWEEP: usize = 256;
 const SWEEP_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Supervisor {
-    /// How many probe intervals a healthy unit may leave to the patrol, counting the one of its own checkup.
+    /// How many probe intervals lie between the checkups of a healthy unit.
     pub(super) fn rounds_per_checkup(&self) -> u32 {
         super::lock(&self.units).len().div_ceil(CHECKUPS_PER_ROUND).try_into().unwrap_or(u32::MAX)
     }

@@ -126,7 +126,7 @@ impl<'a> Run<'a> {
 
     /// Waits until the process that was spawned has ended in a way that `matters`.
     pub async fn first_exit(&self, matters: impl Fn(Status) -> bool) -> Cause {
-        self.watch(|| self.note().first.is_some_and(&matters)).await;
+        self.watch_files(&[self.note_path()], || self.note().first.is_some_and(&matters)).await;
         if self.cgroup.ran_out_of_memory() {
             Cause::Oom
         } else {
@@ -147,11 +147,12 @@ impl<'a> Run<'a> {
     }
 
     async fn watch(&self, condition: impl Fn() -> bool) {
-        if condition() {
-            return;
-        }
         let files = [self.cgroup.file("cgroup.events"), self.cgroup.file("memory.events"), self.note_path()];
-        let mut changes = self.node.file_changes.subscribe(&files);
+        self.watch_files(&files, condition).await;
+    }
+
+    async fn watch_files(&self, files: &[PathBuf], condition: impl Fn() -> bool) {
+        let mut changes = self.node.file_changes.subscribe(files);
         while !condition() {
             changes.changed().await;
         }

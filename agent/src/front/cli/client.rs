@@ -26,6 +26,12 @@ impl Output {
         Ok(writeln!(std::io::stdout(), "{}", page.trim_end())?)
     }
 
+    /// Each row is a result, what was checked, and a message that may be empty.
+    pub fn print_checks(self, rows: &[[String; 3]]) -> Result<()> {
+        let object = |[result, check, message]: &[String; 3]| serde_json::json!({ "check": check, "result": result, "message": (!message.is_empty()).then_some(message) });
+        self.print(|| text::table(rows.iter().cloned()), || rows.iter().map(object).collect())
+    }
+
     /// For a call whose reply is empty.
     fn done(self, text: String) -> Result<()> {
         self.print(|| text, || serde_json::json!({}))
@@ -33,14 +39,22 @@ impl Output {
 }
 
 pub async fn run(call: Call, socket: &Path, output: Output) -> Result<()> {
-    let result = dispatch(call, socket, output).await;
-    result.map_err(|error| match error.downcast_ref::<Status>().and_then(transport_fault) {
+    dispatch(call, socket, output).await.map_err(|error| explain(error, socket))
+}
+
+fn explain(error: anyhow::Error, socket: &Path) -> anyhow::Error {
+    match error.downcast_ref::<Status>().and_then(transport_fault) {
         Some(fault) => Status::unavailable(format!(
             "cannot reach the agent at {socket:?}: {fault}; check that `mountwarden serve` is running, and that you are root"
         ))
         .into(),
-        None => error,
-    })
+None => error,
+    }
+}
+
+async fn drain(mut agent: Client, timeout: Option<prost_types::Duration>, output: Output) -> Result<()> {
+    let reply = with_progress("draining", agent.drain(v1::DrainRequest { timeout })).await?;
+    report(&reply.into_inner().units, &[v1::State::Stuck], output)
 }
 
 /// The root cause of a status that the agent did not send.
@@ -152,23 +166,17 @@ async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
             HealthClient::new(mountwarden_api::channel(socket)).check(HealthCheckRequest::default()).await?;
             output.done("the agent is serving".to_owned())
         }
-        Call::Drain { best_effort: true, timeout, undo } => {
+        Call::Drain { best_effort: true, timeout, .. } => {
             let time = timeout.and_then(|time| Duration::try_from(time).ok()).unwrap_or_default();
-            let drain = Box::pin(run(Call::Drain { best_effort: false, timeout, undo }, socket, output));
-            match tokio::time::timeout(time.saturating_add(ANSWER_TIME), drain).await {
+            match tokio::time::timeout(time.saturating_add(ANSWER_TIME), drain(agent, timeout, output)).await
+            {
                 Ok(Ok(())) => {}
-                Ok(Err(error)) => complain(&format!("mountwarden: {error:#}")),
+                Ok(Err(error)) => complain(&format!("mountwarden: {:#}", explain(error, socket))),
                 Err(_) => complain("mountwarden: the agent does not answer"),
             }
             Ok(())
         }
-        Call::Drain { undo: false, timeout, .. } => {
-            let units = with_progress("draining", agent.drain(v1::DrainRequest { timeout }))
-                .await?
-                .into_inner()
-                .units;
-            report(&units, &[v1::State::Stuck], output)
-        }
+        Call::Drain { undo: false, timeout, .. } => drain(agent, timeout, output).await,
         Call::Drain { undo: true, .. } => {
             let units = with_progress("starting the drained units", agent.undrain(v1::UndrainRequest {}))
                 .await?

@@ -1,35 +1,18 @@
 //! `mountwarden doctor`: checks the host, with no agent, and gives a remedy for each miss.
 
 use super::arguments::Output;
-use super::text;
 use crate::linux::host;
 use crate::supervisor::HostSettings;
 use anyhow::{Result, ensure};
-use serde_json::json;
 use std::path::PathBuf;
 
-struct Finding {
-    check: String,
-    /// Without it the agent has a fallback.
-    optional: bool,
-    miss: Option<String>,
-}
-
-impl Finding {
-    fn verdict(&self) -> &'static str {
-        match self.miss {
-            None => "ok",
-            Some(_) if self.optional => "warning",
-            Some(_) => "failed",
-        }
-    }
-}
-
 pub fn run(settings: &HostSettings, output: Output) -> Result<()> {
-    let finding = |check: &str, optional, result: Result<()>| Finding {
-        check: check.to_owned(),
-        optional,
-        miss: result.err().map(|error| format!("{error:#}")),
+    // The agent has a fallback for what is optional.
+    let finding = |check: &str, optional, result: Result<()>| match result {
+        Ok(()) => ["ok", check, ""].map(String::from),
+        Err(error) => {
+            [if optional { "warning" } else { "failed" }, check, &format!("{error:#}")].map(String::from)
+        }
     };
     let mut findings = vec![
         finding("root", false, host::check_root()),
@@ -50,13 +33,8 @@ pub fn run(settings: &HostSettings, output: Output) -> Result<()> {
         finding("kernel: pressure statistics", true, host::check_pressure()),
     ]);
 
-    let row = |found: &Finding| {
-        [found.verdict().to_owned(), found.check.clone(), found.miss.clone().unwrap_or_default()]
-    };
-    let object =
-        |found: &Finding| json!({ "check": found.check, "result": found.verdict(), "message": found.miss });
-    output.print(|| text::table(findings.iter().map(row)), || findings.iter().map(object).collect())?;
-    let failed = findings.iter().filter(|found| found.verdict() == "failed").count();
+    output.print_checks(&findings)?;
+    let failed = findings.iter().filter(|[result, ..]| result == "failed").count();
     ensure!(failed == 0, "{failed} of the checks failed");
     Ok(())
 }

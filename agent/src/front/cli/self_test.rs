@@ -3,11 +3,9 @@
 //! It uses only the API, so it can run in any pod that has the operator's socket.
 
 use super::arguments::Output;
-use super::text;
 use crate::front::trial::MEMORY_LIMIT;
 use anyhow::{Context, Result, ensure};
 use mountwarden_api::{Client, v1};
-use serde_json::json;
 use std::time::Duration;
 
 /// To a child of the keeper, this is the agent's binary, on any host.
@@ -34,8 +32,7 @@ pub async fn run(mut agent: Client, output: Output) -> Result<()> {
     let passed = test.passed.into_iter().map(|(step, message)| ["ok".to_owned(), step.to_owned(), message]);
     let warnings = info.warnings.into_iter().map(|text| ["warning".to_owned(), "agent".to_owned(), text]);
     let rows: Vec<[String; 3]> = passed.chain(warnings).collect();
-    let object = |[result, check, message]: &[String; 3]| json!({ "check": check, "result": result, "message": message });
-    output.print(|| text::table(rows.iter().cloned()), || rows.iter().map(object).collect())?;
+    output.print_checks(&rows)?;
     result.context("the self-test failed")
 }
 

@@ -2,6 +2,7 @@
 
 use super::*;
 use futures_util::future::join_all;
+use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 
 #[test]
 fn a_thousand_mounts() {
@@ -63,22 +64,37 @@ fn a_thousand_mounts() {
 
 #[test]
 fn two_hundred_at_once() {
-    let mut times = [Vec::new(), Vec::new()];
-    for turn in [0, 1].repeat(3) {
+    let mut times = [(); 3].map(|()| Vec::new());
+    for turn in [0, 1, 2].repeat(3) {
         let node = node("");
         let (agent, client) = (agents_cpu(&node), node.client());
         let targets: Vec<String> = (0..200).map(|index| node.directory(&index.to_string())).collect();
         let hanging = |target: &str| ["/payload/testfs", "--never-answer", target, "/"].map(String::from);
         let (hung, sound) = targets.split_at(10);
         let (before, mut daemons) = (agent(), Vec::new());
+        // The floor: each gets a cgroup with limits, though all are born in one, which takes no work.
+        let limited = |name: &str| {
+            let cgroup = format!("{}/{}", Node::SUBTREE, name.replace('/', "-"));
+            fs::create_dir(&cgroup).unwrap();
+            let limits =
+                [("memory.max", "4G"), ("memory.low", "1M"), ("cpu.max", "200000"), ("pids.max", "4096")];
+            limits.iter().for_each(|(file, value)| fs::write(format!("{cgroup}/{file}"), value).unwrap());
+            cgroup
+        };
+        if turn == 1 {
+            fs::write(format!("{}/cgroup.procs", limited("all")), "0").unwrap();
+        }
         times[turn].push(millis(|| {
-            if turn == 0 {
+            if turn < 2 {
                 daemons.extend(hung.iter().map(|target| {
                     Process::spawn(
                         Command::new("/payload/testfs").args(&hanging(target)[1..]).stdout(Stdio::null()),
                     )
                 }));
-                daemons.extend(sound.iter().map(|target| start_bare(target)));
+                for target in sound {
+                    (turn == 1).then(|| limited(target));
+                    daemons.push(start_bare(target));
+                }
                 return sound.iter().for_each(|target| await_mount(target));
             }
             for target in hung {
@@ -90,14 +106,16 @@ fn two_hundred_at_once() {
                 sound.iter().map(async |target| client.clone().start(request(target)).await.unwrap());
             node.runtime.block_on(join_all(starts));
         }));
-        if turn == 1 {
+        fs::write("/sys/fs/cgroup/cgroup.procs", "0").unwrap();
+        if turn == 2 {
             let [supervisor, helpers] = [0, 1].map(|part| (agent()[part] - before[part]) / 200.0);
             println!("CPU for each start: supervisor {supervisor:.1} ms, keeper and helpers {helpers:.1} ms");
         }
     }
-    let [bare, agent] = times.map(|times| median(&times));
+    let [bare, floor, agent] = times.map(|times| median(&times));
     println!(
-        "190 starts beside ten that hang: bare {bare:.0} ms, agent {agent:.0} ms, ratio {:.2}",
+        "190 starts beside ten that hang: bare {bare:.0} ms, floor {floor:.0} ms ({:.2}), agent {agent:.0} ms ({:.2})",
+        floor / bare,
         agent / bare
     );
 }
@@ -111,7 +129,7 @@ fn reads_and_writes() {
     );
     await_mount(&bare.target);
     let mut times = [(); 4].map(|()| Vec::new());
-    for (turn, volume) in [&bare, &supervised].repeat(15).into_iter().enumerate() {
+    for (turn, volume) in [&bare, &supervised].repeat(40).into_iter().enumerate() {
         times[turn % 2].push(millis(|| fs::write(volume.path("file"), &data).unwrap()));
         times[2 + turn % 2].push(millis(|| assert!(fs::read(volume.path("file")).unwrap() == data)));
     }
@@ -148,7 +166,7 @@ fn bare_probes() {
     );
     let program = std::env::current_exe().unwrap().with_file_name("testfs");
     mount_tmpfs("/mnt", c"");
-    let targets: Vec<String> = (0..200).map(|index| format!("/mnt/{index}")).collect();
+    let targets: Vec<String> = (0..1000).map(|index| format!("/mnt/{index}")).collect();
     let start = |target: &String| {
         fs::create_dir(target).unwrap();
         let daemon = Process::spawn(Command::new(&program).args([target, "/mnt"]).stdout(Stdio::null()));
@@ -156,8 +174,15 @@ fn bare_probes() {
         daemon
     };
     let (_daemons, before) = (targets.iter().map(start).collect::<Vec<_>>(), cpu_of("thread-self"));
-    for target in targets.iter().cycle().take(4000) {
-        rustix::fs::statfs(target).unwrap();
+    // The calls of the patrol, at its pace.
+    for targets in targets.chunks(250).cycle().take(16) {
+        std::thread::sleep(Duration::from_millis(250));
+        for target in targets {
+            let mount = rustix::fs::open(target, OFlags::PATH, Mode::empty()).unwrap();
+            let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+            (0..2).for_each(|_| _ = rustix::fs::statx(&mount, "", flags, StatxFlags::empty()).unwrap());
+            rustix::fs::fstatfs(&mount).unwrap();
+        }
     }
     println!("a bare probe takes {:.1} µs of CPU", (cpu_of("thread-self") - before) / 4.0);
     rustix::mount::unmount("/mnt", rustix::mount::UnmountFlags::DETACH).unwrap();
