@@ -17,7 +17,7 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     let called_as = std::env::args_os().next().unwrap_or_default();
     match Path::new(&called_as).file_name().and_then(|name| name.to_str()) {
-        Some("fusermount" | "fusermount3") => front::fusermount::main(),
+        Some(name) if layout::FUSERMOUNT_NAMES.contains(&name) => front::fusermount::main(),
         Some("systemd-run") => front::systemd::run::main(),
         Some("umount") => front::umount::main(),
         _ => front::cli::main(),

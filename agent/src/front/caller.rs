@@ -1,7 +1,7 @@
 //! Who is calling, and the log of what each caller changes.
 
 use crate::linux::files;
-use crate::unit::{Grant, Labels, Refusal};
+use crate::unit::{Grant, Labels, Owner, Refusal};
 use anyhow::Context;
 use rustix::fs::Mode;
 use rustix::process::umask;
@@ -16,7 +16,7 @@ const MAX_LOGGED_CHARS: usize = 4096;
 /// Of one process, so that a driver which leaks them leaves the agent's descriptors to the others.
 const MAX_CONNECTIONS: usize = 512;
 
-static CONNECTIONS: Mutex<BTreeMap<i32, Weak<()>>> = Mutex::new(BTreeMap::new());
+static CONNECTIONS: Mutex<BTreeMap<(Owner, u32, i32), Weak<()>>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone)]
 pub struct Caller {
@@ -39,12 +39,14 @@ impl Caller {
         let (uid, pid) = (peer.uid(), peer.pid());
         let mut all = CONNECTIONS.lock().unwrap_or_else(PoisonError::into_inner);
         all.retain(|_, connections| connections.strong_count() > 0);
-        let connections = all.get(&pid).and_then(Weak::upgrade).unwrap_or_default();
+        // All callers from outside the agent's PID namespace have one pid.
+        let process = (grant.owner.clone(), uid, pid);
+        let connections = all.get(&process).and_then(Weak::upgrade).unwrap_or_default();
         if Arc::strong_count(&connections) > MAX_CONNECTIONS {
             tracing::warn!(owner = %grant.owner, uid, pid, "refused: the process has {MAX_CONNECTIONS} connections open; have it close some");
             anyhow::bail!("this process has too many connections open");
         }
-        all.insert(pid, Arc::downgrade(&connections));
+        all.insert(process, Arc::downgrade(&connections));
         Ok(Self { grant: Arc::clone(grant), uid, pid, _connection: Arc::new(Counted { _all: connections }) })
     }
 

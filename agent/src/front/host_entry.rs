@@ -4,6 +4,7 @@
 //! the binary to the host and runs the same command from there, so that nothing which outlives the
 //! container holds its image or its mounts.
 
+use crate::linux::host::OWN_BINARY;
 use crate::linux::namespace::{self, Host, Namespace};
 use crate::supervisor::{Settings, install_binary};
 use anyhow::{Context, Result, ensure};
@@ -18,7 +19,7 @@ pub fn run(mut settings: Settings, work: impl FnOnce(Settings) -> Result<()>) ->
     if settings.host.enter_host {
         let (here, hosts) = (Host::here()?, hosts_namespace()?);
         if !here.is(&hosts) {
-            let binary = std::fs::read("/proc/self/exe").context("cannot read the agent's own binary")?;
+            let binary = std::fs::read(OWN_BINARY).context("cannot read the agent's own binary")?;
             return stand_by(here.visit(&hosts, || spawn(&install_binary(&settings.run_dir, &binary)?))?);
         }
         set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?;

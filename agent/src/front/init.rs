@@ -3,6 +3,7 @@
 //! When that process ends, the kernel kills every daemon. So it does nothing that can fail: it reaps
 //! orphans, and runs the same command as its child, again whenever that has crashed.
 
+use crate::linux::host::OWN_BINARY;
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, Signal, kill};
@@ -60,6 +61,6 @@ fn respawn() -> Pid {
 }
 
 fn spawn() -> Result<Pid> {
-    let child = Command::new("/proc/self/exe").arg0("mountwarden").args(std::env::args_os().skip(1)).spawn();
+    let child = Command::new(OWN_BINARY).arg0("mountwarden").args(std::env::args_os().skip(1)).spawn();
     Ok(Pid::from_raw(child.context("cannot start the supervisor")?.id().try_into()?))
 }

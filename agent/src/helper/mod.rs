@@ -16,7 +16,7 @@ mod target;
 mod trees;
 mod turn;
 
-pub use probe::{Answer, Presence, Statistics, Stopover};
+pub use probe::{Answer, Presence, SLOW_PROBE, Statistics, Stopover};
 pub use resolve::{Resolved, Role};
 pub use sidecar::{Awaited, FuseReply, FuseRequest, mount_fuse};
 pub use target::{Covering, Making, Site, Uncovering};
@@ -59,8 +59,8 @@ pub enum Job {
     Greet { sidecar: Sidecar, awaited: Awaited },
     /// `Answer`.
     Probe { target: PathBuf, mount: MountId, is_drivers: bool },
-    /// `Vec<usize>`. It is passed the file of turns.
-    Sweep { stopovers: Vec<Stopover> },
+    /// `(Vec<usize>, usize)`. It is passed the file of turns.
+    Sweep { stopovers: Vec<Stopover>, time: Duration },
     /// `Presence`.
     Locate { target: PathBuf, mount: MountId },
     /// `Option<MountId>`: the mount that a run made and never reported.
@@ -159,7 +159,9 @@ impl Job {
             }
             Self::Greet { sidecar, awaited } => to_value(sidecar::greet(&sidecar, passed, awaited, channel)?),
             Self::Probe { target, mount, is_drivers } => to_value(probe::probe(&target, mount, is_drivers)?),
-            Self::Sweep { stopovers } => to_value(probe::sweep(&stopovers, descriptor()?, channel)?),
+            Self::Sweep { stopovers, time } => {
+                to_value(probe::sweep(&stopovers, time, descriptor()?, channel)?)
+            }
             Self::Locate { target, mount } => to_value(probe::locate(&target, mount)?.0),
             Self::Claim { target, only_fuse } => to_value(target::claim(&target, only_fuse)?),
             Self::Unmount { target, mount } => to_value(target::unmount(&target, mount)?),

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Presence {
@@ -88,6 +89,9 @@ pub fn probe(target: &Path, mount: MountId, is_drivers: bool) -> Result<Answer> 
     })
 }
 
+/// A daemon that takes longer would hold up a sweep.
+pub const SLOW_PROBE: Duration = Duration::from_millis(50);
+
 /// One mount of a sweep.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Stopover {
@@ -98,21 +102,33 @@ pub struct Stopover {
     pub turn: Turn,
 }
 
-/// Returns the indexes of the mounts that did not simply answer.
-pub fn sweep(stopovers: &[Stopover], turns: BorrowedFd<'_>, supervisor: &UnixStream) -> Result<Vec<usize>> {
-    let mut doubtful = Vec::new();
+/// Returns the indexes of the mounts that did not simply answer, and at once. It stops when it has taken `time`,
+/// and also returns how many it has visited.
+pub fn sweep(
+    stopovers: &[Stopover],
+    time: Duration,
+    turns: BorrowedFd<'_>,
+    supervisor: &UnixStream,
+) -> Result<(Vec<usize>, usize)> {
+    let (mut doubtful, began) = (Vec::new(), Instant::now());
     for (index, Stopover { target, mount, is_drivers, turn }) in stopovers.iter().enumerate() {
+        let asked = Instant::now();
+        if index > 0 && asked - began > time {
+            return Ok((doubtful, index));
+        }
         let answers = || {
             let place = top(target).ok()?.filter(|(found, _)| found == mount)?.1;
             ask(&aside(place, *is_drivers), *mount).ok()
         };
-        if !(turn.try_take(turns)? && matches!(answers(), Some(Answer::Alive(_)))) {
+        if !(turn.try_take(turns)? && matches!(answers(), Some(Answer::Alive(_))))
+            || asked.elapsed() > SLOW_PROBE
+        {
             doubtful.push(index);
         }
         turn.give_back(turns)?;
         super::ensure_wanted(supervisor)?;
     }
-    Ok(doubtful)
+    Ok((doubtful, stopovers.len()))
 }
 
 /// A driver's own mount is asked through a clone, so that its unmount never finds it busy.

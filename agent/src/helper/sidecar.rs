@@ -5,7 +5,7 @@
 use super::probe::top;
 use crate::layout::{FUSE_SOCKET, FUSERMOUNT_NAMES, SIDECAR_PROGRAM};
 use crate::linux::mount::Place;
-use crate::linux::{fuse, packets};
+use crate::linux::{fuse, host, packets};
 use crate::unit::{FuseOptions, MountId, Sidecar, User};
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -148,7 +148,7 @@ fn furnish(folder: &Path) -> Result<()> {
             let draft = ".mountwarden.draft";
             let _ = fs::remove_file(draft);
             let mut copy = File::options().write(true).create_new(true).mode(0o755).open(draft)?;
-            std::io::copy(&mut File::open("/proc/self/exe")?, &mut copy)?;
+            std::io::copy(&mut File::open(host::OWN_BINARY)?, &mut copy)?;
             drop(copy);
             fs::rename(draft, SIDECAR_PROGRAM)?;
         }

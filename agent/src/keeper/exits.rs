@@ -3,7 +3,7 @@
 //! A daemon that forks has several exits. All reach the keeper, which is the subreaper, and each
 //! zombie's cgroup tells which run it belonged to.
 
-use crate::layout::RunDir;
+use crate::layout::{RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{files, sys};
 use anyhow::{Context, Result};
@@ -112,7 +112,7 @@ pub fn any_unfinished(dir: &RunDir) -> bool {
 
 /// The cgroup of the run that a process belongs to, and the keeper's note with its path.
 pub(super) fn run_of(dir: &RunDir, pid: Pid) -> Option<(Cgroup, PathBuf, Note)> {
-    Cgroup::of(pid)?.ancestors().find_map(|cgroup| {
+    Cgroup::of(pid)?.ancestors().filter(|cgroup| UnitId::of(cgroup.name()).is_some()).find_map(|cgroup| {
         let path = dir.runs().join(cgroup.name());
         Note::read(&path).map(|note| (cgroup, path, note))
     })

@@ -3,7 +3,7 @@
 
 use super::enclosure::Enclosure;
 use super::protocol;
-use crate::linux::{files, fuse, packets, sys};
+use crate::linux::{files, fuse, host, packets};
 use crate::unit::{User, variables};
 use anyhow::{Context, Result, bail};
 use caps::CapSet;
@@ -108,7 +108,7 @@ fn execute(mut launch: Launch, channel: &UnixStream, stdio: Option<BorrowedFd<'_
                 && files::name(name.as_ref()) == "umount"
                 && !found.as_ref().is_ok_and(|file| file.exists()) =>
         {
-            PathBuf::from("/proc/self/exe")
+            PathBuf::from(host::OWN_BINARY)
         }
         found => found?,
     };
@@ -125,7 +125,7 @@ fn execute(mut launch: Launch, channel: &UnixStream, stdio: Option<BorrowedFd<'_
     connection.map_or(Ok(()), |device| fuse::pass_on(device.into()))?;
 
     protocol::reply(channel, Ok(()));
-    sys::reset_signals();
+    nix::sys::signal::SigSet::empty().thread_set_mask()?;
     // Not `execvp`, which would hand a file without a `#!` line to a shell.
     let Err(error) = nix::unistd::execve(&CString::new(program.as_os_str().as_bytes())?, &argv, &env);
     if error == nix::errno::Errno::ENOENT && program.exists() {

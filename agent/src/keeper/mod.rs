@@ -36,10 +36,11 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
         files::set(cgroup.file("cgroup.procs"), "0")?;
         // Where this is not allowed the keeper can be killed, and is then replaced.
         let _ = files::set("/proc/self/oom_score_adj", "-1000");
-        sys::reset_signals();
         // A pod's network goes with the pod. Without the right to look at PID 1, the agent's must do.
         let _ = namespace::join_hosts("net");
     }
+    // Once here, so that each child need only unblock them.
+    sys::reset_signals();
     rustix::thread::set_name(c"mountwarden")?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     SigSet::from_iter([Signal::SIGCHLD, Signal::SIGPIPE]).thread_block()?;
@@ -47,7 +48,8 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
         SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     let logs = trim::Trimmer::watch(dir.logs())?;
 
-    let (mut supervisor, mut anchors): (_, Option<Anchors>) = (None, None);
+    let mut supervisor = accept_with(stdin(), SocketFlags::CLOEXEC).ok();
+    let mut anchors = supervisor.is_none().then(|| Anchors::watch(dir)).flatten();
     let mut has_children = exits::reap(dir);
     loop {
         supervisor = supervisor.or_else(|| accept_with(stdin(), SocketFlags::CLOEXEC).ok());

@@ -2,7 +2,7 @@
 //! never disturbed and a reader's offset stays true.
 
 use crate::linux::files;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rustix::fs::{FallocateFlags, fallocate, inotify, statvfs};
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -23,8 +23,7 @@ pub struct Trimmer {
 
 impl Trimmer {
     pub fn watch(folder: PathBuf) -> Result<Self> {
-        let writes = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)
-            .context("cannot use inotify; raise the sysctl fs.inotify.max_user_instances")?;
+        let writes = files::open_inotify()?;
         inotify::add_watch(&writes, &folder, inotify::WatchFlags::MODIFY)?;
         let trimmer = Self { folder, writes };
         trimmer.trim(files::list(&trimmer.folder));

@@ -31,7 +31,7 @@ impl Cgroup {
 
     /// The cgroup of a process, even of a zombie.
     pub fn of(pid: Pid) -> Option<Self> {
-        let text = fs::read_to_string(format!("/proc/{}/cgroup", pid.as_raw_pid())).ok()?;
+        let text = files::read_short(format!("/proc/{}/cgroup", pid.as_raw_pid()).as_ref()).ok()?;
         let path = text.lines().find_map(|line| line.strip_prefix("0::"))?;
         Some(Self::at(path.trim_end_matches(" (deleted)")))
     }
@@ -192,7 +192,7 @@ impl Cgroup {
     pub fn set_oom_score(&self, score: i32) {
         for pid in self.pids() {
             let path = format!("/proc/{}/oom_score_adj", pid.as_raw_pid());
-            let differs = fs::read_to_string(&path)
+            let differs = files::read_short(path.as_ref())
                 .is_ok_and(|text| text.trim().parse().is_ok_and(|n: i32| n != score));
             if differs
                 && let Some(file) = self.open_member(pid, |_| File::options().write(true).open(path).ok())
@@ -215,7 +215,7 @@ impl Cgroup {
 
     /// A cgroup that is gone reads as empty.
     fn text(&self, file: &str) -> String {
-        fs::read_to_string(self.file(file)).unwrap_or_default()
+        files::read_short(&self.file(file)).unwrap_or_default()
     }
 }
 

@@ -1,14 +1,33 @@
 //! Small file operations whose errors name the path.
 
 use anyhow::{Context, Result};
+use rustix::fs::{Mode, OFlags, inotify};
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 pub fn read(path: impl AsRef<Path>) -> Result<String> {
     let path = path.as_ref();
-    fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))
+    read_short(path).with_context(|| format!("cannot read {path:?}"))
+}
+
+/// The kernel's files have no size, for which `fs::read` takes twice the system calls. A start reads dozens.
+pub fn read_short(path: &Path) -> io::Result<String> {
+    let (file, mut text) = (rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())?, Vec::new());
+    let mut buffer = [0; 512];
+    loop {
+        match rustix::io::retry_on_intr(|| rustix::io::read(&file, &mut buffer))? {
+            0 => return String::from_utf8(text).map_err(io::Error::other),
+            length => text.extend(&buffer[..length]),
+        }
+    }
+}
+
+pub fn open_inotify() -> Result<OwnedFd> {
+    inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)
+        .context("cannot use inotify; raise the sysctl fs.inotify.max_user_instances")
 }
 
 /// Writes to a file that the kernel provides.

@@ -9,6 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
+pub const OWN_BINARY: &str = "/proc/self/exe";
 const CGROUP2_MAGIC: u32 = 0x6367_7270;
 /// The kernel gives its first PID namespace this fixed inode.
 const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
@@ -45,7 +46,7 @@ pub fn is_confined() -> bool {
     static IS_CONFINED: OnceLock<bool> = OnceLock::new();
     let program = |path: &str| std::fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     *IS_CONFINED
-        .get_or_init(|| program("/proc/1/exe").is_some_and(|first| Some(first) == program("/proc/self/exe")))
+        .get_or_init(|| program("/proc/1/exe").is_some_and(|first| Some(first) == program(OWN_BINARY)))
 }
 
 pub fn check_root() -> Result<()> {

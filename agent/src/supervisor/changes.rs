@@ -1,10 +1,10 @@
 //! Waiting for files and for the mount table to change. With no one waiting, nothing here wakes.
 
 use super::lock;
-use crate::linux::{mount_table, sys};
+use crate::linux::{files, mount_table, sys};
 use crate::unit::MountId;
-use anyhow::{Context, Result};
-use futures_util::future::select_all;
+use anyhow::Result;
+use futures_util::future::{FutureExt, select_all};
 use rustix::fs::inotify;
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -36,8 +36,7 @@ pub struct Subscription {
 
 impl FileChanges {
     pub fn open() -> Result<Arc<Self>> {
-        let inotify = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)
-            .context("cannot use inotify; raise the sysctl fs.inotify.max_user_instances")?;
+        let inotify = files::open_inotify()?;
         let changes = Arc::new(Self {
             inotify: sys::register(inotify, Interest::READABLE)?,
             watches: Mutex::default(),
@@ -147,6 +146,12 @@ impl MountChanges {
         loop {
             // On a node with a huge and busy table, scans take a twentieth of the time at most.
             sleep(SCAN_DELAY.max(cost * 20).min(Duration::from_secs(5))).await;
+            // What has happened meanwhile is covered by this scan.
+            let _ = table
+                .ready(Interest::PRIORITY)
+                .now_or_never()
+                .map(|ready| ready.map(|mut ready| ready.clear_ready()));
+            let _ = self.wanted.notified().now_or_never();
             let began = Instant::now();
             self.scan()?;
             cost = began.elapsed();

@@ -3,7 +3,7 @@
 use super::Record;
 use super::run::Run;
 use super::supervised::Supervised;
-use crate::helper::{Answer, Job, Presence};
+use crate::helper::{Answer, Job, Presence, SLOW_PROBE};
 use crate::linux::{cgroup::Cgroup, sys};
 use crate::unit::{Cause, Event, Health, Life, MountId, Phase, STEADY_AFTER};
 use anyhow::Result;
@@ -21,8 +21,6 @@ const LONG_STRAIN: Duration = Duration::from_secs(10);
 /// The percentage of time spent waiting for memory that counts as strain. Even a unit that must
 /// read all of its files again and again waits for only about a tenth.
 const MEMORY_STRAIN: f64 = 5.0;
-/// A daemon that takes longer would hold up the patrol.
-const SLOW_PROBE: Duration = Duration::from_millis(100);
 /// A wrapper and its daemon are a few processes; more are left to the periodic probe.
 const MAX_WATCHED_PROCESSES: usize = 8;
 

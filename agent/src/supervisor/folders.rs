@@ -13,7 +13,7 @@ use std::fs::{File, TryLockError};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-const FOR_PROGRAMS: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+const FOR_PROGRAMS: MountFlags = crate::unit::mount_options::SAFE_FLAGS;
 const FOR_DATA: MountFlags = FOR_PROGRAMS.union(MountFlags::NOEXEC);
 
 pub fn open(path: &Path) -> Result<RunDir> {

@@ -7,6 +7,7 @@ use crate::keeper::launch::Launch;
 use crate::keeper::protocol::{Order, Reply, keeper_argv};
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
+use crate::linux::host::OWN_BINARY;
 use crate::linux::{descriptors, packets, sys};
 use crate::unit::{Code, Refusal};
 use anyhow::{Context, Result, anyhow};
@@ -25,7 +26,6 @@ use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-const OWN_BINARY: &str = "/proc/self/exe";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 const INPUT_TIMEOUT: Duration = Duration::from_secs(60);
 /// A dead keeper's helpers have ended by then, unless they hang.

@@ -8,7 +8,6 @@ use super::supervised::Supervised;
 use crate::helper::{Job, Lane, Stopover, Turn};
 use crate::layout::UnitId;
 use crate::unit::Phase;
-use anyhow::Result;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -43,18 +42,24 @@ impl Supervisor {
     }
 
     async fn sweep(&self, units: &[Arc<Supervised>]) {
-        let (units, stopovers): (Vec<_>, Vec<_>) =
-            units.iter().filter_map(|unit| Some((unit, unit.stopover()?))).unzip();
-        let (keeper, job) = (&self.node.keeper, Job::Sweep { stopovers });
-        let sweep =
-            async { keeper.ask_with(UnitId::generate(), &job, Some(keeper.open_turns()?.as_fd())).await };
-        let doubtful: Result<Result<Vec<usize>>, _> =
-            timeout(SWEEP_TIMEOUT.min(self.node.settings.probe_timeout), sweep).await;
-        let doubtful = doubtful.ok().and_then(Result::ok).unwrap_or_else(|| (0..units.len()).collect());
-        doubtful
-            .into_iter()
-            .filter_map(|index| units.get(index))
-            .for_each(|unit| unit.probes.alarm.notify_one());
+        let (keeper, patience) = (&self.node.keeper, SWEEP_TIMEOUT.min(self.node.settings.probe_timeout));
+        let mut left: Vec<&Arc<Supervised>> = units.iter().collect();
+        while !left.is_empty() {
+            let stopovers;
+            (left, stopovers) = left.into_iter().filter_map(|unit| Some((unit, unit.stopover()?))).unzip();
+            let job = Job::Sweep { stopovers, time: patience / 2 };
+            let sweep =
+                async { keeper.ask_with(UnitId::generate(), &job, Some(keeper.open_turns()?.as_fd())).await };
+            let (doubtful, visited): (Vec<usize>, usize) = match timeout(patience, sweep).await {
+                Ok(Ok(result)) => result,
+                _ => ((0..left.len()).collect(), left.len()),
+            };
+            doubtful
+                .into_iter()
+                .filter_map(|index| left.get(index))
+                .for_each(|unit| unit.probes.alarm.notify_one());
+            left.drain(..visited.min(left.len()));
+        }
     }
 }
 

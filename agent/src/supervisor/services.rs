@@ -5,7 +5,7 @@ use super::run::Run;
 use super::supervised::Supervised;
 use super::{Record, Start, Supervisor, lock, uncancelled};
 use crate::helper::{Job, Role};
-use crate::linux::files;
+use crate::linux::{files, sys};
 use crate::unit::{
     Cause, Code, Event, Grant, Key, Life, Limits, MountId, Refusal, Service, ServiceKind, Wanted,
 };
@@ -16,7 +16,7 @@ use std::future::pending;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 const MAX_CANDIDATES: usize = 8;
 
@@ -181,10 +181,13 @@ impl Supervised {
             }
         };
         let discovered = async {
-            match self.discover(record, run, true).await {
-                Some(event) => event,
-                None => pending().await,
+            while !record.candidates.is_empty() {
+                match self.discover(record, run, true).await {
+                    Some(event) => return event,
+                    None => sleep(self.node().settings.probe_interval).await,
+                }
             }
+            pending().await
         };
         let cause = tokio::select! {
             biased;
@@ -220,7 +223,10 @@ impl Supervised {
             let mut places = other.target.iter().chain(other.life.binds.iter().map(|bound| &bound.path));
             let has_it = other.life.mount.is_some_and(|theirs| theirs.device == mount.device)
                 || places.any(|place| overlaps(place, &target));
-            other.life.mount == Some(mount) || has_it && !other.life.is_ending(&other.spec)
+            // One that was unmounted a moment ago has given up its place and its number, and may not know yet.
+            let is_unmounted =
+                || other.life.mount.and_then(|theirs| sys::is_mounted(theirs.unique?)) == Some(false);
+            other.life.mount == Some(mount) || has_it && !other.life.is_ending(&other.spec) && !is_unmounted()
         };
         self.supervisor.first(is_anothers).is_none().then_some(Event::Discovered { target, mount })
     }

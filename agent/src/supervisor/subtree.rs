@@ -54,7 +54,10 @@ impl Subtree {
 
     pub fn prepare(&self, subtree: &Cgroup) -> Result<()> {
         subtree.make_parent()?;
-        limits::set_memory_limit(subtree, self.budget)
+        match subtree.number("memory.max") == self.budget {
+            true => Ok(()),
+            false => limits::set_memory_limit(subtree, self.budget),
+        }
     }
 
     pub fn make_run(&self, pod: Option<&Cgroup>, cgroup: &Cgroup, limits: &Limits) -> Result<()> {

@@ -241,10 +241,8 @@ impl Change<'_> {
 
             (Killing, Killed(mount)) => {
                 self.life.mount = mount;
-                let covers =
-                    self.life.wanted == Wanted::Up && self.life.served && self.life.failed(self.spec);
                 let otherwise = if self.life.will_restart(self.spec) { BackingOff } else { Releasing };
-                self.advance(if covers { Covering } else { otherwise });
+                self.advance(if self.needs_cover() { Covering } else { otherwise });
             }
             (Covering, Covered { mount, stranded }) => {
                 self.life.mount = Some(mount);
@@ -253,9 +251,7 @@ impl Change<'_> {
             }
             (Concluding, Done | Failed(_)) => {
                 self.life.concluded = true;
-                let stays_covered =
-                    self.life.wanted == Wanted::Up && self.life.served && self.life.failed(self.spec);
-                self.advance(if stays_covered { Idle } else { Releasing });
+                self.advance(if self.needs_cover() { Idle } else { Releasing });
             }
             (Releasing, Done) => {
                 (self.life.mount, self.life.served, self.life.stranded) = (None, false, Vec::new());
@@ -314,6 +310,10 @@ impl Change<'_> {
             Idle | Unbinding | Flushing | Unmounting | Leaving | Terminating => {}
             Killing | Concluding | Releasing | Gone => {}
         }
+    }
+
+    fn needs_cover(&self) -> bool {
+        self.life.wanted == Wanted::Up && self.life.served && self.life.failed(self.spec)
     }
 
     fn begin_run(&mut self, phase: Phase) {

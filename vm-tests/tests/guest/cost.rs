@@ -13,11 +13,7 @@ fn sixty_mounts_cost_at_most_six_mebibytes() {
         node.mount(&format!("v{index}"), "", "");
     }
     node.cli("list").succeeds();
-    // A helper would share the pages, and so hide some.
-    let kibibytes: u64 = wait_for("a moment with no helper", || {
-        let sizes = agent(&node).map(|pid| number(&format!("/proc/{pid}/smaps_rollup"), "Pss:"));
-        (node.keeper_family().len() == 1).then(|| sizes.iter().sum())
-    });
+    let kibibytes: u64 = node.pss_kibibytes().iter().sum();
     println!("supervisor and keeper: {kibibytes} KiB");
     assert!(kibibytes <= 6 << 10, "{kibibytes} KiB");
 }

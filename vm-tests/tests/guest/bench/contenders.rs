@@ -83,7 +83,7 @@ fn beside_systemd() {
             (percentile(&times[turn], 99), [more / median(&added[peer]), cost / median(&costs[peer])]);
         println!("{name:22}{time:7.1} {p99:7.1} {more:7.1} {:7.2} {cost:7.1} {:7.2}", ratios[0], ratios[1]);
     }
-    println!("The CPU of a bare start is systemd's, which reacts to every mount.");
+    println!("The CPU of a bare start is systemd's, which reacts to every mount. Its own rows include that.");
     print_chart(&times.each_ref().map(|times| median(times)));
 }
 

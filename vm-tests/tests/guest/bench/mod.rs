@@ -82,11 +82,7 @@ fn settle(cpu: impl Fn() -> f64) {
 }
 
 fn print_memory(node: &Node, mounts: usize) {
-    let [supervisor, keeper] = wait_for("a moment with no helper", || {
-        let sizes = [node.supervisor_pid(), node.keeper_pid()]
-            .map(|pid| number(&format!("/proc/{pid}/smaps_rollup"), "Pss:"));
-        (node.keeper_family().len() == 1).then_some(sizes.map(|size| size as f64 / 1024.0))
-    });
+    let [supervisor, keeper] = node.pss_kibibytes().map(|size| size as f64 / 1024.0);
     println!(
         "PSS with {mounts} mounts: {:.1} MiB (supervisor {supervisor:.1}, keeper {keeper:.1})",
         supervisor + keeper

@@ -108,6 +108,8 @@ fn two_hundred_at_once() {
         }));
         fs::write("/sys/fs/cgroup/cgroup.procs", "0").unwrap();
         if turn == 2 {
+            let units = node.call(node.client().list(v1::ListRequest::default())).unwrap().units;
+            assert_eq!(units.iter().filter(|unit| unit.state() == v1::State::Starting).count(), 10);
             let [supervisor, helpers] = [0, 1].map(|part| (agent()[part] - before[part]) / 200.0);
             println!("CPU for each start: supervisor {supervisor:.1} ms, keeper and helpers {helpers:.1} ms");
         }
@@ -175,8 +177,8 @@ fn bare_probes() {
     };
     let (_daemons, before) = (targets.iter().map(start).collect::<Vec<_>>(), cpu_of("thread-self"));
     // The calls of the patrol, at its pace.
-    for targets in targets.chunks(250).cycle().take(16) {
-        std::thread::sleep(Duration::from_millis(250));
+    for targets in targets.chunks(250).cycle().take(8) {
+        std::thread::sleep(Duration::from_millis(1250));
         for target in targets {
             let mount = rustix::fs::open(target, OFlags::PATH, Mode::empty()).unwrap();
             let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
@@ -184,6 +186,6 @@ fn bare_probes() {
             rustix::fs::fstatfs(&mount).unwrap();
         }
     }
-    println!("a bare probe takes {:.1} µs of CPU", (cpu_of("thread-self") - before) / 4.0);
+    println!("a bare probe takes {:.1} µs of CPU", (cpu_of("thread-self") - before) / 2.0);
     rustix::mount::unmount("/mnt", rustix::mount::UnmountFlags::DETACH).unwrap();
 }

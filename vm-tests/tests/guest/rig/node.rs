@@ -164,6 +164,15 @@ impl Node {
         wait_for("the keeper", || self.keeper_family().into_iter().find(leads))
     }
 
+    /// Of the supervisor and the keeper. A helper would share their pages, and so hide some.
+    pub fn pss_kibibytes(&self) -> [u64; 2] {
+        wait_for("a moment with no helper", || {
+            let sizes = [self.supervisor_pid(), self.keeper_pid()]
+                .map(|pid| number(&format!("/proc/{pid}/smaps_rollup"), "Pss:"));
+            (self.keeper_family().len() == 1).then_some(sizes)
+        })
+    }
+
     /// A command line whose words hold no spaces.
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(AGENT);

@@ -26,6 +26,8 @@ struct Worker {
     volume: Volume,
     /// Whether its daemon was killed in this cycle.
     was_hit: Mutex<bool>,
+    /// Starts that ended otherwise than their kind does, which a kill may cause.
+    surprises: AtomicU64,
     client: Client,
     runtime: Handle,
 }
@@ -78,9 +80,15 @@ impl Worker {
             )
             .on(&volume.target),
         };
-        let is_up = self.start(spec).is_ok();
+        let (expected, found) = (
+            [Code::Ok, Code::FailedPrecondition, Code::Ok, Code::DeadlineExceeded, Code::Ok, Code::Ok],
+            self.start(spec),
+        );
+        let (is_up, code) = (found.is_ok(), found.map_or_else(|status| status.code(), |_| Code::Ok));
         assert!(!is_up || ![1, 3].contains(&kind), "cycle {number} cannot have started");
+        self.surprises.fetch_add((code != expected[usize::try_from(kind).unwrap()]).into(), SeqCst);
         let is_written = is_up && fs::write(volume.path("file"), &data).is_ok();
+        assert!(is_written == is_up || *self.was_hit.lock().unwrap(), "cycle {number}: a write failed");
         if is_written && [2, 4].contains(&kind) {
             let _ = fs::metadata(volume.path(if kind == 2 { "!exit=1" } else { "!eat" }));
             wait_until("the next run", || {
@@ -150,12 +158,18 @@ fn no_acknowledged_write_is_lost_and_nothing_is_left_behind() {
     let worker = |index| Worker {
         volume: node.volume(&format!("worker{index}")),
         was_hit: Mutex::default(),
+        surprises: AtomicU64::default(),
         client: node.client(),
         runtime: node.runtime.handle().clone(),
     };
     let workers: Vec<Worker> = (0..WORKERS).map(worker).collect();
     let (next, checked, mut kills, mut heap) = (AtomicU64::new(0), AtomicU64::new(0), [0; 3], None);
-    let heap_now = |node: &Node| number(&format!("/proc/{}/status", node.supervisor_pid()), "RssAnon:");
+    let heap_now = |node: &Node| {
+        [node.supervisor_pid(), node.keeper_pid()]
+            .iter()
+            .map(|pid| number(&format!("/proc/{pid}/status"), "RssAnon:"))
+            .sum::<u64>()
+    };
     std::thread::scope(|scope| {
         let work = |worker: &Worker| {
             while let Some(number) = Some(next.fetch_add(1, SeqCst))
@@ -167,11 +181,11 @@ fn no_acknowledged_write_is_lost_and_nothing_is_left_behind() {
         let threads: Vec<_> = workers.iter().map(|worker| scope.spawn(move || work(worker))).collect();
         for step in (0..).take_while(|_| threads.iter().all(|thread| !thread.is_finished())) {
             std::thread::sleep(Duration::from_millis(draw(step, 1500)));
-            // A new supervisor would hide a leak, so the last one serves two fifths of the cycles.
+            // A new supervisor or keeper would hide a leak, so the last ones serve two fifths of the cycles.
             let (done, victim) = (next.load(SeqCst), usize::try_from(draw(step, 3)).unwrap());
             heap = heap.or((done > cycles * 4 / 5).then(|| heap_now(&node)));
             match victim {
-                0 if done > cycles * 3 / 5 => continue,
+                0 | 1 if done > cycles * 3 / 5 => continue,
                 0 => {
                     node.end_supervisor(Signal::KILL);
                     node.serve();
@@ -183,7 +197,9 @@ fn no_acknowledged_write_is_lost_and_nothing_is_left_behind() {
         }
         next.fetch_max(cycles, SeqCst);
     });
-    drop(workers);
+    let surprises: u64 = workers.into_iter().map(|worker| worker.surprises.into_inner()).sum();
+    println!("{surprises} starts were upset by a kill");
+    assert!(surprises <= kills.iter().sum());
     assert!(began.elapsed() < TIME_LIMIT, "only {} cycles were made in time", next.load(SeqCst));
 
     let (earlier, now) = (heap.unwrap(), heap_now(&node));
@@ -191,7 +207,7 @@ fn no_acknowledged_write_is_lost_and_nothing_is_left_behind() {
         "{cycles} cycles in {:.0?}, {checked:?} writes checked, kills of supervisor, keeper and daemons {kills:?}",
         began.elapsed()
     );
-    println!("the supervisor's heap went from {earlier} to {now} KiB in the last fifth");
+    println!("the two heaps went from {earlier} to {now} KiB in the last fifth");
     assert!(now <= earlier + SLACK && checked.into_inner() > cycles / 3);
     let deadline = Instant::now() + PATIENCE;
     let last =

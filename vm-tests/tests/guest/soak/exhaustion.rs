@@ -75,6 +75,7 @@ fn a_process_with_a_thousand_idle_connections_keeps_512_and_is_named() {
     .unwrap();
     for socket in ["/run/mountwarden/systemd/private", mountwarden_api::DEFAULT_SOCKET] {
         assert_unharmed(&node, "", || {
+            fs::write(Node::LOG, "").unwrap();
             let connections: Vec<UnixStream> =
                 (0..1000).map(|_| UnixStream::connect(socket).unwrap()).collect();
             assert_eq!((&connections[999]).read(&mut [0]).unwrap(), 0);
