@@ -69,7 +69,7 @@ func renderedConfig(t *testing.T, flags ...string) *config.Config {
 func TestEachExampleIsPublished(t *testing.T) {
 	files := must(filepath.Glob(repo + "/examples/*.yaml"))
 	r := newRig(t, "")
-	r.rerunWith(renderedConfig(t, "-f", "examples/values/private-store.yaml"))
+	r.rerunWith(renderedConfig(t, "-f", "examples/values/private-store.yaml", "--set", "csi.sidecars=true"))
 	for _, file := range files {
 		var secrets texts
 		publish := func(source *csiSource, as func(request) request) {
