@@ -54,10 +54,7 @@ impl Subtree {
 
     pub fn prepare(&self, subtree: &Cgroup) -> Result<()> {
         subtree.make_parent()?;
-        match subtree.number("memory.max") == self.budget {
-            true => Ok(()),
-            false => limits::set_memory_limit(subtree, self.budget),
-        }
+        limits::set_memory_limit(subtree, self.budget)
     }
 
     pub fn make_run(&self, pod: Option<&Cgroup>, cgroup: &Cgroup, limits: &Limits) -> Result<()> {
