@@ -15,7 +15,7 @@ fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
 /// Runs `child` in a copy of this process, which is born inside `cgroup` if one is given. The copy
 /// has no descriptors but the standard three and `keep`, and exits with the code that `child` returns.
 ///
-/// Only the keeper calls this, and the keeper never starts a thread.
+/// The caller must have one thread, as the keeper does.
 pub fn fork(
     cgroup: Option<BorrowedFd<'_>>,
     keep: &[BorrowedFd<'_>],

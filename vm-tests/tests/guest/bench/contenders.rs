@@ -1,13 +1,22 @@
 //! Each way to start a daemon, in turns, because the emulator's speed drifts.
 
 use super::*;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 use std::os::unix::net::UnixStream;
 use zbus::{Message, Variant};
 
 const ROUNDS: usize = 40;
-const NAMES: [&str; 6] =
-    ["bare", "systemd, D-Bus", "systemd, systemd-run", "agent, gRPC", "agent, D-Bus", "agent, systemd-run"];
+/// About what kubelet's usual limit of 110 pods brings, with five for each.
+const MOUNTS_OF_PODS: usize = 550;
+const NAMES: [&str; 7] = [
+    "bare",
+    "the floor",
+    "systemd, D-Bus",
+    "systemd, systemd-run",
+    "agent, gRPC",
+    "agent, D-Bus",
+    "agent, systemd-run",
+];
 const AGENTS_BUS: &str = "/run/mountwarden/systemd/private";
 
 /// A connection whose replies and signals are read and dropped.
@@ -35,65 +44,93 @@ fn start_transient_unit(mut bus: &UnixStream, name: &str, target: &str) {
 
 #[test]
 fn beside_systemd() {
+    // The guest's systemd has started little so far. A getty would take the console away.
+    sh("systemctl mask --runtime getty.target containerd.service && systemctl start multi-user.target");
     let node = node(&format!("--systemd-socket {AGENTS_BUS} --probe-interval 1h"));
-    let (mut client, buses) = (node.client(), ["/run/systemd/private", AGENTS_BUS].map(connect));
-    let agent = agents_cpu(&node);
-    let cpu = || [cpu_of("1"), agent().iter().sum()];
-    // Each turn takes its mount away again, so these are the node's mounts throughout.
+    // Each turn takes its mount away again, so these stay the node's mounts.
     for index in 0..60 {
         node.start(request(&node.directory(&format!("kept{index}")))).unwrap();
     }
     print_memory(&node, 60);
+    let (buses, mut floor) = (["/run/systemd/private", AGENTS_BUS].map(connect), Floor::new());
+    let sparse = take_turns(&node, &buses, &mut floor);
+    mount_unrelated(MOUNTS_OF_PODS);
+    take_turns(&node, &buses, &mut floor);
+    unmount_unrelated();
+    print_chart(&sparse);
+}
 
-    let (mut times, mut costs) = (NAMES.map(|_| Vec::new()), NAMES.map(|_| Vec::new()));
-    for (round, turn) in (0..ROUNDS).flat_map(|round| (0..NAMES.len()).map(move |turn| (round, turn))) {
-        let name = format!("r{round}t{turn}.service");
-        let (target, mut bare) = (node.directory(&name), None);
-        let flags =
-            format!("--quiet --unit {name} -p MemoryMax=64M -p CPUQuota=200% {}", daemon(&target).join(" "));
+/// Prints a table, and returns the median times.
+fn take_turns(node: &Node, buses: &[UnixStream; 2], floor: &mut Floor) -> [f64; NAMES.len()] {
+    let (mut client, agent, floors_pid) = (node.client(), agents_cpu(node), floor.0.pid().to_string());
+    let cpu = || [cpu_of("1"), agent().iter().sum(), cpu_of(&floors_pid)];
+    let measure = |launcher: usize, work: &mut dyn FnMut()| {
         settle(|| cpu().iter().sum());
-        let before = cpu();
-        times[turn].push(millis(|| {
-            match turn {
-                0 => bare = Some(start_bare(&target)),
-                1 => start_transient_unit(&buses[0], &name, &target),
-                2 => bare = Some(Process::spawn(Command::new("systemd-run").args(flags.split(' ')))),
-                3 => _ = node.call(client.start(request(&target))).unwrap(),
-                4 => start_transient_unit(&buses[1], &name, &target),
-                _ => bare = Some(Process::spawn(&mut systemd_run(&flags))),
-            }
-            await_mount(&target);
+        let (before, time) = (cpu(), millis(work));
+        settle(|| cpu().iter().sum());
+        (time, cpu()[launcher] - before[launcher])
+    };
+    let (mut turns, mut empty_calls, table) = (NAMES.map(|_| Vec::new()), Vec::new(), mounts().len());
+    for round in 0..ROUNDS {
+        for (turn, launcher) in [0, 2, 0, 0, 1, 1, 1].into_iter().enumerate() {
+            let name = format!("m{table}r{round}t{turn}.service");
+            let (target, mut process) = (node.directory(&name), None);
+            let flags = format!(
+                "--quiet --unit {name} -p MemoryMax=64M -p CPUQuota=200% {}",
+                daemon(&target).join(" ")
+            );
+            turns[turn].push(measure(launcher, &mut || {
+                match turn {
+                    0 => process = Some(start_bare(daemon(&target))),
+                    1 => floor.start(daemon(&target)),
+                    2 => start_transient_unit(&buses[0], &name, &target),
+                    3 => process = Some(Process::spawn(Command::new("systemd-run").args(flags.split(' ')))),
+                    4 => _ = node.call(client.start(request(&target))).unwrap(),
+                    5 => start_transient_unit(&buses[1], &name, &target),
+                    _ => process = Some(Process::spawn(&mut systemd_run(&flags))),
+                }
+                await_mount(&target);
+            }));
+            assert_eq!(read(format!("{target}/file")), "served");
+            unmount(&target);
+        }
+        empty_calls.push(measure(1, &mut || {
+            node.call(client.get(v1::GetRequest { name: "none".into() })).unwrap_err();
         }));
-        settle(|| cpu().iter().sum());
-        let launcher = usize::from(turn >= 3);
-        costs[turn].push(cpu()[launcher] - before[launcher]);
-        assert_eq!(read(format!("{target}/file")), "served");
-        unmount(&target);
     }
 
+    let [times, costs] = [|(time, _)| time, |(_, cost)| cost].map(|part: fn((f64, f64)) -> f64| {
+        turns.each_ref().map(|turns| turns.iter().copied().map(part).collect::<Vec<_>>())
+    });
     let added = times
         .each_ref()
         .map(|own| own.iter().zip(&times[0]).map(|(own, bare)| own - bare).collect::<Vec<_>>());
-    println!("\n{:22} median     p99   added   ratio     CPU   ratio", "milliseconds");
+    println!("\n{:22} median     p99   added   ratio     CPU   ratio", format!("ms, with {table} mounts"));
     for (turn, name) in NAMES.iter().enumerate() {
         // Against systemd through the same kind of call.
-        let peer = if name.ends_with("-run") { 2 } else { 1 };
+        let peer = if name.ends_with("-run") { 3 } else { 2 };
         let [time, more, cost] = [&times, &added, &costs].map(|all| median(&all[turn]));
         let (p99, ratios) =
             (percentile(&times[turn], 99), [more / median(&added[peer]), cost / median(&costs[peer])]);
         println!("{name:22}{time:7.1} {p99:7.1} {more:7.1} {:7.2} {cost:7.1} {:7.2}", ratios[0], ratios[1]);
     }
     println!("The CPU of a bare start is systemd's, which reacts to every mount. Its own rows include that.");
-    print_chart(&times.each_ref().map(|times| median(times)));
+    let (time, cost): (Vec<f64>, Vec<f64>) = empty_calls.into_iter().unzip();
+    println!(
+        "A gRPC call that does nothing takes {:.1} ms, and {:.1} ms of CPU.",
+        median(&time),
+        median(&cost)
+    );
+    times.each_ref().map(|times| median(times))
 }
 
-fn print_chart(medians: &[f64; 6]) {
+fn print_chart(medians: &[f64; NAMES.len()]) {
     let scale = 400.0 / medians.iter().copied().fold(0.0, f64::max);
     println!(
-        r#"<svg xmlns="http://www.w3.org/2000/svg" width="640" height="220" font-family="sans-serif" font-size="13">"#
+        r#"<svg xmlns="http://www.w3.org/2000/svg" width="640" height="250" font-family="sans-serif" font-size="13">"#
     );
     println!(
-        r#"<rect width="640" height="220" fill="white"/><text x="10" y="20">Median time until a mount answers, in an emulated guest</text>"#
+        r#"<rect width="640" height="250" fill="white"/><text x="10" y="20">Median time until a mount answers, in an emulated guest</text>"#
     );
     for ((name, median), top) in NAMES.iter().zip(medians).zip((35..).step_by(30)) {
         let (color, width, line) =

@@ -2,25 +2,56 @@
 
 mod contenders;
 mod pods;
+mod profile;
 mod scale;
 
 use crate::rig::*;
 use rustix::event::{PollFd, PollFlags, poll};
+use std::io::Write;
 
 const IMAGE: &str = "/payload/image.sqfs";
+const UNRELATED: &str = "/var/scratch/unrelated";
 
 /// With room for a thousand units.
 fn node(flags: &str) -> Node {
     sh("tar --skip-old-files --keep-directory-symlink -xf /payload/squashfuse.tar -C /");
-    Node::with(&format!("--memory-budget 5Gi {flags}"))
+    let mut node = Node::with(&format!("--memory-budget 5Gi {flags}"));
+    node.watch_for(Duration::from_secs(30 * 60));
+    node
 }
 
 fn daemon(target: &str) -> [&str; 4] {
     ["/usr/bin/squashfuse", "-f", IMAGE, target]
 }
 
-fn start_bare(target: &str) -> Process {
-    Process::spawn(Command::new(daemon(target)[0]).args(&daemon(target)[1..]))
+fn start_bare<const N: usize>(argv: [&str; N]) -> Process {
+    Process::spawn(Command::new(argv[0]).args(&argv[1..]).stdout(Stdio::null()))
+}
+
+/// The program `floor`. Its cgroups go with the node's.
+struct Floor(Process);
+
+impl Floor {
+    fn new() -> Self {
+        Self(Process::spawn(Command::new("/payload/floor").arg(Node::SUBTREE).stdin(Stdio::piped())))
+    }
+
+    fn start(&mut self, argv: [&str; 4]) {
+        self.0.0.stdin.as_mut().unwrap().write_all((argv.join(" ") + "\n").as_bytes()).unwrap();
+    }
+}
+
+fn mount_unrelated(count: usize) {
+    mount_tmpfs(UNRELATED, c"");
+    for index in 0..count {
+        let point = format!("{UNRELATED}/{index}");
+        fs::create_dir(&point).unwrap();
+        rustix::mount::mount_bind(&point, &point).unwrap();
+    }
+}
+
+fn unmount_unrelated() {
+    rustix::mount::unmount(UNRELATED, rustix::mount::UnmountFlags::DETACH).unwrap();
 }
 
 /// Named after its target, with the limits that every contender sets.

@@ -7,12 +7,7 @@ use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 #[test]
 fn a_thousand_mounts() {
     let mut node = node("");
-    mount_tmpfs("/var/scratch/unrelated", c"");
-    for index in 0..5000 {
-        let point = format!("/var/scratch/unrelated/{index}");
-        fs::create_dir(&point).unwrap();
-        rustix::mount::mount_bind(&point, &point).unwrap();
-    }
+    mount_unrelated(5000);
     let (mut client, agent) = (node.client(), agents_cpu(&node));
     let (mut total, mut early, mut late) = (0.0, Vec::new(), Vec::new());
     for count in 1..=1000 {
@@ -23,10 +18,10 @@ fn a_thousand_mounts() {
             _ => None,
         };
         let bare = pairs.is_some().then(|| {
-            let (target, mut daemon) = (node.directory("bare"), None);
+            let (target, mut process) = (node.directory("bare"), None);
             std::thread::sleep(Duration::from_millis(200));
             let time = millis(|| {
-                daemon = Some(start_bare(&target));
+                process = Some(start_bare(daemon(&target)));
                 await_mount(&target);
             });
             unmount(&target);
@@ -59,7 +54,11 @@ fn a_thousand_mounts() {
     });
     println!("starting took {total:.0} ms, and adopting {adoption:.0} ms: 1/{:.0}", total / adoption);
     assert_eq!(node.crash("1000").last_ending.unwrap().reason(), v1::Reason::Unknown);
-    rustix::mount::unmount("/var/scratch/unrelated", rustix::mount::UnmountFlags::DETACH).unwrap();
+    unmount_unrelated();
+}
+
+fn hanging(target: &str) -> [&str; 4] {
+    ["/payload/testfs", "--never-answer", target, "/"]
 }
 
 #[test]
@@ -69,31 +68,15 @@ fn two_hundred_at_once() {
         let node = node("");
         let (agent, client) = (agents_cpu(&node), node.client());
         let targets: Vec<String> = (0..200).map(|index| node.directory(&index.to_string())).collect();
-        let hanging = |target: &str| ["/payload/testfs", "--never-answer", target, "/"].map(String::from);
         let (hung, sound) = targets.split_at(10);
+        let mut floor = Floor::new();
         let (before, mut daemons) = (agent(), Vec::new());
-        // The floor: each gets a cgroup with limits, though all are born in one, which takes no work.
-        let limited = |name: &str| {
-            let cgroup = format!("{}/{}", Node::SUBTREE, name.replace('/', "-"));
-            fs::create_dir(&cgroup).unwrap();
-            let limits =
-                [("memory.max", "4G"), ("memory.low", "1M"), ("cpu.max", "200000"), ("pids.max", "4096")];
-            limits.iter().for_each(|(file, value)| fs::write(format!("{cgroup}/{file}"), value).unwrap());
-            cgroup
-        };
-        if turn == 1 {
-            fs::write(format!("{}/cgroup.procs", limited("all")), "0").unwrap();
-        }
         times[turn].push(millis(|| {
             if turn < 2 {
-                daemons.extend(hung.iter().map(|target| {
-                    Process::spawn(
-                        Command::new("/payload/testfs").args(&hanging(target)[1..]).stdout(Stdio::null()),
-                    )
-                }));
-                for target in sound {
-                    (turn == 1).then(|| limited(target));
-                    daemons.push(start_bare(target));
+                for argv in
+                    hung.iter().map(|target| hanging(target)).chain(sound.iter().map(|target| daemon(target)))
+                {
+                    if turn == 0 { daemons.push(start_bare(argv)) } else { floor.start(argv) }
                 }
                 return sound.iter().for_each(|target| await_mount(target));
             }
@@ -106,7 +89,6 @@ fn two_hundred_at_once() {
                 sound.iter().map(async |target| client.clone().start(request(target)).await.unwrap());
             node.runtime.block_on(join_all(starts));
         }));
-        fs::write("/sys/fs/cgroup/cgroup.procs", "0").unwrap();
         if turn == 2 {
             let units = node.call(node.client().list(v1::ListRequest::default())).unwrap().units;
             assert_eq!(units.iter().filter(|unit| unit.state() == v1::State::Starting).count(), 10);
@@ -126,9 +108,7 @@ fn two_hundred_at_once() {
 fn reads_and_writes() {
     let node = Node::new();
     let (bare, supervised, data) = (node.volume("bare"), node.mount("supervised", "", ""), noise(8 << 20));
-    let _daemon = Process::spawn(
-        Command::new("/payload/testfs").args([&bare.target, &bare.store]).stdout(Stdio::null()),
-    );
+    let _daemon = start_bare(["/payload/testfs", &bare.target, &bare.store]);
     await_mount(&bare.target);
     let mut times = [(); 4].map(|()| Vec::new());
     for (turn, volume) in [&bare, &supervised].repeat(40).into_iter().enumerate() {
@@ -178,7 +158,7 @@ fn bare_probes() {
     let (_daemons, before) = (targets.iter().map(start).collect::<Vec<_>>(), cpu_of("thread-self"));
     // The calls of the patrol, at its pace.
     for targets in targets.chunks(250).cycle().take(8) {
-        std::thread::sleep(Duration::from_millis(1250));
+        std::thread::sleep(Duration::from_secs(5));
         for target in targets {
             let mount = rustix::fs::open(target, OFlags::PATH, Mode::empty()).unwrap();
             let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;

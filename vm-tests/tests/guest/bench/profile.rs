@@ -1,0 +1,66 @@
+//! Where the agent's CPU goes, by sampling with `perf`.
+
+use super::*;
+use std::collections::{BTreeMap, BTreeSet};
+
+const SAMPLES_PER_SECOND: usize = 500;
+
+/// Prints the milliseconds of each of the agent's processes, divided by `count`, by how the kernel was entered.
+fn profile(node: &Node, count: usize, work: impl FnOnce()) {
+    sh("tar --skip-old-files --keep-directory-symlink -xf /payload/perf.tar -C /");
+    let record = format!(
+        "record -q -a -g --kernel-callchains -N -B -e cpu-clock -F {SAMPLES_PER_SECOND} -o /run/samples"
+    );
+    let mut perf = Process::spawn(Command::new("perf").args(record.split(' ')));
+    std::thread::sleep(Duration::from_secs(5));
+    work();
+    signal(perf.pid(), Signal::INT);
+    perf.0.wait().unwrap();
+
+    let text = sh("perf script -i /run/samples -F comm,pid,ip,sym 2>/dev/null");
+    let samples: Vec<Vec<&str>> =
+        text.split("\n\n").map(|sample| sample.split_whitespace().collect()).collect();
+    let daemons: BTreeSet<&str> =
+        samples.iter().filter_map(|words| words.strip_prefix(&["squashfuse"])?.first().copied()).collect();
+    let [supervisor, keeper] = [node.supervisor_pid(), node.keeper_pid()].map(|pid| pid.to_string());
+    let mut shares: BTreeMap<&str, BTreeMap<&str, usize>> = BTreeMap::new();
+    for words in samples.iter().filter_map(|words| words.strip_prefix(&["mountwarden"])) {
+        let process = match words[0] {
+            pid if pid == supervisor => "supervisor",
+            pid if pid == keeper => "keeper",
+            pid if daemons.contains(pid) => "daemon, until it is executed",
+            _ => "helpers",
+        };
+        let in_kernel = words.iter().any(|word| word.starts_with("ffffffff"));
+        let entry = words.iter().rev().find_map(|name| {
+            ["__x64_sys_", "__do_sys_", "ksys_", "asm_"].iter().find_map(|prefix| name.strip_prefix(prefix))
+        });
+        *shares
+            .entry(process)
+            .or_default()
+            .entry(entry.unwrap_or(if in_kernel { "other kernel code" } else { "its own code" }))
+            .or_default() += 1;
+    }
+    let millis = |samples: usize| samples as f64 * 1000.0 / (SAMPLES_PER_SECOND * count) as f64;
+    for (process, entries) in shares {
+        let mut entries = Vec::from_iter(entries);
+        entries.sort_by_key(|(_, samples)| std::cmp::Reverse(*samples));
+        let largest =
+            entries.iter().take(6).map(|(entry, samples)| format!("{entry} {:.1}", millis(*samples)));
+        let total = millis(entries.iter().map(|(_, samples)| samples).sum());
+        println!("{process}: {total:.1} ms ({})", largest.collect::<Vec<_>>().join(", "));
+    }
+}
+
+#[test]
+fn of_a_start() {
+    const STARTS: usize = 100;
+    let node = node("--probe-interval 1h");
+    let mut client = node.client();
+    profile(&node, STARTS, || {
+        for index in 0..STARTS {
+            node.call(client.start(request(&node.directory(&index.to_string())))).unwrap();
+            std::thread::sleep(Duration::from_millis(200));
+        }
+    });
+}
