@@ -56,7 +56,7 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {instance: bad, unit: a, severity: warning}
-            exp_annotations: {summary: "a on bad is held back by a limit. Its status names it."}
+            exp_annotations: {summary: "a on bad is degraded. Its status says why."}
   - interval: 1m
     input_series:
       - {series: 'mountwarden_units{instance="bad", state="stuck"}', values: 1x10}

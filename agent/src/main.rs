@@ -1,7 +1,7 @@
 //! mountwarden: a node agent that runs FUSE daemons under cgroup limits, with no init system.
 //!
 //! One binary plays every part, chosen by `argv[0]` or by subcommand. Imports go one way:
-//! `front` → `supervisor` → `keeper` → `helper` → `unit`, with `layout` and `linux` at the bottom.
+//! `front` → `supervisor` → `keeper` and `helper` → `layout` and `linux` → `unit`.
 
 mod front;
 mod helper;

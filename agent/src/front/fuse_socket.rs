@@ -49,7 +49,7 @@ async fn serve(supervisor: Arc<Supervisor>, listener: Socket) {
 }
 
 fn identify(supervisor: &Supervisor, socket: &Socket) -> Result<Key> {
-    let caller = Caller::on(socket, &supervisor.node.grants[0])?;
+    let caller = Caller::on(socket, supervisor.node.operator())?;
     let key =
         supervisor.unit_of_daemon(Pid::from_raw(caller.pid).context("the agent cannot see its caller")?)?;
     // The pid may have been a stranger's when it connected.

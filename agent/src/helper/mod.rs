@@ -159,9 +159,7 @@ impl Job {
             }
             Self::Greet { sidecar, awaited } => to_value(sidecar::greet(&sidecar, passed, awaited, channel)?),
             Self::Probe { target, mount, is_drivers } => to_value(probe::probe(&target, mount, is_drivers)?),
-            Self::Sweep { stopovers, time } => {
-                to_value(probe::sweep(&stopovers, time, descriptor()?, channel)?)
-            }
+            Self::Sweep { stopovers, time } => to_value(probe::sweep(&stopovers, time, descriptor()?)?),
             Self::Locate { target, mount } => to_value(probe::locate(&target, mount)?.0),
             Self::Claim { target, only_fuse } => to_value(target::claim(&target, only_fuse)?),
             Self::Unmount { target, mount } => to_value(target::unmount(&target, mount)?),

@@ -104,12 +104,7 @@ pub struct Stopover {
 
 /// Returns the indexes of the mounts that did not simply answer, and at once. It stops when it has taken `time`,
 /// and also returns how many it has visited.
-pub fn sweep(
-    stopovers: &[Stopover],
-    time: Duration,
-    turns: BorrowedFd<'_>,
-    supervisor: &UnixStream,
-) -> Result<(Vec<usize>, usize)> {
+pub fn sweep(stopovers: &[Stopover], time: Duration, turns: BorrowedFd<'_>) -> Result<(Vec<usize>, usize)> {
     let (mut doubtful, began) = (Vec::new(), Instant::now());
     for (index, Stopover { target, mount, is_drivers, turn }) in stopovers.iter().enumerate() {
         let asked = Instant::now();
@@ -126,7 +121,6 @@ pub fn sweep(
             doubtful.push(index);
         }
         turn.give_back(turns)?;
-        super::ensure_wanted(supervisor)?;
     }
     Ok((doubtful, stopovers.len()))
 }

@@ -110,7 +110,7 @@ pub fn check_propagation(mount_root: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Who `entered_host` has the namespace that holds all pods, which is not the first where the node is a sandbox.
+/// An agent that has entered the host from its pod is in the node's namespace, even if the node is itself a container.
 pub fn check_pid_namespace(entered_host: bool) -> Result<()> {
     ensure!(
         entered_host

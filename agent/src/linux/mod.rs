@@ -1,4 +1,4 @@
-//! The kernel's interfaces: cgroups, mounts, namespaces and processes. Nothing here knows of units.
+//! The kernel's interfaces: cgroups, mounts, namespaces and processes.
 
 pub mod cgroup;
 pub mod descriptors;

@@ -1,6 +1,7 @@
 //! Mounts, handled by descriptor: a path is resolved once, and what it led to is then worked on.
 //!
 //! Resolving a path can wait for ever on a FUSE daemon, so only helpers use these on targets.
+//! `open_cached` is the exception: it never waits.
 
 use super::mount_table::{self, Propagation};
 use super::sys;

@@ -45,7 +45,7 @@ impl Supervised {
         if let Some((_, answer)) = latest.as_ref().filter(|(began, _)| *began > asked) {
             return answer.clone();
         }
-        let is_drivers = self.read(|record| record.spec.service.is_some());
+        let is_drivers = self.read(|record| record.spec.is_service());
         let (began, job) =
             (Instant::now(), Job::Probe { target: self.site().ok()?.target, mount, is_drivers });
         let answer = timeout(self.node().settings.probe_timeout, self.ask(job)).await.ok();
@@ -64,6 +64,8 @@ impl Supervised {
     }
 
     pub(super) async fn supervise(self: &Arc<Self>, record: &Record) -> Result<Event> {
+        // Whoever waits for the start gets its reply first.
+        tokio::task::yield_now().await;
         let run = Run::of(self.node(), record)?;
         let steady = async {
             sleep(STEADY_AFTER).await;

@@ -54,6 +54,12 @@ impl Meters {
         }
     }
 
+    /// `call` begins with the method's name.
+    pub fn note_refusal(&self, call: &str, code: impl std::fmt::Debug) {
+        let method = call.split(' ').next().unwrap_or_default().to_owned();
+        self.refusals.get_or_create(&[("call", method), ("code", format!("{code:?}"))]).inc();
+    }
+
     /// Units that a forced stop has removed of late, each name once.
     pub fn forced_out(&self) -> Vec<Record> {
         lock(&self.forced_out).iter().filter(|record| is_recent(record)).cloned().collect()

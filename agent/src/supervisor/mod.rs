@@ -130,7 +130,7 @@ impl Supervisor {
     pub fn set_secrets(&self, key: &Key, secrets: &Secrets) -> Result<(), Refusal> {
         let unit = self.require(key)?;
         // They are a service's variables, which the policy has checked in its command line.
-        if unit.read(|record| record.spec.service.is_some()) {
+        if unit.read(|record| record.spec.is_service()) {
             return Err(Refusal::invalid(
                 "name",
                 format!("{} is a service, whose variables are fixed", key.name),

@@ -111,7 +111,7 @@ impl Node {
         self.cgroups.budget
     }
 
-    pub fn operator(&self) -> &Grant {
+    pub fn operator(&self) -> &Arc<Grant> {
         &self.grants[0]
     }
 

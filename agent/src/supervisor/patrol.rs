@@ -7,7 +7,9 @@ use super::Supervisor;
 use super::supervised::Supervised;
 use crate::helper::{Job, Lane, Stopover, Turn};
 use crate::layout::UnitId;
-use crate::unit::Phase;
+use crate::unit::{Key, Phase};
+use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Unbounded};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,6 +18,7 @@ use tokio::time::{sleep, timeout};
 
 /// How many healthy units have their cgroups looked at in each probe interval. Up to this many need no patrol.
 const CHECKUPS_PER_ROUND: usize = 16;
+/// There is one sweep in each probe interval, so that probing costs a node the same however many mounts it has.
 const MOUNTS_PER_SWEEP: usize = 256;
 const SWEEP_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -26,27 +29,29 @@ impl Supervisor {
     }
 
     pub(super) async fn patrol(self: Arc<Self>) {
-        let interval = self.node.settings.probe_interval;
+        let mut last = None;
         loop {
-            let mut units = self.all();
-            units.retain(|unit| unit.is_patrolled());
+            let units = self.patrolled_after(last.as_ref());
+            last = units.last().map(|unit| unit.read(|record| record.key.clone()));
             if units.is_empty() {
                 self.patrol_wanted.notified().await;
-            }
-            let sweeps = units.chunks(MOUNTS_PER_SWEEP);
-            let pause = interval / sweeps.len().max(1).try_into().unwrap_or(u32::MAX);
-            for units in sweeps {
-                tokio::join!(sleep(pause), self.sweep(units));
+            } else {
+                tokio::join!(sleep(self.node.settings.probe_interval), self.sweep(units));
             }
         }
     }
 
-    async fn sweep(&self, units: &[Arc<Supervised>]) {
+    fn patrolled_after(&self, last: Option<&Key>) -> Vec<Arc<Supervised>> {
+        let all = super::lock(&self.units);
+        once_around(&all, last).filter(|unit| unit.is_patrolled()).take(MOUNTS_PER_SWEEP).cloned().collect()
+    }
+
+    async fn sweep(&self, mut left: Vec<Arc<Supervised>>) {
         let (keeper, patience) = (&self.node.keeper, SWEEP_TIMEOUT.min(self.node.settings.probe_timeout));
-        let mut left: Vec<&Arc<Supervised>> = units.iter().collect();
         while !left.is_empty() {
             let stopovers;
-            (left, stopovers) = left.into_iter().filter_map(|unit| Some((unit, unit.stopover()?))).unzip();
+            (left, stopovers) =
+                left.into_iter().filter_map(|unit| unit.stopover().map(|stopover| (unit, stopover))).unzip();
             let job = Job::Sweep { stopovers, time: patience / 2 };
             let sweep =
                 async { keeper.ask_with(UnitId::generate(), &job, Some(keeper.open_turns()?.as_fd())).await };
@@ -76,9 +81,30 @@ impl Supervised {
             Some(Stopover {
                 target,
                 mount,
-                is_drivers: record.spec.service.is_some(),
+                is_drivers: record.spec.is_service(),
                 turn: Turn::of(record.id, Lane::Probe),
             })
         })
+    }
+}
+
+/// Goes on by name and not by position, so that units which come and go cost no other its turn.
+fn once_around<'a, K: Ord, V>(all: &'a BTreeMap<K, V>, last: Option<&'a K>) -> impl Iterator<Item = &'a V> {
+    let later = last.into_iter().flat_map(|last| all.range((Excluded(last), Unbounded)));
+    later.chain(all).take(all.len()).map(|(_, unit)| unit)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_round_goes_on_after_the_last_unit_even_if_that_has_gone() {
+        let all = BTreeMap::from([1, 3, 5].map(|key| (key, key)));
+        for (last, round) in
+            [(None, [1, 3, 5]), (Some(3), [5, 1, 3]), (Some(2), [3, 5, 1]), (Some(9), [1, 3, 5])]
+        {
+            assert_eq!(Vec::from_iter(once_around(&all, last.as_ref()).copied()), round);
+        }
     }
 }

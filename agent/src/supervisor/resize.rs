@@ -2,7 +2,7 @@
 
 use super::{Record, Supervisor, uncancelled};
 use crate::helper::Job;
-use crate::linux::cgroup::Cgroup;
+use crate::linux::{cgroup::Cgroup, limits::set_cpu_weight};
 use crate::unit::quantity::show_bytes;
 use crate::unit::{Code, Key, Limits, Refusal, Resources};
 use std::sync::Arc;
@@ -15,10 +15,20 @@ impl Supervisor {
             let old = unit.record();
             let limits = this.admit_change(&old, &change)?;
             // The record goes first, so that a run which begins meanwhile has the new limits too.
-            unit.edit(|record| record.limits = limits)?;
+            unit.edit(|record| {
+                record.limits = limits;
+                if change.cpu_request.is_some() {
+                    Arc::make_mut(&mut record.spec)
+                        .service
+                        .iter_mut()
+                        .for_each(|service| service.cpu_weight = None);
+                }
+            })?;
             let Some(cgroup) = old.cgroup.filter(Cgroup::exists) else { return Ok(unit.record()) };
             let enforce = async |limits| {
                 unit.ask::<()>(Job::SetLimits { cgroup: cgroup.clone(), limits }).await?;
+                let weight = unit.read(|record| record.spec.service.as_ref()?.cpu_weight);
+                weight.map_or(Ok(()), |weight| set_cpu_weight(&cgroup, weight))?;
                 cgroup.set_oom_score(limits.oom_score_adj(this.node.budget()));
                 change
                     .open_files_limit
@@ -26,7 +36,12 @@ impl Supervisor {
             };
             match enforce(limits).await {
                 Err(error) if cgroup.exists() => {
-                    unit.edit(|record| record.limits = old.limits)?;
+                    unit.edit(|record| {
+                        record.limits = old.limits;
+                        if let Some(service) = &old.spec.service {
+                            Arc::make_mut(&mut record.spec).service = Some(service.clone());
+                        }
+                    })?;
                     let _ = enforce(old.limits).await;
                     Err(Code::FailedPrecondition.because(format!("{error:#}")))
                 }

@@ -4,7 +4,7 @@ use super::{Node, Record};
 use crate::keeper::exits::{Note, Status};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{files, limits};
-use crate::unit::{Cause, Limits, ServiceKind};
+use crate::unit::{Cause, Limits};
 use anyhow::{Context, Result};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
@@ -24,7 +24,7 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     pub fn of(node: &'a Node, record: &Record) -> Result<Self> {
-        let is_scope = record.spec.service.as_ref().is_some_and(|service| service.kind == ServiceKind::Scope);
+        let is_scope = record.spec.scope().is_some();
         Ok(Self {
             node,
             pod: record.pod.clone(),

@@ -61,7 +61,7 @@ impl SecretsDir {
 
     pub fn mask(&self, spec: &Spec) -> Mask {
         let mut known = self.known();
-        known.retain(|value| spec.service.is_none() || value.len() >= SHORTEST_MASKED_VARIABLE);
+        known.retain(|value| !spec.is_service() || value.len() >= SHORTEST_MASKED_VARIABLE);
         Mask::of(&known)
     }
 

@@ -130,7 +130,7 @@ impl Supervisor {
 
 impl Record {
     pub fn is_loaded_service(&self) -> bool {
-        self.spec.service.is_some() && !self.life.is_collectable(&self.spec)
+        self.spec.is_service() && !self.life.is_collectable(&self.spec)
     }
 }
 
@@ -143,7 +143,7 @@ impl Supervised {
         argv: &[String],
     ) -> Result<bool> {
         let (gift, limits) = (lock(&self.gift).take(), self.read(|now| now.limits));
-        let scope = record.spec.service.as_ref().filter(|service| service.kind == ServiceKind::Scope);
+        let scope = record.spec.scope();
         match gift {
             Some(Gift::Process(pid, pidfd)) => {
                 run.prepare(record, &limits)?;

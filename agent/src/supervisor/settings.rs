@@ -72,7 +72,7 @@ pub struct Settings {
     #[arg(long, env = "MOUNTWARDEN_DEFAULT_OPEN_FILES_LIMIT", value_name = "N")]
     pub default_open_files_limit: Option<u64>,
 
-    /// How often each mount is probed
+    /// How often mounts are probed; of healthy ones, at most 256 each time
     #[arg(long, env = "MOUNTWARDEN_PROBE_INTERVAL", value_name = "TIME", default_value = "5s", value_parser = period)]
     pub probe_interval: Duration,
 
@@ -148,6 +148,6 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
 
 fn period(text: &str) -> Result<Duration, String> {
     let period = humantime::parse_duration(text).map_err(|error| error.to_string())?;
-    let allowed = Duration::from_millis(10)..=Duration::from_secs(24 * 60 * 60);
+    let allowed = Duration::from_millis(10)..=crate::unit::MAX_DURATION;
     if allowed.contains(&period) { Ok(period) } else { Err("give a time from 10ms to 24h".to_owned()) }
 }

@@ -39,7 +39,7 @@ struct Places {
 impl Start {
     /// The command lines as they would run, the program's first.
     fn commands(&self) -> Result<Vec<Vec<String>>, Refusal> {
-        let Some(program) = self.spec.program().filter(|_| self.spec.service.is_some()) else {
+        let Some(program) = self.spec.program().filter(|_| self.spec.is_service()) else {
             return Ok(self.spec.commands().cloned().collect());
         };
         let values = self.secrets.variables(program);
@@ -174,14 +174,16 @@ impl Supervisor {
     async fn resolve_places(&self, grant: &Grant, request: &Start, revives: bool) -> Result<Places, Refusal> {
         let (mut places, key) = (Places::default(), &request.key);
         if let Target::Path { path, create } = &request.spec.target {
-            // This spares a lookup through another unit's mount, which may hang.
-            if is_plainly_inside(&grant.mount_roots, path)
-                && self.cached_bare_directory(&grant.mount_roots, path).is_none()
-            {
-                self.check_target_is_free(grant, TARGET, path)?;
-            }
-            let (target, mount) =
-                self.resolve(grant, key, TARGET, path, Role::Target { may_be_missing: *create }).await?;
+            let (target, mount) = match self.cached_bare_directory(&grant.mount_roots, path) {
+                Some(target) => (target, None),
+                None => {
+                    // This spares a lookup through another unit's mount, which may hang.
+                    if is_plainly_inside(&grant.mount_roots, path) {
+                        self.check_target_is_free(grant, TARGET, path)?;
+                    }
+                    self.resolve(grant, key, TARGET, path, Role::Target { may_be_missing: *create }).await?
+                }
+            };
             grant.check_expansion(&request.spec, &target)?;
             (places.target, places.mount_on_target) = (Some(target), mount);
         }
@@ -197,7 +199,7 @@ impl Supervisor {
             }
             Source::Kernel(_) | Source::Program(_) => None,
         };
-        if let Some(argv) = request.commands()?.first().filter(|_| request.spec.service.is_some()) {
+        if let Some(argv) = request.commands()?.first().filter(|_| request.spec.is_service()) {
             places.candidates = self.find_candidates(grant, key, argv).await;
         }
         if let Some((field, path, role)) = source {

@@ -136,7 +136,7 @@ impl Supervised {
                 .ask(Job::Cover {
                     site: self.site()?,
                     mount: record.life.mount,
-                    is_drivers: record.spec.service.is_some(),
+                    is_drivers: record.spec.is_service(),
                 })
                 .await?
             {

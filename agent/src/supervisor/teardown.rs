@@ -59,6 +59,7 @@ impl Supervised {
             cause = crash => Event::Failed(format!("was cut short, because the daemon {}", cause?)),
             cause = flush => match cause? {
                 Cause::Exited(0) => Event::Done,
+                _ if record.spec.service.as_ref().is_some_and(|service| service.ignores_stop_failure) => Event::Done,
                 cause => Event::Failed(cause.to_string()),
             },
             () = self.until(|timetable| timetable.terminate) => Event::Failed("did not finish in the grace period".to_owned()),

@@ -130,6 +130,7 @@ impl Change<'_> {
                 self.life = Life {
                     wanted: Wanted::Up,
                     established: self.life.established && event == Resumed,
+                    repair: self.life.repair.take().filter(|_| self.life.served),
                     failures: 0,
                     flushed: false,
                     forced: None,

@@ -34,6 +34,6 @@ pub use program::{Cache, Placeholders, Program, SECRETS_VARIABLE, User};
 pub use refusal::{Code, Refusal};
 pub use resources::{Limits, MIN_MEMORY, Resources};
 pub use rule::Rule;
-pub use secrets::{MAX_SECRETS, Mask, Secrets};
+pub use secrets::{MAX_SECRET_BYTES, MAX_SECRETS, Mask, Secrets};
 pub use service::{RestartOn, Service, ServiceKind, ServiceStatus};
 pub use spec::{KernelMount, Labels, Restart, RestartMode, Sidecar, Source, Spec, Stop, Target};

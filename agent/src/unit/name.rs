@@ -60,9 +60,12 @@ impl Owner {
 }
 
 impl Name {
+    pub fn may_hold(c: char) -> bool {
+        c.is_ascii_alphanumeric() || ":_.@\\-".contains(c)
+    }
+
     pub fn parse(field: &str, text: &str) -> Result<Self, Refusal> {
-        let allowed = |c: &char| c.is_ascii_alphanumeric() || ":_.@\\-".contains(*c);
-        let fault = match text.chars().find(|c| !allowed(c)) {
+        let fault = match text.chars().find(|c| !Self::may_hold(*c)) {
             Some(c) => format!("{c:?} is not allowed"),
             None if text.is_empty() => "is empty".to_owned(),
             None if text.len() > MAX_NAME_CHARS => format!("has {} characters", text.len()),

@@ -2,7 +2,7 @@
 
 use super::mount_options::{self, SAFE_FLAGS};
 use super::rule::bytes;
-use super::{Code, Key, Name, Owner, Program, Refusal, Rule, ServiceKind, Source, Spec};
+use super::{Code, Key, Name, Owner, Program, Refusal, Rule, Source, Spec};
 use rustix::mount::MountFlags;
 use serde::{Deserialize, Deserializer, de::Error};
 use std::fmt::Display;
@@ -174,7 +174,7 @@ impl Grant {
             Source::Program(_) if self.is_operator() => Ok(()),
             Source::Program(program) => {
                 // The agent cannot know what a caller goes on to execute, outside its container's cgroup.
-                if spec.service.as_ref().is_some_and(|service| service.kind == ServiceKind::Scope) {
+                if spec.scope().is_some() {
                     return self.require(self.scopes, "scopes", "scopes are not allowed".to_owned());
                 }
                 let rules =

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 pub const MAX_SECRETS: usize = 64;
 const MAX_KEY_BYTES: usize = 253;
-const MAX_VALUE_BYTES: usize = 64 << 10;
+pub const MAX_SECRET_BYTES: usize = 64 << 10;
 /// Shorter lines of a secret, such as a lone brace, say nothing of it.
 const MIN_LINE_BYTES: usize = 8;
 
@@ -32,8 +32,8 @@ impl Secrets {
                     "a key is not 1 to {MAX_KEY_BYTES} letters, digits and _.- with no dot first"
                 ));
             }
-            if value.len() > MAX_VALUE_BYTES {
-                return refuse(format!("{key} has {} bytes; the most is {MAX_VALUE_BYTES}", value.len()));
+            if value.len() > MAX_SECRET_BYTES {
+                return refuse(format!("{key} has {} bytes; the most is {MAX_SECRET_BYTES}", value.len()));
             }
         }
         let Some(program) = spec.program() else {

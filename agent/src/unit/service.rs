@@ -20,6 +20,8 @@ pub struct Service {
     pub description: String,
     /// However its program ends, that is a success.
     pub ignores_failure: bool,
+    /// The same for its stop command, unless that runs out of time.
+    pub ignores_stop_failure: bool,
     /// It stays active after its program has succeeded.
     pub remains: bool,
     /// It is forgotten when it has failed, and not only when it has succeeded.
@@ -32,6 +34,7 @@ pub struct Service {
     /// Commands for when it has ended for good.
     pub epilogue: Vec<Vec<String>>,
     pub memory_high: Option<u64>,
+    /// In place of the weight that follows from the CPU request.
     pub cpu_weight: Option<u64>,
     /// Where a scope's caller was, if the agent can start the same again.
     pub directory: Option<PathBuf>,

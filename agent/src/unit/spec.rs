@@ -111,6 +111,14 @@ impl Spec {
         self.service.as_ref().map_or(&[], |service| &service.epilogue)
     }
 
+    pub fn is_service(&self) -> bool {
+        self.service.is_some()
+    }
+
+    pub fn scope(&self) -> Option<&Service> {
+        self.service.as_deref().filter(|service| service.kind == ServiceKind::Scope)
+    }
+
     pub fn mounts(&self) -> bool {
         self.target != Target::None
     }
@@ -130,7 +138,7 @@ impl Spec {
 
     /// A service's daemon may go on serving the binds that its driver made, so it is not hurried.
     pub fn grace_when_unmounted(&self) -> Duration {
-        if self.service.is_some() { NEVER } else { self.grace() }
+        if self.is_service() { NEVER } else { self.grace() }
     }
 
     pub fn start_timeout(&self) -> Duration {
@@ -143,11 +151,7 @@ impl Spec {
         if self.sidecar().is_some() {
             return u32::MAX;
         }
-        if self
-            .service
-            .as_ref()
-            .is_some_and(|service| service.kind == ServiceKind::Scope && service.directory.is_none())
-        {
+        if self.scope().is_some_and(|scope| scope.directory.is_none()) {
             return 0;
         }
         let by_default = self.mounts() && self.program().is_some();
@@ -192,7 +196,7 @@ impl Spec {
             (no_mount && !self.has_daemon(), "spec.target", "is missing; say where to mount"),
             (no_mount && self.stop.when_unbound, "spec.stop.when_unbound", "needs a mount; leave it out"),
             (
-                unresponsive_after.is_some() && (no_mount && self.service.is_none() || !self.has_daemon()),
+                unresponsive_after.is_some() && (no_mount && !self.is_service() || !self.has_daemon()),
                 "spec.restart.unresponsive_after",
                 "needs a FUSE daemon to restart; leave it out",
             ),
@@ -202,6 +206,7 @@ impl Spec {
                 "spec.restart.mode",
                 needs_program,
             ),
+            (no_program && self.restart.max_restarts.is_some(), "spec.restart.max_restarts", needs_program),
             (self.sidecar().is_some() && self.restart != Restart::default(), "spec.restart", needs_program),
             (no_program && self.flushes(), "spec.stop.flush_argv", needs_program),
             (no_program && self.pod.is_some(), "spec.pod_uid", needs_program),

@@ -261,8 +261,8 @@ type Program struct {
 	// The program and its arguments: at most 4,096, each under 128 KiB. The program is an absolute
 	// path, or a name to look up in its PATH.
 	Argv []string `protobuf:"bytes,1,rep,name=argv,proto3" json:"argv,omitempty"`
-	// At most 1,024 variables. A program gets these and PATH, which starts with the folder of the
-	// agent's `fusermount` and goes on with the PATH given here or else the usual folders.
+	// At most 1,024 variables. A program gets these, MOUNTWARDEN_SECRETS, and a PATH that starts with the
+	// folder of the agent's `fusermount` and goes on with the PATH given here or else the usual folders.
 	// Replies show the names and leave the values empty.
 	Env map[string]string `protobuf:"bytes,2,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Absent means all of root's.
@@ -289,7 +289,7 @@ type Program struct {
 	//	$(MOUNTWARDEN_CACHE_SIZE)    its size in bytes, and with _MIB at its end in MiB
 	//	$(MOUNTWARDEN_SECRETS)       the folder of the secrets
 	//
-	// `$$(MOUNTWARDEN_` stands for `$(MOUNTWARDEN_`. The last is also a variable of every program.
+	// `$$(MOUNTWARDEN_` stands for `$(MOUNTWARDEN_`.
 	Expand bool `protobuf:"varint,9,opt,name=expand,proto3" json:"expand,omitempty"`
 	// Absent means root. With a user the program has no capabilities, and can gain none. The agent mounts
 	// for it when it runs the agent's `fusermount`, or beforehand if `fuse` is set.
@@ -565,8 +565,8 @@ func (x *Sidecar) GetOptions() string {
 	return ""
 }
 
-// A private folder on disk. It may hold the only copy of a file, so it is removed only by a clean stop
-// whose flush command succeeded. Otherwise the next unit of this name gets it, after a reboot too.
+// A private folder on disk. It may hold the only copy of a file, so unless it is empty, only a clean stop
+// whose flush command succeeded removes it. Otherwise the next unit of this name gets it, after a reboot too.
 type Cache struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Advice for the daemon. The agent does not enforce it.

@@ -104,7 +104,7 @@ type Health int32
 const (
 	Health_HEALTH_UNSPECIFIED Health = 0
 	Health_HEALTH_OK          Health = 1
-	// It works, but has long been held back by a limit, or another mount hides it.
+	// A limit has long held it back, another mount hides it, it cannot be probed, or it awaits its sidecar.
 	Health_HEALTH_DEGRADED Health = 2
 	// The mount did not answer its latest probe.
 	Health_HEALTH_UNRESPONSIVE Health = 3

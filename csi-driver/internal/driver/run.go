@@ -20,7 +20,6 @@ import (
 	"google.golang.org/grpc"
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 
-	pb "mountwarden.invalid/api/mountwardenv1"
 	"mountwarden.invalid/csi-driver/internal/volume"
 )
 
@@ -89,8 +88,7 @@ func (d *Driver) prepare(ctx context.Context) error {
 	}
 	// It would refuse every new pod, but those that have a volume must be able to leave.
 	if info.Draining && !d.prepared.Load() {
-		ours, err := d.Agent.List(ctx, &pb.ListRequest{Labels: map[string]string{volume.LabelDriver: volume.DriverName}})
-		if len(ours.GetUnits()) == 0 {
+		if ours, err := d.list(ctx); len(ours) == 0 {
 			return cmp.Or(err, errors.New("the agent is drained; run `mountwarden drain --undo`"))
 		}
 	}

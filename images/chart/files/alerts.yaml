@@ -31,7 +31,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.unit }} on {{ $labels.instance }} is held back by a limit. Its status names it."
+          summary: "{{ $labels.unit }} on {{ $labels.instance }} is degraded. Its status says why."
       - alert: MountwardenUnitStuck
         expr: mountwarden_units{state="stuck"} > 0
         for: 5m

@@ -54,6 +54,16 @@ fn a_drain_refuses_new_units_and_outlasts_the_agent_until_it_is_undone() {
 }
 
 #[test]
+fn a_unit_that_begins_anew_after_a_drain_reports_no_earlier_repair() {
+    let node = Node::new();
+    node.mount("a", "", "");
+    assert!(node.crash("a").last_repair.is_some());
+    node.cli("drain").succeeds();
+    node.cli("drain --undo").succeeds();
+    assert_eq!(node.unit("a").last_repair, None);
+}
+
+#[test]
 fn undoing_a_drain_reports_a_unit_whose_target_has_gone() {
     let node = Node::new();
     let (gone, kept) = (node.mount("gone", "", ""), node.mount("kept", "", ""));

@@ -83,6 +83,11 @@ fn a_block_device_is_mounted_only_from_a_source_root() {
         ),
         (format!("ext4 --source {listed} --memory 32Mi"), Code::InvalidArgument, "spec.resources"),
         (
+            format!("ext4 --source {listed} --max-restarts 3"),
+            Code::InvalidArgument,
+            "spec.restart.max_restarts",
+        ),
+        (
             format!("proc --source {listed}"),
             Code::FailedPrecondition,
             "no proc file system for block devices",

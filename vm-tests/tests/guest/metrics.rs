@@ -24,6 +24,7 @@ fn a_units_metrics_are_the_kernels_figures_and_pass_promtool() {
     let cgroup = cgroup_of(node.pid("a"));
     wait_until("throttling", || number(&format!("{cgroup}/cpu.stat"), "throttled_usec") > 0);
     node.cli(&volume.words("--memory 65Mi", "")).fails(Code::AlreadyExists);
+    assert_eq!(Ran::of(&mut systemd_run("-p PrivateTmp=yes true")).code, Some(1));
 
     let cpu = || number(&format!("{cgroup}/cpu.stat"), "usage_usec") as f64 / 1e6;
     let (before, metrics, after) = (cpu(), Metrics::scrape(&address), cpu());
@@ -45,6 +46,7 @@ fn a_units_metrics_are_the_kernels_figures_and_pass_promtool() {
         r#"call_errors_total{call="Start",code="AlreadyExists"}"#,
     ];
     assert_eq!(of_node.map(|series| metrics.get(series)), [268435456.0, 67108864.0, 1.0, 1.0, 1.0].map(Some));
+    assert_eq!(metrics.get(r#"call_errors_total{call="systemd-run",code="InvalidArgument"}"#), Some(1.0));
     metrics.assert_promtool_accepts();
 
     let manual = include_str!("../../../docs/monitoring.md");

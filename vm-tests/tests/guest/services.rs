@@ -164,6 +164,31 @@ fn the_first_rule_that_matches_overrules_the_caller_within_the_budget() {
 }
 
 #[test]
+fn a_services_cpu_weight_stands_until_a_cpu_request_is_set() {
+    let node = Node::new();
+    let volume = node.volume("a.service");
+    let weight = || read(format!("{}/cpu.weight", cgroup_of(node.pid(&volume.name))));
+    start(&node, "-p CPUWeight=700", &volume, "");
+    node.cli("set-limits a.service --memory 100Mi").succeeds();
+    assert_eq!(weight(), "700");
+    node.cli("set-limits a.service --cpu-request 500m").succeeds();
+    assert_eq!(weight(), "50");
+    node.crash(&volume.name);
+    assert_eq!(weight(), "50");
+}
+
+#[test]
+fn a_stop_command_with_a_dash_may_fail() {
+    let node = Node::new();
+    for (name, command, outcome) in
+        [("a.service", "-/bin/false", "clean"), ("b.service", "/bin/false", "forced")]
+    {
+        start(&node, &format!("-p ExecStop={command}"), &node.volume(name), "");
+        assert_contains(node.cli(&format!("stop {name}")).succeeds(), outcome);
+    }
+}
+
+#[test]
 fn an_owners_services_are_held_to_its_rules_after_their_variables_are_expanded() {
     let owner = "owners:
   - name: s3

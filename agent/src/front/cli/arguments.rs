@@ -22,7 +22,6 @@ pub struct Arguments {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Output {
-    #[value(alias = "table")]
     Text,
     Json,
 }

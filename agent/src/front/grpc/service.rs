@@ -26,11 +26,8 @@ impl Service {
         labels: &Labels,
         work: impl Future<Output = Result<T, Status>>,
     ) -> Reply<T> {
-        caller.change(call, subject, labels, work).await.map(Response::new).inspect_err(|status| {
-            let method = call.split(' ').next().unwrap_or_default().to_owned();
-            let labels = [("call", method), ("code", format!("{:?}", status.code()))];
-            self.0.meters.refusals.get_or_create(&labels).inc();
-        })
+        let reply = caller.change(call, subject, labels, work).await.map(Response::new);
+        reply.inspect_err(|status| self.0.meters.note_refusal(call, status.code()))
     }
 
     /// A change to a unit that may exist, logged with that unit's labels.

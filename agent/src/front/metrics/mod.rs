@@ -36,7 +36,7 @@ pub async fn serve(supervisor: Arc<Supervisor>, address: SocketAddr) {
     let (places, turn) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Arc::new(Turn::default()));
     while let Ok(place) = Arc::clone(&places).acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
-            sleep(Duration::from_millis(100)).await;
+            sleep(crate::linux::packets::ACCEPT_PAUSE).await;
             continue;
         };
         let answer = answer(Arc::clone(&supervisor), Arc::clone(&turn), stream);

@@ -14,7 +14,7 @@ type Reading = fn(&Sample) -> Option<f64>;
 #[rustfmt::skip]
 const METRICS: [(&str, MetricType, &str, Reading); 17] = [
     ("ready", Gauge, "Whether it is up, and its mount answers", |unit| Some(unit.status?.is_ready?.into())),
-    ("degraded", Gauge, "Whether a limit has long held it back", |unit| Some(unit.status?.is_degraded.into())),
+    ("degraded", Gauge, "Whether its health is degraded", |unit| Some(unit.status?.is_degraded.into())),
     ("binds", Gauge, "The further places where its mount shows", |unit| Some(unit.status?.binds as f64)),
     ("restarts", Counter, "Its runs after the first", |unit| Some(unit.status?.restarts.into())),
     ("oom_kills", Counter, "Its runs that ran out of memory", |unit| unit.status.and(Some(unit.tally.oom_kills as f64))),

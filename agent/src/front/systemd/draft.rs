@@ -43,6 +43,7 @@ pub struct Draft {
     resources: Resources,
     restart: Option<RestartMode>,
     start_limit: Option<u32>,
+    lifts_start_limit: bool,
     start_timeout: Option<Duration>,
     grace: Option<Duration>,
     /// Whether standard output, and standard error, go to the terminal. The second follows the first by default.
@@ -132,8 +133,10 @@ impl Draft {
             }
             "RestartSec" => service.restart_delay = Some(time()?),
             "StartLimitBurst" => self.start_limit = Some(value.parse().map_err(|_| bad())?),
-            "StartLimitIntervalSec" if time()?.is_zero() => self.start_limit = Some(0),
-            "StartLimitIntervalSec" => only(time()? == START_LIMIT.1)?,
+            "StartLimitIntervalSec" => {
+                self.lifts_start_limit = time()?.is_zero();
+                only(self.lifts_start_limit || time()? == START_LIMIT.1)?;
+            }
             "TimeoutSec" => (self.start_timeout, self.grace) = (timeout()?, timeout()?),
             "TimeoutStartSec" => self.start_timeout = timeout()?,
             "TimeoutStopSec" => self.grace = timeout()?,
@@ -199,15 +202,17 @@ impl Draft {
         }
         let mut service = self.service;
         service.ignores_failure = start.ignores_failure;
+        service.ignores_stop_failure = self.stop.iter().any(|command| command.ignores_failure);
         service.epilogue = self.epilogue.into_iter().map(|command| command.argv).collect();
         let restarts = self.restart == Some(RestartMode::OnFailure);
         if restarts {
             service.restart_delay.get_or_insert(RESTART_DELAY);
         }
-        let burst = self.start_limit.unwrap_or(START_LIMIT.0);
+        let start_limit = if self.lifts_start_limit { Some(0) } else { self.start_limit };
+        let burst = start_limit.unwrap_or(START_LIMIT.0);
         let can_reach_limit =
             service.restart_delay.unwrap_or(RESTART_DELAY).saturating_mul(burst) < START_LIMIT.1;
-        let max_restarts = (restarts || self.start_limit.is_some())
+        let max_restarts = (restarts || start_limit.is_some())
             .then(|| burst.checked_sub(1).filter(|_| can_reach_limit).unwrap_or(u32::MAX));
         let env = self.variables.remove_entry("PATH").into_iter().collect();
         let secret_env = self.variables.keys().map(|name| (name.clone(), name.clone())).collect();

@@ -124,6 +124,18 @@ mod tests {
     }
 
     #[test]
+    fn an_interval_of_zero_lifts_the_start_limit_in_either_order() {
+        for lines in
+            ["StartLimitIntervalSec=0\nStartLimitBurst=3", "StartLimitBurst=3\nStartLimitIntervalSec=0"]
+        {
+            let mut draft = Draft::default();
+            parse(&format!("[Service]\nExecStart=/a\nRestart=always\n{lines}"), "u.service", &mut draft)
+                .unwrap();
+            assert_eq!(draft.finish(&Grant::default(), "u.service").unwrap().spec.max_restarts(), u32::MAX);
+        }
+    }
+
+    #[test]
     fn a_mistake_is_named_with_its_line() {
         for (text, error) in [
             ("Type=exec", "line 1: it is under neither"),

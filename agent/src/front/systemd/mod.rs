@@ -37,5 +37,6 @@ async fn start(
         let (request, gift) = request?;
         Ok(supervisor.start_service(&caller.grant, request, gift).await?)
     };
-    caller.change(call, name, &Labels::new(), start).await
+    let started = caller.change(call, name, &Labels::new(), start).await;
+    started.inspect_err(|status| supervisor.meters.note_refusal(call, status.code()))
 }

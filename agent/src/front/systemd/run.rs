@@ -5,6 +5,7 @@ use crate::front::cli::{complain, default_socket};
 use crate::keeper::launch::{USUAL_PATH, find_program};
 use crate::layout::{SYSTEMD_RUN_SOCKET, UnitId};
 use crate::linux::packets;
+use crate::unit::Name;
 use crate::unit::variables;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
@@ -196,7 +197,7 @@ impl Arguments {
         let given = self.unit.clone().unwrap_or_else(|| format!("run-r{}", UnitId::generate()));
         let escape = |byte: u8| match byte {
             b'/' => "-".to_owned(),
-            _ if byte.is_ascii_alphanumeric() || b":_.@\\-".contains(&byte) => char::from(byte).to_string(),
+            _ if Name::may_hold(byte.into()) => char::from(byte).to_string(),
             _ => format!("\\x{byte:02x}"),
         };
         given.strip_suffix(suffix).unwrap_or(&given).bytes().map(escape).chain([suffix.to_owned()]).collect()

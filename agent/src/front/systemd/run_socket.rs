@@ -10,7 +10,9 @@ use crate::layout::SYSTEMD_RUN_SOCKET;
 use crate::linux::namespace::{Host, Namespace};
 use crate::linux::packets::{self, Socket};
 use crate::supervisor::{Gift, Start, Supervisor};
-use crate::unit::{Code, Grant, MAX_SECRETS, Refusal, SECRETS_VARIABLE, ServiceKind, variables};
+use crate::unit::{
+    Code, Grant, MAX_SECRET_BYTES, MAX_SECRETS, Refusal, SECRETS_VARIABLE, ServiceKind, variables,
+};
 use anyhow::{Context, Result};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
@@ -109,7 +111,7 @@ pub fn translate(mut request: Request, grant: &Grant, is_like_the_agent: bool) -
     if request.scope {
         request.variables.retain(|variable| variable.split('=').next() != Some(SECRETS_VARIABLE));
         let fits = request.variables.len() <= MAX_SECRETS
-            && request.variables.iter().all(|text| text.len() < 1 << 16);
+            && request.variables.iter().all(|text| text.len() < MAX_SECRET_BYTES);
         draft.service.kind = ServiceKind::Scope;
         draft.service.directory = request.directory.filter(|_| is_like_the_agent && fits);
         request.variables.retain(|_| draft.service.directory.is_some());

@@ -52,7 +52,7 @@ impl Manager {
     }
 
     pub fn shows(&self, record: &Record) -> bool {
-        record.key.owner == self.grant.owner && record.spec.service.is_some()
+        record.key.owner == self.grant.owner && record.spec.is_service()
     }
 
     /// By name.
