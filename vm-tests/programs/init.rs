@@ -46,7 +46,7 @@ fn run() -> Result<i32> {
     enter_root(bare)?;
     mount_node(bare)?;
     // Without the cpu controller there is nothing to hold.
-    let _ = hold_cpu_quotas_on();
+    let _ = hold_kernel_patches();
     if !systemd {
         return run_command(&command);
     }
@@ -124,9 +124,9 @@ fn mount_node(bare: bool) -> Result {
     Ok(mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?)
 }
 
-/// The kernel patches its scheduler when the first CPU quota is set and when the last one goes. Under
-/// QEMU's emulation, another core that is running that code can then crash the guest.
-fn hold_cpu_quotas_on() -> Result {
+/// The kernel patches its own code for the first CPU quota and the first memory cgroup, and when the last goes.
+/// Under QEMU's emulation, another core that is running that code can then crash the guest.
+fn hold_kernel_patches() -> Result {
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu")?;
     // systemd would take the controller away again, unless a child uses it too.
     fs::create_dir_all("/sys/fs/cgroup/quota/holder")?;
@@ -134,6 +134,8 @@ fn hold_cpu_quotas_on() -> Result {
     let second_core = |online| fs::write("/sys/devices/system/cpu/cpu1/online", online);
     second_core("0")?;
     fs::write("/sys/fs/cgroup/quota/cpu.max", "100000")?;
+    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory")?;
+    fs::write("/sys/fs/cgroup/quota/cgroup.subtree_control", "+memory")?;
     Ok(second_core("1")?)
 }
 

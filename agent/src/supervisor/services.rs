@@ -136,14 +136,10 @@ impl Record {
 
 impl Supervised {
     /// Gives the run its first process: the caller of a scope, or else a new one. See `Run::spawn`.
-    pub(super) async fn begin_program(
-        &self,
-        record: &Record,
-        run: &Run<'_>,
-        argv: &[String],
-    ) -> Result<bool> {
-        let (gift, limits) = (lock(&self.gift).take(), self.read(|now| now.limits));
-        let scope = record.spec.scope();
+    pub(super) async fn begin_program(&self, run: &Run<'_>, argv: &[String]) -> Result<bool> {
+        // Read anew, since its limits may have been changed while the target was prepared.
+        let (gift, record) = (lock(&self.gift).take(), &self.record());
+        let (limits, scope) = (record.limits, record.spec.scope());
         match gift {
             Some(Gift::Process(pid, pidfd)) => {
                 run.prepare(record, &limits)?;

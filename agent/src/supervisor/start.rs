@@ -53,6 +53,10 @@ impl Start {
     pub(super) fn check(&self, grant: &Grant) -> Result<(), Refusal> {
         self.spec.check()?;
         self.secrets.check(&self.spec)?;
+        // Not a rule of the spec, which stored records must pass too.
+        if self.spec.program().is_none() && self.spec.restart.max_restarts.is_some() {
+            return Err(Refusal::invalid("spec.restart.max_restarts", "needs a program; leave it out"));
+        }
         if self.binds.len() > MAX_BINDS || !self.binds.is_empty() && !self.spec.mounts() {
             return Err(Refusal::invalid(
                 "binds",

@@ -81,7 +81,7 @@ impl Supervised {
         };
 
         let run = Run::of(self.node(), record)?;
-        if !self.begin_program(record, &run, &program.argv).await? {
+        if !self.begin_program(&run, &program.argv).await? {
             return Ok(Event::Ended(run.ended().await));
         }
         let Some(target) = record.target.clone() else {

@@ -206,7 +206,6 @@ impl Spec {
                 "spec.restart.mode",
                 needs_program,
             ),
-            (no_program && self.restart.max_restarts.is_some(), "spec.restart.max_restarts", needs_program),
             (self.sidecar().is_some() && self.restart != Restart::default(), "spec.restart", needs_program),
             (no_program && self.flushes(), "spec.stop.flush_argv", needs_program),
             (no_program && self.pod.is_some(), "spec.pod_uid", needs_program),

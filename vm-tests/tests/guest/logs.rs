@@ -56,6 +56,7 @@ fn a_flood_of_a_gibibyte_stays_bounded_and_blocks_nothing() {
     assert!(kept.len() >= 200 << 10 && !kept.contains('\0'), "{}", kept.len());
     assert_eq!((node.pid("a"), node.cli("logs quiet").succeeds().as_str()), (daemon, "starting\n"));
     quiet.assert_works();
+    node.stop_cleanly("a");
 }
 
 #[test]

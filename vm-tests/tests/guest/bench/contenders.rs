@@ -46,6 +46,7 @@ fn start_transient_unit(mut bus: &UnixStream, name: &str, target: &str) {
 fn beside_systemd() {
     // The guest's systemd has started little so far. A getty would take the console away.
     sh("systemctl mask --runtime getty.target containerd.service && systemctl start multi-user.target");
+    // Probes would be counted as part of whichever start they fell into.
     let node = node(&format!("--systemd-socket {AGENTS_BUS} --probe-interval 1h"));
     // Each turn takes its mount away again, so these stay the node's mounts.
     for index in 0..60 {
@@ -114,6 +115,7 @@ fn take_turns(node: &Node, buses: &[UnixStream; 2], floor: &mut Floor) -> [f64; 
             (percentile(&times[turn], 99), [more / median(&added[peer]), cost / median(&costs[peer])]);
         println!("{name:22}{time:7.1} {p99:7.1} {more:7.1} {:7.2} {cost:7.1} {:7.2}", ratios[0], ratios[1]);
     }
+    println!("Of {ROUNDS} rounds, p99 is the slowest. No probes were made.");
     println!("The CPU of a bare start is systemd's, which reacts to every mount. Its own rows include that.");
     let (time, cost): (Vec<f64>, Vec<f64>) = empty_calls.into_iter().unzip();
     println!(
@@ -130,7 +132,7 @@ fn print_chart(medians: &[f64; NAMES.len()]) {
         r#"<svg xmlns="http://www.w3.org/2000/svg" width="640" height="250" font-family="sans-serif" font-size="13">"#
     );
     println!(
-        r#"<rect width="640" height="250" fill="white"/><text x="10" y="20">Median time until a mount answers, in an emulated guest</text>"#
+        r#"<rect width="640" height="250" fill="white"/><text x="10" y="20">Median time until a mount answers, beside 60 others in an emulated guest</text>"#
     );
     for ((name, median), top) in NAMES.iter().zip(medians).zip((35..).step_by(30)) {
         let (color, width, line) =

@@ -101,11 +101,12 @@ fn agents_cpu(node: &Node) -> impl Fn() -> [f64; 2] + use<> {
     move || [cpu_of(&supervisor), number(&format!("{keeper}/cpu.stat"), "usage_usec") as f64 / 1000.0]
 }
 
-/// Waits until what reacts to the last mount has come to rest.
+/// Waits until what reacts to the last mount has come to rest. The agent puts off reading the mount table
+/// for twenty times as long as that takes.
 fn settle(cpu: impl Fn() -> f64) {
     let mut before = cpu();
     for _ in 0..20 {
-        std::thread::sleep(Duration::from_millis(150));
+        std::thread::sleep(Duration::from_millis(300));
         if cpu() - std::mem::replace(&mut before, cpu()) < 5.0 {
             return;
         }

@@ -74,6 +74,7 @@ fn beside_a_mounter_pod() {
     }
     let [driver, mounter] = times.map(|times| median(&times) / 1000.0);
     println!(
-        "until a new pod has read its bucket: {driver:.1} s with the driver, {mounter:.1} s with a mounter pod"
+        "until a new pod has read its bucket: {driver:.1} s with the driver, {mounter:.1} s with a mounter pod: {:.2}",
+        driver / mounter
     );
 }

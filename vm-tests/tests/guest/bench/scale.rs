@@ -47,12 +47,24 @@ fn a_thousand_mounts() {
     );
     print_memory(&node, 1000);
 
+    // A patrol that never got this far would be cheap too.
+    signal(node.pid("999"), Signal::STOP);
+    let time = millis(|| {
+        _ = node.wait("999", "to be unresponsive", |unit| unit.health() == v1::Health::Unresponsive)
+    });
+    println!("a frozen daemon was reported after {:.0} s", time / 1000.0);
+    signal(node.pid("999"), Signal::CONT);
+    node.wait("999", "to answer", |unit| unit.health() == v1::Health::Ok);
+
     node.kill_agent();
     let adoption = millis(|| {
         node.serve();
         assert_eq!(node.call(node.client().info(v1::InfoRequest::default())).unwrap().units, 1000);
     });
     println!("starting took {total:.0} ms, and adopting {adoption:.0} ms: 1/{:.0}", total / adoption);
+    let supervisor = node.supervisor_pid().to_string();
+    settle(|| cpu_of(&supervisor));
+    println!("the new supervisor came to rest after {:.0} ms of CPU", cpu_of(&supervisor));
     assert_eq!(node.crash("1000").last_ending.unwrap().reason(), v1::Reason::Unknown);
     unmount_unrelated();
 }

@@ -28,6 +28,8 @@ struct Worker {
     was_hit: Mutex<bool>,
     /// Starts that ended otherwise than their kind does, which a kill may cause.
     surprises: AtomicU64,
+    /// Runs that the agent reported as out of memory.
+    ooms: AtomicU64,
     client: Client,
     runtime: Handle,
 }
@@ -91,9 +93,10 @@ impl Worker {
         assert!(is_written == is_up || *self.was_hit.lock().unwrap(), "cycle {number}: a write failed");
         if is_written && [2, 4].contains(&kind) {
             let _ = fs::metadata(volume.path(if kind == 2 { "!exit=1" } else { "!eat" }));
-            wait_until("the next run", || {
-                self.unit().is_some_and(|unit| unit.run > 1 && unit.state() == v1::State::Ready)
+            let unit = wait_for("the next run", || {
+                self.unit().filter(|unit| unit.run > 1 && unit.state() == v1::State::Ready)
             });
+            self.ooms.fetch_add((unit.last_ending.unwrap().reason() == v1::Reason::Oom).into(), SeqCst);
         }
         self.insist(async |mut client| {
             client.stop(v1::StopRequest { name: volume.name.clone(), grace: None }).await
@@ -159,6 +162,7 @@ fn no_acknowledged_write_is_lost_and_nothing_is_left_behind() {
         volume: node.volume(&format!("worker{index}")),
         was_hit: Mutex::default(),
         surprises: AtomicU64::default(),
+        ooms: AtomicU64::default(),
         client: node.client(),
         runtime: node.runtime.handle().clone(),
     };
@@ -197,9 +201,11 @@ fn no_acknowledged_write_is_lost_and_nothing_is_left_behind() {
         }
         next.fetch_max(cycles, SeqCst);
     });
-    let surprises: u64 = workers.into_iter().map(|worker| worker.surprises.into_inner()).sum();
-    println!("{surprises} starts were upset by a kill");
-    assert!(surprises <= kills.iter().sum());
+    let surprises: u64 = workers.iter().map(|worker| worker.surprises.load(SeqCst)).sum();
+    let ooms: u64 = workers.into_iter().map(|worker| worker.ooms.into_inner()).sum();
+    println!("{surprises} starts were upset by a kill, and {ooms} runs ended out of memory");
+    // A sixth of the cycles eat memory, and a kill may come first.
+    assert!(surprises <= kills.iter().sum() && ooms > cycles / 12);
     assert!(began.elapsed() < TIME_LIMIT, "only {} cycles were made in time", next.load(SeqCst));
 
     let (earlier, now) = (heap.unwrap(), heap_now(&node));
