@@ -51,30 +51,28 @@ fn beside_a_mounter_pod() {
     let (image, done) = (sh("ctr -n k8s.io images list -q | grep /tenant:"), format!("{SHARED}/done"));
     apply_bucket("bucket", &s3.url(), &[]).ready().delete();
 
-    let mut times = [Vec::new(), Vec::new()];
-    for turn in [0, 1].repeat(ROUNDS) {
-        let specs = match turn {
-            0 => {
-                vec![reader(json!({ "name": "volume", "persistentVolumeClaim": { "claimName": "bucket" } }))]
-            }
-            _ => vec![
-                mounter(&s3, image.trim()),
-                reader(json!({ "name": "volume", "hostPath": { "path": SHARED } })),
-            ],
-        };
+    let mut times = [(); 3].map(|()| Vec::new());
+    for turn in [0, 1, 2].repeat(ROUNDS) {
         let mut pods = Vec::new();
         times[turn].push(millis(|| {
-            pods.extend(
-                specs.into_iter().zip(["first", "second"]).map(|(spec, name)| Pod::create(name, spec)),
-            );
+            let volume = if turn == 0 {
+                json!({ "name": "volume", "persistentVolumeClaim": { "claimName": "bucket" } })
+            } else {
+                pods.push(Pod::create("mounter", mounter(&s3, image.trim())));
+                json!({ "name": "volume", "hostPath": { "path": SHARED } })
+            };
+            // As with a driver that has mounter pods: kubelet starts no container before its volumes are there.
+            if turn == 1 {
+                wait_until("the mounter", || fs::metadata(format!("{SHARED}/mount/file")).is_ok());
+            }
+            pods.push(Pod::create("reader", reader(volume)));
             wait_until("the reader", || fs::remove_file(&done).is_ok());
         }));
         Pod::delete_all(&pods);
         unmount_all_under(&[SHARED]);
     }
-    let [driver, mounter] = times.map(|times| median(&times) / 1000.0);
-    println!(
-        "until a new pod has read its bucket: {driver:.1} s with the driver, {mounter:.1} s with a mounter pod: {:.2}",
-        driver / mounter
-    );
+    let [driver, waiting, together] = times.map(|times| median(&times) / 1000.0);
+    println!("until a new pod has read its bucket: {driver:.1} s with the driver");
+    println!("after a mounter pod: {waiting:.1} s; ratio {:.2}", driver / waiting);
+    println!("started together with one: {together:.1} s; ratio {:.2}", driver / together);
 }
