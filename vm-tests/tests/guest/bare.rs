@@ -36,7 +36,8 @@ fn glibc_s3fs_runs_from_a_runtime_on_a_host_with_no_libc() {
     node.wait_state("loopback", v1::State::Exited);
     let (address, keys) = (free_address(), format!("{},{}", S3::KEY_ID, S3::KEY));
     let server = format!(
-        "rclone serve s3 $(MOUNTWARDEN_CACHE) --config= --addr {address} --auth-key {keys} --dir-cache-time=0s"
+        "rclone serve s3 $(MOUNTWARDEN_CACHE) --config= --addr {address} --auth-key {keys} {}",
+        S3::FRESH_LISTINGS
     );
     node.cli(&format!("run s3 --runtime tools --cache --expand -- {server}")).succeeds();
     let bucket = format!("{}/bucket", node.cli("cache list -o json").json()[0]["path"].as_str().unwrap());

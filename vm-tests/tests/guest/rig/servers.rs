@@ -18,6 +18,8 @@ impl S3 {
     pub const KEY_ID: &str = "made-up-id";
     pub const KEY: &str = "made-up-key";
     pub const CA: &str = "/var/scratch/ca.pem";
+    /// Tests change the bucket's folder behind the server. With 0s, it can spin on a whole core after an upload.
+    pub const FRESH_LISTINGS: &str = "--dir-cache-time=20ms";
 
     pub fn start() -> Self {
         Self::start_at(free_address(), [Self::KEY_ID, Self::KEY], "")
@@ -43,7 +45,8 @@ impl S3 {
         let root = format!("{}/s3", Node::SCRATCH);
         fs::create_dir_all(format!("{root}/bucket")).unwrap();
         let words = format!(
-            "serve s3 {root} --config= --addr {address} --auth-key {id},{key} --dir-cache-time=0s {flags}"
+            "serve s3 {root} --config= --addr {address} --auth-key {id},{key} {} {flags}",
+            Self::FRESH_LISTINGS
         );
         let server = Some(listening(Command::new("rclone").args(words.split_whitespace()), &address));
         Self { server, bucket: format!("{root}/bucket"), address, scheme: "http" }
