@@ -32,7 +32,7 @@ test-all: test
 	vm-tests/run talos
 	vm-tests/run flatcar
 	vm-tests/run arm64
-	vm-tests/run cluster-charts
+	vm-tests/run cluster-slow
 	vm-tests/run cluster-systemd
 	scripts/demo
 	scripts/test-install

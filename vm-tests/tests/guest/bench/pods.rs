@@ -40,6 +40,11 @@ fn mounter(s3: &S3, image: &str) -> Value {
     spec
 }
 
+/// With a cluster's patience, but looking often enough for a measurement.
+fn await_promptly(what: &str, condition: impl Fn() -> bool) {
+    poll_for(what, Duration::from_millis(50), PATIENCE * 3, || condition().then_some(()));
+}
+
 #[test]
 fn beside_a_mounter_pod() {
     let (_cluster, s3) = (Cluster::new(), S3::start());
@@ -63,10 +68,10 @@ fn beside_a_mounter_pod() {
             };
             // As with a driver that has mounter pods: kubelet starts no container before its volumes are there.
             if turn == 1 {
-                wait_until("the mounter", || fs::metadata(format!("{SHARED}/mount/file")).is_ok());
+                await_promptly("the mounter", || fs::metadata(format!("{SHARED}/mount/file")).is_ok());
             }
             pods.push(Pod::create("reader", reader(volume)));
-            wait_until("the reader", || fs::remove_file(&done).is_ok());
+            await_promptly("the reader", || fs::remove_file(&done).is_ok());
         }));
         Pod::delete_all(&pods);
         unmount_all_under(&[SHARED]);
