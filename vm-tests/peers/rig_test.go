@@ -14,7 +14,6 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -210,6 +209,8 @@ func limitsOf(pid int, files ...string) (values []string) {
 	return values
 }
 
+// isAlive is false for a zombie, and for one that is being reaped: systemd ends a stop's job first.
 func isAlive(pid int) bool {
-	return syscall.Kill(pid, 0) == nil
+	status := read(fmt.Sprint("/proc/", pid, "/status"))
+	return status != "" && !strings.Contains(status, "State:\tZ") && !strings.Contains(status, "State:\tX")
 }
