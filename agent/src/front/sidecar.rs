@@ -1,7 +1,7 @@
 //! The unprivileged side of a mount: asking the agent for the connection, and `mountwarden sidecar`.
 
 use crate::helper::{FuseReply, FuseRequest};
-use crate::layout::{FUSE_SOCKET, SIDECAR_PROGRAM, inside};
+use crate::layout::{FUSE_SOCKET, inside};
 use crate::linux::{fuse, packets, sys};
 use anyhow::{Context, Result, bail};
 use rustix::net::SocketFlags;
@@ -25,9 +25,9 @@ pub fn run(argv: &[OsString]) -> Result<()> {
     Err(error).with_context(|| format!("cannot execute {program:?}"))
 }
 
-/// Whether there is an agent to ask. In a sidecar's folder, the programs come before the socket.
+/// Whether there is an agent to ask, now or once it is back.
 pub fn has_agent() -> bool {
-    sockets().iter().any(|socket| socket.exists() || socket.with_file_name(SIDECAR_PROGRAM).exists())
+    sockets().iter().any(|socket| socket.exists())
 }
 
 pub fn ask(request: &FuseRequest) -> Result<Option<OwnedFd>> {

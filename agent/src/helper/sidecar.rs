@@ -105,7 +105,10 @@ pub fn greet(
         let Some(caller) = door.as_ref().and_then(|(listener, _)| accept_with(listener, flags).ok()) else {
             continue;
         };
-        retry_on_intr(|| poll(&mut [PollFd::new(&caller, PollFlags::IN)], Some(&REQUEST_TIMEOUT)))?;
+        // One who is hung up on asks again, whereas a refusal is final.
+        if retry_on_intr(|| poll(&mut [PollFd::new(&caller, PollFlags::IN)], Some(&REQUEST_TIMEOUT)))? == 0 {
+            continue;
+        }
 
         // The mount point is the pod's own business, and never looked at.
         let wants_mount =
@@ -145,6 +148,8 @@ fn within<T>(folder: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
 fn furnish(folder: &Path) -> Result<()> {
     within(folder, || {
         if fs::symlink_metadata(SIDECAR_PROGRAM).is_err() {
+            // No one listens yet. It tells the programs where to ask.
+            packets::listen(FUSE_SOCKET.as_ref())?;
             let draft = ".mountwarden.draft";
             let _ = fs::remove_file(draft);
             let mut copy = File::options().write(true).create_new(true).mode(0o755).open(draft)?;

@@ -20,13 +20,17 @@ const BACKLOG: i32 = 1024;
 /// A socket that tasks can wait for.
 pub type Socket = AsyncFd<OwnedFd>;
 
-/// The listener does not block, and replaces whatever had the path.
+/// The listener does not block. It replaces whatever had the path in one step, since a caller that finds
+/// no socket looks elsewhere.
 pub fn listen(path: &Path) -> Result<OwnedFd> {
-    files::remove(path)?;
+    let draft = path.with_extension("new");
+    files::remove(&draft)?;
     let listener = open(SocketFlags::NONBLOCK)?;
+    // A path that is too long to connect to is refused as well.
     SocketAddrUnix::new(path)
-        .and_then(|address| bind(&listener, &address))
+        .and_then(|_| bind(&listener, &SocketAddrUnix::new(&draft)?))
         .and_then(|()| rustix::net::listen(&listener, BACKLOG))
+        .and_then(|()| rustix::fs::rename(&draft, path))
         .with_context(|| format!("cannot listen on {path:?}"))?;
     Ok(listener)
 }

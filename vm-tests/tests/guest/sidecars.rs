@@ -120,3 +120,32 @@ fn a_pod_gets_no_unsafe_option_and_no_file_of_the_hosts_through_its_folder() {
     assert_eq!((node.unit("a").run, exists(&format!("{FOLDER}/mountwarden"))), (1, false));
     unpublish(&node);
 }
+
+#[test]
+fn a_sidecar_finds_its_own_socket_however_long_a_new_one_takes_to_make() {
+    let node = Node::with("--probe-interval 200ms");
+    let words = format!("mountwarden sidecar -- squashfuse -f {} /dev/fd/3", squash_image());
+    let _trace = trace(node.keeper_pid(), "-f -e trace=bind -e inject=bind:delay_enter=2s");
+    publish(&node, "");
+    for run in 1..=2 {
+        let mut sidecar = Process::spawn(&mut as_tenant(&words));
+        wait_until("the sidecar to serve", || {
+            assert!(sidecar.is_running(), "the sidecar of run {run} gave up");
+            node.find("a").is_some_and(|unit| {
+                (unit.run, unit.state(), unit.health()) == (run, v1::State::Ready, v1::Health::Ok)
+            })
+        });
+        assert_eq!(read(format!("{TARGET}/file")), "squashed");
+    }
+}
+
+#[test]
+fn a_sidecar_that_is_too_slow_with_its_request_asks_again() {
+    let node = Node::new();
+    publish(&node, "");
+    let slowly = "strace -o /dev/null -e inject=sendmsg:delay_enter=4s:when=1";
+    assert_eq!(
+        Ran::of(&mut as_tenant(&format!("{slowly} mountwarden sidecar -- readlink /dev/fd/3"))).succeeds(),
+        "/dev/fuse\n"
+    );
+}
