@@ -209,8 +209,9 @@ func limitsOf(pid int, files ...string) (values []string) {
 	return values
 }
 
-// isAlive is false for a zombie, and for one that is being reaped: systemd ends a stop's job first.
+// isAlive counts an unreaped process only against the agent: systemd ends a stop's job before it reaps.
 func isAlive(pid int) bool {
 	status := read(fmt.Sprint("/proc/", pid, "/status"))
-	return status != "" && !strings.Contains(status, "State:\tZ") && !strings.Contains(status, "State:\tX")
+	unreaped := strings.Contains(status, "State:\tZ") || strings.Contains(status, "State:\tX")
+	return status != "" && (agent != nil || !unreaped)
 }
