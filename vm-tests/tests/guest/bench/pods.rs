@@ -40,9 +40,9 @@ fn mounter(s3: &S3, image: &str) -> Value {
     spec
 }
 
-/// With a cluster's patience, but looking often enough for a measurement.
+/// Looks often enough for a measurement.
 fn await_promptly(what: &str, condition: impl Fn() -> bool) {
-    poll_for(what, Duration::from_millis(50), PATIENCE * 3, || condition().then_some(()));
+    poll_for(what, Duration::from_millis(50), CLUSTER_PATIENCE, || condition().then_some(()));
 }
 
 #[test]

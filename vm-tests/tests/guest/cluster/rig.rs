@@ -12,10 +12,11 @@ const PODS: &str = "/api/v1/namespaces/default/pods";
 
 /// Kubernetes is slow under emulation, and each look costs it some of its two cores.
 const INTERVAL: Duration = Duration::from_millis(700);
+pub const CLUSTER_PATIENCE: Duration = PATIENCE.saturating_mul(3);
 
 #[track_caller]
 pub fn await_some<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
-    poll_for(what, INTERVAL, PATIENCE * 3, look)
+    poll_for(what, INTERVAL, CLUSTER_PATIENCE, look)
 }
 
 #[track_caller]
