@@ -6,7 +6,9 @@ cache=${MOUNTWARDEN_BUILD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/mountwarden}
 target_dir=${CARGO_TARGET_DIR:-$repo/target}
 version=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$repo/Cargo.toml")
 rclone_release=1.73.3
-export repo target_dir version
+# The latest release, whose programs and stored files must keep working.
+released=9d6f908
+export repo target_dir version released
 export PATH="$cache/bin:$PATH:/usr/sbin:/sbin"
 mkdir -p "$cache/bin"
 
@@ -47,6 +49,7 @@ need_tool() {
     kubelet) release=1.34.3 package=kubernetes-node ;;
     rclone) release=$rclone_release module=github.com/rclone/rclone ;;
     talosctl) release=1.12.6 ;;
+    weed) release=4.18 package=seaweedfs ;;
     *) die "no recipe for $name" ;;
   esac
   local prefix=$cache/tools/$package-$release
@@ -70,13 +73,13 @@ debian_name() {
   esac
 }
 
-# need_files ARCH PACKAGE...: unpacks Debian packages with all that they need, and prints the folder.
-# None of them is run, so any architecture will do. The file `sources` there names their versions.
+# [debian_suite=NAME] need_files ARCH PACKAGE...: unpacks Debian packages with all that they need, and prints the
+# folder. None of them is run, so any architecture will do. The file `sources` there names their versions.
 need_files() {
-  local arch folder draft link
+  local arch folder draft link suite=${debian_suite:-bookworm}
   arch=$(debian_name "$1") || exit
   shift
-  folder=$cache/debian-$arch-$(echo "$*" | sha256sum | cut -c1-12) draft=$folder.draft
+  folder=$cache/debian-$suite-$arch-$(echo "$*" | sha256sum | cut -c1-12) draft=$folder.draft
   if [ ! -e "$folder" ]; then
     need_packages mmdebstrap debian-archive-keyring
     say "unpacking $* for $arch"
@@ -85,7 +88,7 @@ need_files() {
     as_root unshare --mount mmdebstrap --quiet --variant=extract --architectures="$arch" --include="$*" \
       --extract-hook='for deb in "$1"/var/cache/apt/archives/*.deb; do
         dpkg-deb --show --showformat="\${Package} \${source:Package} \${source:Version}\n" "$deb"
-      done >"$1/sources"' bookworm "$draft" >&2 || die "cannot unpack $*"
+      done >"$1/sources"' "$suite" "$draft" >&2 || die "cannot unpack $*"
     as_root chown -R "$(id -u)" "$draft"
     # No link may lead to this machine's own files.
     find "$draft" -lname '/*' | while read -r link; do
@@ -111,6 +114,18 @@ need_rclone() {
 }
 
 rclone_source() { (cd / && go mod download -json "github.com/rclone/rclone@v$rclone_release" | grep -oP '"Dir": "\K[^"]+'); }
+
+# released_source: prints a folder that holds the files of the latest release.
+released_source() {
+  local folder=$cache/released-$released
+  if [ ! -e "$folder" ]; then
+    git -C "$repo" cat-file -e "$released^{commit}" || die "this clone lacks the commit $released; run: git fetch --unshallow"
+    rm -rf "$folder.draft" && mkdir "$folder.draft"
+    git -C "$repo" archive "$released" | tar -x -C "$folder.draft" || exit
+    mv -T "$folder.draft" "$folder"
+  fi
+  echo "$folder"
+}
 
 # archive TAR_ARGUMENT...: the same files always give the same bytes.
 archive() { tar --create --format=gnu --sort=name --mtime=@0 --owner=0 --group=0 --numeric-owner --mode=u+w,go-w,a+rX "$@"; }
