@@ -1,6 +1,7 @@
 //! Where the agent keeps things. The supervisor, the keeper and helpers all find them here.
 
-use crate::unit::{Digest, Key, Owner};
+use crate::linux::files;
+use crate::unit::{Digest, Key, Labels, Owner};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -11,6 +12,8 @@ pub const SYSTEMD_RUN_SOCKET: &str = "systemd-run.sock";
 pub const FUSE_SOCKET: &str = "fuse.sock";
 pub const SIDECAR_PROGRAM: &str = "mountwarden";
 pub const FUSERMOUNT_NAMES: [&str; 2] = ["fusermount", "fusermount3"];
+/// The subfolder of a cache for what its daemon may neither upload nor delete.
+pub const SET_ASIDE: &str = "set-aside";
 pub const DEFAULT_RUN_DIR: &str = "/run/mountwarden";
 
 /// Generated, so that no caller's text is ever part of a path or of a cgroup's name.
@@ -209,6 +212,12 @@ impl DataDir {
         self.0.join("caches")
     }
 
+    /// The caches that are not being deleted.
+    pub fn stored_caches(&self) -> Vec<(CacheDir, CacheLabel)> {
+        let caches = files::list(&self.caches()).into_iter().filter(|cache| cache.extension().is_none());
+        caches.map(CacheDir).filter_map(|cache| cache.read_label().map(|label| (cache, label))).collect()
+    }
+
     /// Goes by the unit's name, so that the same unit gets it back.
     pub fn cache(&self, key: &Key) -> CacheDir {
         CacheDir(self.caches().join(key.file_name()))
@@ -229,7 +238,18 @@ impl DataDir {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// Whose files a cache holds. It is stored beside them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CacheLabel {
+    /// Of the unit that has the cache, or last had it.
+    #[serde(flatten)]
+    pub key: Key,
+    pub id: Option<String>,
+    #[serde(default)]
+    pub labels: Labels,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CacheDir(pub PathBuf);
 
 impl CacheDir {
@@ -238,9 +258,16 @@ impl CacheDir {
         self.0.join("files")
     }
 
-    /// The key of the unit that it belongs to.
+    pub fn set_aside(&self) -> PathBuf {
+        self.files().join(SET_ASIDE)
+    }
+
     pub fn label(&self) -> PathBuf {
         self.0.join("unit.json")
+    }
+
+    pub fn read_label(&self) -> Option<CacheLabel> {
+        files::read_json(&self.label())
     }
 }
 

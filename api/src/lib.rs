@@ -21,6 +21,7 @@ use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 
 /// The messages and services of the `mountwarden.v1` package.
+#[expect(clippy::large_enum_variant, reason = "boxing a variant would break callers")]
 pub mod v1 {
     tonic::include_proto!("mountwarden.v1");
 

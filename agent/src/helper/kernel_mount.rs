@@ -3,6 +3,7 @@
 //! Each is made whole while attached nowhere, so that one which hangs has changed nothing.
 
 use super::probe::top;
+use super::{nfs_mount, ownership};
 use crate::linux::files;
 use crate::linux::mount::Place;
 use crate::linux::mount_table::Propagation;
@@ -10,18 +11,15 @@ use crate::unit::{KernelMount, MountId, Source, mount_options};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::FileType;
 use rustix::mount::MountFlags;
-use std::net::ToSocketAddrs;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
-
-/// The newest version that every common server speaks. The kernel's own default is 3.
-const NFS_VERSION: &str = "4.1";
 
 pub fn mount(
     target: &Path,
     source: &Source,
     forced: MountFlags,
+    owning_group: Option<u32>,
     timeout: Duration,
     supervisor: &UnixStream,
 ) -> Result<MountId> {
@@ -37,6 +35,7 @@ pub fn mount(
         Source::Program(_) | Source::Sidecar(_) => bail!("this mount needs a daemon"),
     };
     mount.restrict(forced)?;
+    owning_group.map_or(Ok(()), |gid| ownership::give_to_group(&mount, gid))?;
     super::ensure_wanted(supervisor)?;
     mount.attach(&Place::open(target).with_context(|| format!("cannot open {target:?}"))?)?;
     Ok(mount.facts()?.into())
@@ -59,20 +58,16 @@ fn make(mount: &KernelMount) -> Result<Place> {
     let source = if mount.source.is_empty() { &mount.kind } else { &mount.source };
     let mut parameters = vec![("source", Some(source.as_str()))];
     parameters.extend(mount_options::of_file_system(options.flags).map(|name| (name, None)));
-    parameters.extend(options.parameters.iter().map(|(name, value)| (name.as_str(), value.as_deref())));
-
-    let has = |names: &[&str]| options.parameters.iter().any(|(name, _)| names.contains(&name.as_str()));
-    let host = mount.nfs_host().filter(|_| mount.is_nfs() && !has(&["addr"]));
-    let address = host.map(address_of).transpose()?;
-    parameters.extend(address.as_deref().map(|address| ("addr", Some(address))));
-    if mount.is_nfs() && !has(&["vers", "nfsvers", "minorversion", "v3", "v4", "v4.0", "v4.1", "v4.2"]) {
-        parameters.push(("vers", Some(NFS_VERSION)));
-    }
-    if mount.is_on_device() {
-        check_device(mount)?;
-    }
-    let made =
-        Place::new_mount(&mount.kind, parameters).with_context(|| format!("cannot mount {source:?}"))?;
+    let made = if mount.is_nfs() {
+        nfs_mount::make(mount, &parameters, options.parameters)
+    } else {
+        if mount.is_on_device() {
+            check_device(mount)?;
+        }
+        parameters.extend(options.parameters.iter().map(|(name, value)| (name.as_str(), value.as_deref())));
+        Place::new_mount(&mount.kind, parameters)
+    };
+    let made = made.with_context(|| format!("cannot mount {source:?}"))?;
     made.restrict(options.flags).map(|()| made)
 }
 
@@ -92,13 +87,4 @@ fn check_device(mount: &KernelMount) -> Result<()> {
         mount.kind
     );
     Ok(())
-}
-
-/// The kernel resolves no names.
-fn address_of(host: &str) -> Result<String> {
-    let addresses = (host, 0).to_socket_addrs().with_context(|| format!("cannot resolve {host:?}"))?;
-    let address = addresses
-        .min_by_key(|address| address.is_ipv6())
-        .with_context(|| format!("{host:?} has no address"))?;
-    Ok(address.ip().to_string())
 }

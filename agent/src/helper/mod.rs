@@ -2,28 +2,34 @@
 //! The supervisor can abandon a helper, which it could not do with a thread of its own.
 
 mod binds;
+mod caches;
 mod consumers;
 mod discovery;
 mod guard;
 mod kernel_mount;
+mod nfs_mount;
+mod ownership;
 mod pins;
 mod probe;
 mod repair;
 mod resolve;
 mod runtime;
+mod set_aside;
 mod sidecar;
 mod target;
 mod trees;
 mod turn;
 
+pub use caches::CacheUsage;
 pub use probe::{Answer, Presence, SLOW_PROBE, Statistics, Stopover};
 pub use resolve::{Resolved, Role};
+pub use set_aside::Listing;
 pub use sidecar::{Awaited, FuseReply, FuseRequest, mount_fuse};
 pub use target::{Covering, Making, Site, Uncovering};
 pub use turn::Turn;
 
 use crate::keeper::protocol::{read_work, reply};
-use crate::layout::CacheDir;
+use crate::layout::{CacheDir, CacheLabel};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::limits;
 use crate::unit::{Bound, Digest, Key, Limits, MountId, Sidecar, Source, User};
@@ -44,11 +50,16 @@ pub enum Job {
     /// `Resolved`: what a caller's path leads to.
     Resolve { path: PathBuf, role: Role, roots: Vec<PathBuf> },
     /// `()`: makes the directories that a run needs.
-    Prepare { site: Option<Site>, cache: Option<(CacheDir, Key)>, user: Option<User> },
+    Prepare {
+        site: Option<Site>,
+        cache: Option<(CacheDir, CacheLabel)>,
+        cache_size: Option<u64>,
+        user: Option<User>,
+    },
     /// `Option<(MountId, Answer)>`: the run's mount, once it answers or is dead.
     AwaitMount { target: PathBuf, finished: bool, flags: u32 },
     /// `MountId`. The source's path is resolved.
-    Mount { target: PathBuf, source: Source, flags: u32, timeout: Duration },
+    Mount { target: PathBuf, source: Source, flags: u32, owning_group: Option<u32>, timeout: Duration },
     /// `Option<(PathBuf, MountId)>`: where a service has mounted.
     Discover { candidates: Vec<PathBuf>, run: Cgroup, flags: u32, waits: bool },
     /// `MountId`, for a daemon that has no privileges. It is passed the connection.
@@ -91,11 +102,17 @@ pub enum Job {
     SetLimits { cgroup: Cgroup, limits: Limits },
     /// `Result<(), String>`: the inner error is the archive's fault. The archive is the job's input.
     Unpack { folder: PathBuf, digest: Digest },
-    /// `u64`: the disk space that a tree takes.
-    Measure { folder: PathBuf },
-    /// `bool`.
-    HoldsFiles { folder: PathBuf },
+    /// `CacheUsage`.
+    MeasureCache { cache: CacheDir, run: Option<Cgroup> },
     /// `()`.
+    EnforceCacheSize { cache: CacheDir, size: u64 },
+    /// `()`.
+    KeepOnlySetAside { cache: CacheDir },
+    /// `Listing`.
+    ListSetAside { caches: Vec<(Key, CacheDir)> },
+    /// `()`. It is passed the socket to write the tar to.
+    ExportSetAside { caches: Vec<(Key, CacheDir)>, whole_cache: bool },
+    /// `()`. The folder may be a cache.
     Delete { folder: PathBuf },
 }
 
@@ -125,8 +142,9 @@ impl Job {
             Probe { .. } | Sweep { .. } => Lane::Probe,
             Holders { .. } | Repair { .. } => Lane::Survey,
             Bind { .. } => Lane::Bind,
-            SetLimits { .. } => Lane::Limits,
-            Unpack { .. } | Measure { .. } | HoldsFiles { .. } | Delete { .. } => Lane::Files,
+            SetLimits { .. } | EnforceCacheSize { .. } => Lane::Limits,
+            Unpack { .. } | Delete { .. } | MeasureCache { .. } | KeepOnlySetAside { .. } => Lane::Files,
+            ListSetAside { .. } | ExportSetAside { .. } => Lane::Files,
             Prepare { .. } | Locate { .. } | Claim { .. } | Unmount { .. } | Unbind { .. } => Lane::Change,
             Cover { .. } | Uncover { .. } | Settle { .. } | Release { .. } => Lane::Change,
             Guard { .. } | Unguard { .. } | MountFuse { .. } | MountForSidecar { .. } => Lane::Change,
@@ -138,16 +156,25 @@ impl Job {
         let forced = MountFlags::from_bits_retain;
         Ok(match self {
             Self::Resolve { path, role, roots } => to_value(resolve::resolve(&path, role, &roots)?),
-            Self::Prepare { site, cache, user } => {
+            Self::Prepare { site, cache, cache_size, user } => {
                 site.iter().try_for_each(Site::make)?;
-                to_value(cache.iter().try_for_each(|(cache, key)| trees::make_cache(cache, key, user))?)
+                to_value(
+                    cache
+                        .iter()
+                        .try_for_each(|(cache, label)| caches::prepare(cache, label, user, cache_size))?,
+                )
             }
             Self::AwaitMount { target, finished, flags } => {
                 to_value(probe::await_mount(&target, finished, forced(flags), channel)?)
             }
-            Self::Mount { target, source, flags, timeout } => {
-                to_value(kernel_mount::mount(&target, &source, forced(flags), timeout, channel)?)
-            }
+            Self::Mount { target, source, flags, owning_group, timeout } => to_value(kernel_mount::mount(
+                &target,
+                &source,
+                forced(flags),
+                owning_group,
+                timeout,
+                channel,
+            )?),
             Self::Discover { candidates, run, flags, waits } => {
                 to_value(discovery::discover(&candidates, &run, forced(flags), waits, channel)?)
             }
@@ -180,9 +207,19 @@ impl Job {
             Self::Unguard { journal } => to_value(guard::lift(&journal)?),
             Self::SetLimits { cgroup, limits } => to_value(set_limits(&cgroup, &limits)?),
             Self::Unpack { folder, digest } => to_value(runtime::unpack(input, &folder, &digest)?),
-            Self::Measure { folder } => to_value(trees::measure(&folder)?),
-            Self::HoldsFiles { folder } => to_value(trees::holds_files(&folder)?),
-            Self::Delete { folder } => to_value(trees::delete(&folder)?),
+            Self::MeasureCache { cache, run } => to_value(caches::measure(&cache, run.as_ref())?),
+            Self::EnforceCacheSize { cache, size } => to_value(caches::enforce_size(&cache, size)?),
+            Self::KeepOnlySetAside { cache } => to_value(caches::keep_only_set_aside(&cache)?),
+            Self::ListSetAside { caches } => to_value(set_aside::list(&caches)?),
+            Self::ExportSetAside { caches, whole_cache } => {
+                let output = UnixStream::from(descriptor()?.try_clone_to_owned()?);
+                to_value(set_aside::export(&caches, whole_cache, output)?)
+            }
+            Self::Delete { folder } => {
+                // A limit that is left behind harms nothing.
+                let _ = caches::lift_quota(&CacheDir(folder.clone()));
+                to_value(trees::delete(&folder)?)
+            }
         }?)
     }
 }

@@ -36,8 +36,8 @@ pub struct Launch {
     pub open_files: u64,
     pub oom_score_adj: i32,
     pub capabilities: Option<BTreeSet<String>>,
-    /// Take away the capability with which a process can lower its `oom_score_adj`.
-    pub lock_oom_score: bool,
+    /// Take away the capability with which a process can lower its `oom_score_adj`, or ignore a quota.
+    pub drop_sys_resource: bool,
     pub user: Option<User>,
     /// A target to mount on for the program, and the options.
     pub fuse: Option<(PathBuf, String)>,
@@ -91,7 +91,7 @@ fn execute(mut launch: Launch, channel: &UnixStream, stdio: Option<BorrowedFd<'_
         become_user(user).with_context(|| format!("cannot become the user {}", user.uid))?;
     } else if let Some(keep) = &launch.capabilities {
         keep_capabilities(keep).context("cannot drop capabilities")?;
-    } else if launch.lock_oom_score {
+    } else if launch.drop_sys_resource {
         for set in [CapSet::Bounding, CapSet::Inheritable] {
             caps::drop(None, set, caps::Capability::CAP_SYS_RESOURCE)
                 .context("cannot drop CAP_SYS_RESOURCE")?;

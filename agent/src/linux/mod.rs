@@ -10,4 +10,6 @@ pub mod mount;
 pub mod mount_table;
 pub mod namespace;
 pub mod packets;
+pub mod quota;
 pub mod sys;
+pub mod tree;

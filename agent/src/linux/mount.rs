@@ -52,17 +52,20 @@ impl Place {
             if words.is_empty() { what } else { format!("{what} ({})", words.trim_end()) }
         };
         for (name, value) in parameters {
-            value
-                .map_or_else(
-                    || fsconfig_set_flag(&context, name),
-                    |value| fsconfig_set_string(&context, name, value),
-                )
+            set_parameter(&context, name, value)
                 .with_context(|| explain(format!("{kind} refused the option {name:?}")))?;
         }
         fsconfig_create(&context)
             .and_then(|()| fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty()))
             .map(Self)
             .with_context(|| explain(format!("cannot make a {kind} mount")))
+    }
+
+    /// Whether this kernel's file system of that kind knows a parameter.
+    pub fn takes_parameter(kind: &str, name: &str, value: Option<&str>) -> bool {
+        fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)
+            .and_then(|context| set_parameter(&context, name, value))
+            .is_ok()
     }
 
     /// Opens anything, following symbolic links.
@@ -236,6 +239,13 @@ impl Place {
     /// Its name relative to /proc.
     fn link(&self) -> PathBuf {
         format!("self/fd/{}", self.0.as_raw_fd()).into()
+    }
+}
+
+fn set_parameter(context: &OwnedFd, name: &str, value: Option<&str>) -> rustix::io::Result<()> {
+    match value {
+        Some(value) => fsconfig_set_string(context, name, value),
+        None => fsconfig_set_flag(context, name),
     }
 }
 

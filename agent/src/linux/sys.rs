@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use rustix::process::Pid;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use tokio::io::{Interest, unix::AsyncFd};
@@ -108,6 +109,103 @@ pub fn is_mounted(unique_id: u64) -> Option<bool> {
         Ok(_) => Some(true),
         Err(error) => (error.kind() == io::ErrorKind::NotFound).then_some(false),
     }
+}
+
+/// The kernel's `struct fsxattr`.
+#[derive(Default)]
+#[repr(C)]
+struct FileAttributes {
+    flags: u32,
+    extents: [u32; 2],
+    project: u32,
+    rest: [u32; 3],
+}
+
+fn file_attributes(file: &File) -> io::Result<FileAttributes> {
+    const FS_IOC_FSGETXATTR: u32 = 0x801c_581f;
+    let mut attributes = FileAttributes::default();
+    // SAFETY: the kernel writes one `struct fsxattr`.
+    checked(unsafe {
+        libc::syscall(libc::SYS_ioctl, file.as_raw_fd(), FS_IOC_FSGETXATTR, &raw mut attributes)
+    })?;
+    Ok(attributes)
+}
+
+pub fn project_id(file: &File) -> io::Result<u32> {
+    Ok(file_attributes(file)?.project)
+}
+
+/// What is made in a directory that `passes_on` its project joins that.
+pub fn set_project_id(file: &File, project: u32, passes_on: bool) -> io::Result<()> {
+    const FS_IOC_FSSETXATTR: u32 = 0x401c_5820;
+    const FS_XFLAG_PROJINHERIT: u32 = 0x200;
+    let mut attributes = FileAttributes { project, ..file_attributes(file)? };
+    attributes.flags |= if passes_on { FS_XFLAG_PROJINHERIT } else { 0 };
+    // SAFETY: the kernel reads one `struct fsxattr`.
+    checked(unsafe {
+        libc::syscall(libc::SYS_ioctl, file.as_raw_fd(), FS_IOC_FSSETXATTR, &raw const attributes)
+    })
+    .map(drop)
+}
+
+/// The kernel's `struct if_dqblk`.
+#[derive(Default)]
+#[repr(C)]
+pub struct Quota {
+    pub hard_blocks: u64,
+    soft_blocks: u64,
+    pub used_bytes: u64,
+    hard_files: u64,
+    soft_files: u64,
+    pub used_files: u64,
+    grace_times: [u64; 2],
+    valid_fields: u32,
+}
+
+/// `quotactl_fd(2)` on the project quotas of the file system that `file` is on.
+///
+/// # Safety
+/// `T` must be the structure that `command` reads or writes.
+unsafe fn project_quotactl<T>(file: &File, command: u32, project: u32, data: &mut T) -> io::Result<()> {
+    const SYS_QUOTACTL_FD: libc::c_long = 443;
+    const PRJQUOTA: u32 = 2;
+    let data = std::ptr::from_mut(data);
+    // SAFETY: the caller answers for `data`.
+    checked(unsafe {
+        libc::syscall(SYS_QUOTACTL_FD, file.as_raw_fd(), command << 8 | PRJQUOTA, project, data)
+    })
+    .map(drop)
+}
+
+pub fn project_quota(file: &File, project: u32) -> io::Result<Quota> {
+    const Q_GETQUOTA: u32 = 0x80_0007;
+    let mut quota = Quota::default();
+    // SAFETY: this command writes a `struct if_dqblk`.
+    unsafe { project_quotactl(file, Q_GETQUOTA, project, &mut quota) }.map(|()| quota)
+}
+
+/// 0 is no limit.
+pub fn set_project_limits(file: &File, project: u32, hard_blocks: u64, hard_files: u64) -> io::Result<()> {
+    const Q_SETQUOTA: u32 = 0x80_0008;
+    const QIF_LIMITS: u32 = 1 | 4;
+    let mut quota = Quota { hard_blocks, hard_files, valid_fields: QIF_LIMITS, ..Quota::default() };
+    // SAFETY: this command reads a `struct if_dqblk`.
+    unsafe { project_quotactl(file, Q_SETQUOTA, project, &mut quota) }
+}
+
+pub fn enforces_project_quotas(file: &File) -> bool {
+    const Q_XGETQSTATV: u32 = 0x5808;
+    const FS_QUOTA_PDQ_ENFD: u16 = 1 << 5;
+    #[repr(C)]
+    struct State {
+        version: i8,
+        flags: u16,
+        rest: [u64; 19],
+    }
+    let mut state = State { version: 1, flags: 0, rest: [0; 19] };
+    // SAFETY: this command writes the 160 bytes of a `struct fs_quota_statv`.
+    unsafe { project_quotactl(file, Q_XGETQSTATV, 0, &mut state) }.is_ok()
+        && state.flags & FS_QUOTA_PDQ_ENFD != 0
 }
 
 /// Finds a child that has ended, and leaves it a zombie so that /proc still describes it. Returns

@@ -1,11 +1,11 @@
 //! Cache folders. One may hold the only copy of a file, so the agent keeps it unless it knows better.
 
-use super::supervised::Supervised;
-use super::{Record, Supervisor};
-use crate::helper::Job;
-use crate::layout::CacheDir;
-use crate::linux::files;
+use super::keeper_link::Output;
+use super::{Node, Record, Supervisor};
+use crate::helper::{CacheUsage, Job, Listing};
+use crate::layout::{CacheDir, CacheLabel, UnitId};
 use crate::unit::{Code, Grant, Key, Refusal};
+use anyhow::{Context, Result};
 use std::path::PathBuf;
 use std::time::Duration;
 use tokio::time::timeout;
@@ -14,39 +14,38 @@ use tokio::time::timeout;
 const DELETION_WAIT: Duration = Duration::from_secs(3);
 
 pub struct CacheFolder {
-    pub key: Key,
+    pub label: CacheLabel,
     pub path: PathBuf,
-    pub used_bytes: u64,
+    pub usage: CacheUsage,
     pub left_over: bool,
 }
 
 impl Supervisor {
     pub async fn list_caches(&self, grant: &Grant) -> Result<Vec<CacheFolder>, Refusal> {
-        let caches = files::list(&self.node.data_dir.caches()).into_iter().map(CacheDir);
-        let own_key = |cache: CacheDir| {
-            files::read_json::<Key>(&cache.label()).filter(|key| self.node.data_dir.cache(key).0 == cache.0)
-        };
-        let mut keys: Vec<Key> = caches.filter_map(own_key).filter(|key| grant.may_see(&key.owner)).collect();
-        keys.sort();
         let mut folders = Vec::new();
-        for key in keys {
-            let path = self.node.data_dir.cache(&key).files();
-            let used_bytes = self.node.measure(path.clone()).await;
+        for (cache, label) in self.visible_caches(grant) {
+            let usage = self.node.measure(&cache).await?;
             // It may have been removed meanwhile.
-            if path.exists() {
+            if cache.files().exists() {
                 folders.push(CacheFolder {
-                    left_over: !self.uses_cache(&key),
-                    key,
-                    path,
-                    used_bytes: used_bytes?,
+                    left_over: !self.is_in_use(&cache),
+                    label,
+                    path: cache.files(),
+                    usage,
                 });
             }
         }
         Ok(folders)
     }
 
+    /// The caches that no unit is using, for whoever must not wait for them to be measured.
+    pub fn left_over_caches(&self) -> usize {
+        self.node.data_dir.stored_caches().iter().filter(|(cache, _)| !self.is_in_use(cache)).count()
+    }
+
     pub async fn prune_cache(&self, key: &Key) -> Result<(), Refusal> {
-        if self.uses_cache(key) {
+        let cache = self.find_cache(key).unwrap_or_else(|| self.node.data_dir.cache(key));
+        if self.is_in_use(&cache) {
             return Err(
                 Code::FailedPrecondition.because(format!("{} is using its cache; stop it first", key.name))
             );
@@ -55,23 +54,114 @@ impl Supervisor {
             return Err(Code::FailedPrecondition
                 .because("a record that is set aside may use it; see `mountwarden info`"));
         }
-        Ok(self.node.discard(&self.node.data_dir.cache(key).0).await.map_err(anyhow::Error::from)??)
+        Ok(self.node.discard(&cache.0).await.map_err(anyhow::Error::from)??)
     }
 
-    fn uses_cache(&self, key: &Key) -> bool {
-        self.find(key)
-            .is_some_and(|unit| unit.read(|record| record.cache().is_some() && !record.life.is_over()))
+    pub async fn list_set_aside(&self, grant: &Grant, key: Option<&Key>) -> Result<Listing, Refusal> {
+        let job = Job::ListSetAside { caches: self.chosen_caches(grant, key)? };
+        Ok(self.node.keeper.ask(&grant.owner, &job).await?)
+    }
+
+    pub async fn export_set_aside(
+        &self,
+        grant: &Grant,
+        key: Option<&Key>,
+        whole_cache: bool,
+    ) -> Result<Output, Refusal> {
+        let job = Job::ExportSetAside { caches: self.chosen_caches(grant, key)?, whole_cache };
+        // A subject of its own, so that a slow reader holds up no other job.
+        Ok(self.node.keeper.stream(UnitId::generate(), &job).await?)
+    }
+
+    /// A left-over cache that holds nothing else goes too.
+    pub async fn remove_set_aside(&self, key: &Key) -> Result<(), Refusal> {
+        let cache = self.require_cache(key)?;
+        self.node.keeper.ask::<()>(&cache, &Job::Delete { folder: cache.set_aside() }).await?;
+        let is_empty = self.node.measure(&cache).await?.files == 0;
+        if is_empty && !self.is_in_use(&cache) && self.has_unread_records.get() != Some(&true) {
+            self.node.discard(&cache.0).await.map_err(anyhow::Error::from)??;
+        }
+        Ok(())
+    }
+
+    /// Gives a new unit the left-over cache that belongs to the same thing, unless its name has one.
+    pub(super) fn take_over_cache(&self, record: &Record) -> Result<()> {
+        let Some(wanted) =
+            record.spec.cache().filter(|cache| cache.id.is_some() || !cache.former_units.is_empty())
+        else {
+            return Ok(());
+        };
+        let own = self.node.data_dir.cache(&record.key);
+        if own.0.exists() || self.has_unread_records.get() == Some(&true) {
+            return Ok(());
+        }
+        let mut caches = self.node.data_dir.stored_caches();
+        caches.retain(|(cache, CacheLabel { key, id, .. })| {
+            let is_same = id.is_some() && *id == wanted.id || wanted.former_units.contains(&key.name);
+            is_same && key.owner == record.key.owner && !self.is_in_use(cache)
+        });
+        // One that was emptied down to its set-aside files has nothing to upload, and comes last.
+        let is_emptied = |cache: &CacheDir| crate::linux::files::list(&cache.files()) == [cache.set_aside()];
+        let Some((cache, label)) = caches.iter().min_by_key(|(cache, _)| is_emptied(cache)) else {
+            return Ok(());
+        };
+        tracing::info!(unit = %record.key.name, from = %label.key.name, "taking over a left-over cache");
+        std::fs::rename(&cache.0, &own.0).with_context(|| format!("cannot take over the cache {:?}", cache.0))
+    }
+
+    fn visible_caches(&self, grant: &Grant) -> Vec<(CacheDir, CacheLabel)> {
+        let mut caches = self.node.data_dir.stored_caches();
+        caches.retain(|(_, label)| grant.may_see(&label.key.owner));
+        caches.sort_by(|(_, one), (_, other)| one.key.cmp(&other.key));
+        caches
+    }
+
+    /// One unit's cache, or else all that the caller may see.
+    fn chosen_caches(&self, grant: &Grant, key: Option<&Key>) -> Result<Vec<(Key, CacheDir)>, Refusal> {
+        Ok(match key {
+            Some(key) => vec![(key.clone(), self.require_cache(key)?)],
+            None => self.visible_caches(grant).into_iter().map(|(cache, label)| (label.key, cache)).collect(),
+        })
+    }
+
+    /// A power cut just after a take-over leaves a cache with the label of its former unit.
+    fn find_cache(&self, key: &Key) -> Option<CacheDir> {
+        let labelled = || self.node.data_dir.stored_caches().into_iter().find(|(_, label)| label.key == *key);
+        Some(self.node.data_dir.cache(key)).filter(|own| own.0.exists()).or_else(|| Some(labelled()?.0))
+    }
+
+    fn require_cache(&self, key: &Key) -> Result<CacheDir, Refusal> {
+        self.find_cache(key).ok_or_else(|| {
+            Code::NotFound.because(format!("{} has no cache; see `mountwarden cache list`", key.name))
+        })
+    }
+
+    fn is_in_use(&self, cache: &CacheDir) -> bool {
+        let is_its = |key: &Key| self.node.data_dir.cache(key) == *cache;
+        let uses = |record: &Record| record.spec.cache().is_some() && !record.life.is_over();
+        match cache.read_label().filter(|label| is_its(&label.key)) {
+            Some(label) => self.find(&label.key).is_some_and(|unit| unit.read(uses)),
+            None => self.first(|record| uses(record) && is_its(&record.key)).is_some(),
+        }
     }
 }
 
-impl Supervised {
-    /// Called when the unit's last process has gone.
-    pub(super) async fn release_cache(&self, record: &Record) {
-        let (Some(cache), folder) = (record.cache(), self.node().data_dir.cache(&record.key)) else { return };
-        let is_uploaded = record.life.flushed && record.life.forced.is_none();
-        let holds_files = || timeout(DELETION_WAIT, self.ask(Job::HoldsFiles { folder: folder.files() }));
-        if cache.disposable || is_uploaded || matches!(holds_files().await, Ok(Ok(false))) {
-            let _ = timeout(DELETION_WAIT, self.node().discard(&folder.0)).await;
-        }
+/// Called when the unit's last process has gone.
+pub(super) async fn release(node: &Node, record: &Record) {
+    let (Some(wanted), cache) = (record.spec.cache(), node.data_dir.cache(&record.key)) else { return };
+    let is_uploaded = record.life.flushed && record.life.forced.is_none();
+    // Nothing says that the files are unimportant just because they could not be counted in time.
+    let count = async || timeout(DELETION_WAIT, node.measure(&cache)).await.ok()?.ok();
+    let is_spent = wanted.disposable
+        || is_uploaded && !cache.set_aside().exists()
+        || count()
+            .await
+            .is_some_and(|usage| if is_uploaded { usage.set_aside_files } else { usage.files } == 0);
+    if is_spent {
+        let _ = timeout(DELETION_WAIT, node.discard(&cache.0)).await;
+    } else if is_uploaded {
+        // With no time limit: the next unit of this name would get a folder that is still being emptied.
+        let emptied = node.keeper.ask::<()>(&cache, &Job::KeepOnlySetAside { cache: cache.clone() }).await;
+        let _ = emptied.inspect_err(|error| tracing::error!(unit = %record.key.name, "{error:#}"));
     }
 }

@@ -21,7 +21,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Interest};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -31,6 +31,7 @@ const INPUT_TIMEOUT: Duration = Duration::from_secs(60);
 /// A dead keeper's helpers have ended by then, unless they hang.
 const HELPERS_TIME: Duration = Duration::from_secs(5);
 const RETRY_DELAY: Duration = Duration::from_millis(200);
+const OUTPUT_CHUNK_BYTES: usize = 64 << 10;
 
 type Connection = packets::Socket;
 /// The descriptors of an order, after its channel.
@@ -43,6 +44,23 @@ pub struct KeeperLink {
 
 /// The supervisor's end of a child's channel. Dropping it abandons the child.
 struct Channel(BufReader<UnixStream>);
+
+/// What a helper writes, as it comes. Dropping it ends the helper.
+pub struct Output {
+    data: UnixStream,
+    channel: Channel,
+}
+
+impl Output {
+    /// `None` once the helper has succeeded.
+    pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
+        let mut chunk = Vec::with_capacity(OUTPUT_CHUNK_BYTES);
+        if self.data.read_buf(&mut chunk).await? > 0 {
+            return Ok(Some(chunk));
+        }
+        self.channel.read::<()>().await?.context("the agent's helper was lost; try again").map(|()| None)
+    }
+}
 
 impl KeeperLink {
     pub async fn open(dir: RunDir, cgroups: Subtree) -> Result<Arc<Self>> {
@@ -103,6 +121,14 @@ impl KeeperLink {
         let result = channel.read().await;
         broke_off?;
         result?.ok_or_else(|| Code::Aborted.because("the agent's helper was lost; try again"))
+    }
+
+    /// The same for a job that has output.
+    pub async fn stream(&self, subject: impl Hash, job: &Job) -> Result<Output> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        let channel = self.begin(subject, job, Some(theirs.as_fd())).await?;
+        ours.set_nonblocking(true)?;
+        Ok(Output { data: UnixStream::from_std(ours)?, channel })
     }
 
     async fn begin(&self, subject: impl Hash, job: &Job, passed: Option<BorrowedFd<'_>>) -> Result<Channel> {

@@ -19,7 +19,8 @@ impl Node {
     ) -> Result<Launch> {
         let program = record.spec.program().context("the unit has no program")?;
         let secrets = self.secrets(record.id).0;
-        let cache = program.cache.map(|_| self.data_dir.cache(&record.key).files());
+        let cache = program.cache.as_ref().map(|_| self.data_dir.cache(&record.key).files());
+        let cache_size = program.cache.as_ref().and_then(|cache| cache.size);
         let as_seen = |on_host: &Path, in_runtime: &str| match record.runtime {
             Some(_) => PathBuf::from(in_runtime),
             None => on_host.to_owned(),
@@ -29,7 +30,7 @@ impl Node {
             target: record.target.as_ref().map(|target| text(as_seen(target, inside::TARGET))),
             memory_limit: record.limits.memory_limit,
             cache: cache.as_ref().map(|cache| text(as_seen(cache, inside::CACHE))),
-            cache_size: program.cache.and_then(|cache| cache.size),
+            cache_size,
             secrets: text(as_seen(&secrets, inside::SECRETS).join(secrets::CURRENT)),
         };
         let expand = |text: &String| match program.expand {
@@ -59,8 +60,9 @@ impl Node {
             log: self.run_dir.log(record.id),
             open_files: limits.open_files_limit,
             oom_score_adj: limits.oom_score_adj(self.budget()),
-            // Made immune, it could use up the budget and leave the kernel only others to kill.
-            lock_oom_score: limits.may_burst(),
+            // Immune to the OOM killer, it could use up the budget and leave the kernel only others to kill.
+            // On ext4 the same capability would lift its cache's quota.
+            drop_sys_resource: limits.may_burst() || cache_size.is_some(),
             capabilities: program.capabilities.clone(),
             user: program.user,
             fuse: record.target.clone().zip(program.fuse.clone()).filter(|_| is_daemon),

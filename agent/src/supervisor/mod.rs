@@ -38,6 +38,7 @@ mod supervised;
 mod teardown;
 mod uninstall;
 mod unprivileged;
+mod uploads;
 
 pub use drain::DEFAULT_DRAIN_TIMEOUT;
 pub use folders::install_binary;
@@ -48,6 +49,7 @@ pub use services::{Gift, Transient};
 pub use settings::{HostSettings, Settings};
 pub use start::Start;
 pub use uninstall::uninstall;
+pub use uploads::Backlog;
 
 use crate::helper::{Answer, Statistics};
 use crate::unit::{Code, Grant, Key, News, Refusal, Secrets, check_duration};
@@ -153,8 +155,13 @@ impl Supervisor {
                 key.name
             )));
         };
-        let cache = match record.cache() {
-            Some(_) => Some(self.node.measure(self.node.data_dir.cache(key).files()).await?),
+        let cache = match record.spec.cache() {
+            Some(_) => Some(
+                self.node
+                    .measure_with_run(&self.node.data_dir.cache(key), record.cgroup.clone())
+                    .await?
+                    .used_bytes,
+            ),
             None => None,
         };
         Ok((statistics, cache))

@@ -6,9 +6,9 @@ use super::keeper_link::KeeperLink;
 use super::record::Record;
 use super::settings::Settings;
 use super::subtree::Subtree;
-use crate::helper::Job;
+use crate::helper::{CacheUsage, Job};
 use crate::keeper::anchors::Anchors;
-use crate::layout::{DataDir, RunDir, UnitId};
+use crate::layout::{CacheDir, DataDir, RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{files, host};
 use crate::unit::quantity::show_bytes;
@@ -143,11 +143,22 @@ impl Node {
         tree.extension() == Some(TRASH.as_ref()) && UnitId::of(files::name(tree)).is_some()
     }
 
-    pub(super) async fn measure(&self, folder: PathBuf) -> Result<u64> {
-        let job = Job::Measure { folder: folder.clone() };
-        tokio::time::timeout(MEASURE_TIMEOUT, self.keeper.ask(&folder, &job))
+    pub(super) async fn measure(&self, cache: &CacheDir) -> Result<CacheUsage> {
+        self.measure_with_run(cache, None).await
+    }
+
+    /// It also counts the files that the run has deleted and still holds open.
+    pub(super) async fn measure_with_run(&self, cache: &CacheDir, run: Option<Cgroup>) -> Result<CacheUsage> {
+        let job = Job::MeasureCache { cache: cache.clone(), run };
+        tokio::time::timeout(MEASURE_TIMEOUT, self.keeper.ask(cache, &job))
             .await
-            .with_context(|| format!("measuring {folder:?} takes too long"))?
+            .with_context(|| format!("measuring {:?} takes too long", cache.files()))?
+    }
+
+    /// For a unit's flush or report command. It was not admitted, so it must be the first to go if the budget runs out.
+    pub(super) fn command_limits(&self, record: &Record) -> Limits {
+        let memory_limit = record.limits.memory_limit.max(self.defaults.memory_limit);
+        Limits { memory_request: 0, memory_limit, ..record.limits }
     }
 
     /// What the agent can run without, but the operator should know.

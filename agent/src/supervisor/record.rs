@@ -3,10 +3,11 @@
 //! A later release must read every record that an earlier one wrote. Add fields with defaults, and
 //! raise `FORMAT` when an older agent would mishandle the new record.
 
-use crate::layout::{RunDir, UnitId};
+use super::Backlog;
+use crate::layout::{CacheLabel, RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::files;
-use crate::unit::{Cache, Digest, Key, Life, Limits, Phase, Spec, State};
+use crate::unit::{Digest, Key, Life, Limits, Phase, Spec, State};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
@@ -45,6 +46,8 @@ pub struct Record {
     /// When the unit entered its state, and when a run last ended.
     pub since: SystemTime,
     pub ended_at: Option<SystemTime>,
+    #[serde(skip)]
+    pub backlog: Backlog,
 }
 
 impl Record {
@@ -52,8 +55,16 @@ impl Record {
         self.life.state(&self.spec)
     }
 
-    pub(super) fn cache(&self) -> Option<Cache> {
-        self.spec.program()?.cache
+    /// The quota in force, or else the size that was asked for.
+    pub fn cache_size(&self) -> Option<u64> {
+        let asked = self.spec.cache()?.size?;
+        // A start has some more room for a moment.
+        Some(self.backlog.cache.and_then(|usage| usage.quota_bytes).map_or(asked, |quota| quota.min(asked)))
+    }
+
+    pub(super) fn cache_label(&self) -> Option<CacheLabel> {
+        let id = self.spec.cache()?.id.clone();
+        Some(CacheLabel { key: self.key.clone(), id, labels: self.spec.labels.clone() })
     }
 
     /// There is no `fsync`: a power cut ends all that a record describes.

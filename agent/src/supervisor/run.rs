@@ -13,6 +13,7 @@ use tokio::time::timeout;
 
 /// A process leaves its cgroup a moment before its parent can reap it.
 const REAPING_TIME: Duration = Duration::from_millis(250);
+const REPORT: &str = "report";
 
 pub struct Run<'a> {
     node: &'a Node,
@@ -39,8 +40,17 @@ impl<'a> Run<'a> {
 
     /// A command of a service's epilogue.
     pub fn after(node: &'a Node, record: &Record, index: usize) -> Self {
+        Self::beside_runs(node, record, &format!("{}-after-{index}", record.life.run))
+    }
+
+    /// The report command, which belongs to no run.
+    pub fn report(node: &'a Node, record: &Record) -> Self {
+        Self::beside_runs(node, record, REPORT)
+    }
+
+    fn beside_runs(node: &'a Node, record: &Record, suffix: &str) -> Self {
         let last = node.cgroups.locate_run(record.pod.as_ref(), record.id, record.life.run);
-        let cgroup = last.sibling(&format!("{}-after-{index}", last.name()));
+        let cgroup = last.sibling(&format!("{}-{suffix}", record.id));
         Self { node, pod: record.pod.clone(), cgroup, unseen_status: None }
     }
 
@@ -66,9 +76,25 @@ impl<'a> Run<'a> {
         if self.has_begun() {
             return Ok(self.cgroup.is_populated() || self.note().first.is_some());
         }
-        let launch = self.node.launch(record, argv, &self.cgroup, limits)?;
+        let mut launch = self.node.launch(record, argv, &self.cgroup, limits)?;
+        // A report may be under way at the unmount, and must not hold the mount then.
+        if let Some(enclosure) = launch.enclosure.as_mut().filter(|_| self.cgroup.name().ends_with(REPORT)) {
+            enclosure.stage = None;
+        }
         self.prepare(record, limits)?;
         Ok(self.node.keeper.spawn(&self.cgroup, &launch, stdio).await? || self.cgroup.is_populated())
+    }
+
+    /// Spawns a command that is meant to end, and returns how it did.
+    pub async fn execute(
+        &self,
+        record: &Record,
+        argv: &[String],
+        limits: &Limits,
+        stdio: Option<OwnedFd>,
+    ) -> Result<Cause> {
+        let is_executing = self.spawn(record, argv, limits, stdio).await.context("could not be started")?;
+        Ok(if is_executing { self.outcome().await } else { self.ended().await })
     }
 
     /// Makes all of the run but its process.
@@ -113,7 +139,7 @@ impl<'a> Run<'a> {
     }
 
     /// A daemon that dies loses its mount first, so its end gets a moment to give the better reason.
-    async fn explain(&self) -> Option<Cause> {
+    pub async fn explain(&self) -> Option<Cause> {
         match timeout(REAPING_TIME, self.watch(|| self.is_over())).await {
             Ok(()) => Some(self.ended().await),
             Err(_) => self.known_cause(),

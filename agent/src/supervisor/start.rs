@@ -3,7 +3,7 @@
 use super::admission::{is_plainly_inside, occupied, overlaps};
 use super::forced_stops::Subject;
 use super::supervised::Supervised;
-use super::{Record, Supervisor, lock, record, uncancelled};
+use super::{Backlog, Record, Supervisor, lock, record, uncancelled};
 use crate::helper::Role;
 use crate::layout::UnitId;
 use crate::unit::{
@@ -260,6 +260,7 @@ impl Supervisor {
             log_offset: 0,
             since: SystemTime::now(),
             ended_at: None,
+            backlog: Backlog::default(),
         })
     }
 
@@ -270,6 +271,7 @@ impl Supervisor {
         let create = || {
             std::fs::write(&log, "").with_context(|| format!("cannot make {log:?}"))?;
             unit.set_secrets(secrets)?;
+            self.take_over_cache(&record)?;
             unit.create()
         };
         create().inspect_err(|_| self.node.remove_files_of(&record))?;

@@ -18,6 +18,7 @@ use tokio::time::{sleep, timeout};
 /// A clean-up that takes longer is reported as stuck, and goes on.
 const STUCK_AFTER: Duration = Duration::from_secs(4);
 const STUCK_RETRY: Duration = Duration::from_secs(1);
+const COUNT_TIMEOUT: Duration = Duration::from_secs(10);
 const REPAIR_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Supervised {
@@ -47,15 +48,44 @@ impl Supervised {
             Phase::Idle => self.until_unmounted(Some(record.life.mount?)).boxed(),
             Phase::Gone => return None,
         };
-        Some(match phase {
-            Phase::Uncovering | Phase::Starting => match timeout(record.spec.start_timeout(), step).await {
-                Ok(result) => {
-                    result.unwrap_or_else(|error| Event::Ended(Cause::NotStarted(format!("{error:#}"))))
-                }
-                Err(_) => Event::Ended(Cause::StartTimeout),
-            },
-            _ => step.await.unwrap_or_else(|error| Event::Failed(format!("{error:#}"))),
+        let is_start = matches!(phase, Phase::Uncovering | Phase::Starting);
+        let failed = |error: anyhow::Error| match is_start {
+            true => Event::Ended(Cause::NotStarted(format!("{error:#}"))),
+            false => Event::Failed(format!("{error:#}")),
+        };
+        Some(tokio::select! {
+            biased;
+            result = step => result.unwrap_or_else(failed),
+            () = self.until_start_timeout(record), if is_start => Event::Ended(Cause::StartTimeout),
+            () = self.until_too_late_to_flush(), if is_start || phase == Phase::BackingOff => Event::OutOfTime,
         })
+    }
+
+    /// The time starts over for a daemon that is working through its pending uploads before it mounts.
+    async fn until_start_timeout(&self, record: &Record) {
+        let period = record.spec.start_timeout();
+        if record.spec.report().is_none() || record.spec.cache().is_none() {
+            return sleep(period).await;
+        }
+        let cache = self.node().data_dir.cache(&record.key);
+        let fingerprint = async || self.node().measure(&cache).await.ok().map(|usage| usage.fingerprint);
+        // Not at once, so that a usual start does not pay for it.
+        sleep(period / 2).await;
+        let mut before = fingerprint().await;
+        sleep(period / 2).await;
+        loop {
+            let now = fingerprint().await;
+            if now == before || self.count_pending().boxed().await == Some(0) {
+                return;
+            }
+            before = now;
+            sleep(period).await;
+        }
+    }
+
+    /// `None` if the unit's report command does not say, or not soon.
+    async fn count_pending(&self) -> Option<u64> {
+        timeout(COUNT_TIMEOUT, self.uploads.refresh(self)).await.ok()?.pending_files()
     }
 
     /// Reports the unit as stuck once `work` is overdue, and waits on.
@@ -70,10 +100,20 @@ impl Supervised {
 
     async fn start(&self, record: &Record) -> Result<Event> {
         let site = self.site().ok().filter(|site| site.making != Making::Nothing);
-        let cache = record.cache().map(|_| (self.node().data_dir.cache(&record.key), record.key.clone()));
+        let cache = record.cache_label().map(|label| (self.node().data_dir.cache(&record.key), label));
+        let cache_size = record.spec.cache().and_then(|cache| cache.size);
         if site.is_some() || cache.is_some() {
-            self.ask::<()>(Job::Prepare { site, cache, user: record.spec.user() }).await?;
+            self.ask::<()>(Job::Prepare { site, cache, cache_size, user: record.spec.user() }).await?;
         }
+        let event = self.start_source(record).await?;
+        if let (Event::Ready(_), Some(size)) = (&event, cache_size) {
+            self.ask::<()>(Job::EnforceCacheSize { cache: self.node().data_dir.cache(&record.key), size })
+                .await?;
+        }
+        Ok(event)
+    }
+
+    async fn start_source(&self, record: &Record) -> Result<Event> {
         let program = match &record.spec.source {
             Source::Program(program) => program,
             Source::Sidecar(_) => return self.mount_for_sidecar(record).await,
@@ -125,6 +165,7 @@ impl Supervised {
             target: self.site()?.target,
             source,
             flags: record.forced_flags,
+            owning_group: record.spec.owning_group,
             timeout: record.spec.start_timeout(),
         };
         Ok(Event::Ready(Some(self.ask(job).await?)))
@@ -147,10 +188,19 @@ impl Supervised {
     }
 
     async fn back_off(&self, record: &Record) -> Result<Event> {
+        let is_stopping = record.life.wanted != Wanted::Up;
+        // A store that is down must not hold up a stop that has nothing for it.
+        if is_stopping && record.spec.report().is_some() && self.count_pending().await == Some(0) {
+            return Ok(Event::NothingPending);
+        }
         let due = async {
             sleep(record.life.restart_delay(&record.spec)).await;
             while record.spec.sidecar().is_some() && self.greet(record, None, Awaited::Return).await.is_err()
             {
+                sleep(STUCK_RETRY).await;
+            }
+            // A unit that had failed has given up its share of the budget.
+            while is_stopping && self.supervisor.is_over_budget() {
                 sleep(STUCK_RETRY).await;
             }
         };
@@ -161,7 +211,11 @@ impl Supervised {
         }
         // kubelet has killed the run with its pod, and no driver is going to stop the unit.
         let is_orphan = record.pod.as_ref().is_some_and(|pod| !pod.exists());
-        Ok(if is_orphan { Event::Stop { wanted: Wanted::Removed, within: None } } else { Event::Done })
+        Ok(match (is_orphan, is_stopping) {
+            (true, false) => Event::Stop { wanted: Wanted::Removed, within: None },
+            (true, true) => Event::OutOfTime,
+            (false, _) => Event::Done,
+        })
     }
 
     async fn uncover(&self, record: &Record) -> Result<Event> {

@@ -2,10 +2,11 @@
 //! carries out the effects, in that order and with no `await` in between.
 
 use super::checkup::Probes;
-use super::{Gift, Node, Record, Supervisor, lock};
+use super::uploads::UploadMonitor;
+use super::{Backlog, Gift, Node, Record, Supervisor, lock};
 use crate::helper::{Job, Making, Site};
 use crate::linux::fuse::Connection;
-use crate::unit::{Effect, Event, Life, Mask, News, Phase, Target};
+use crate::unit::{Effect, Event, Life, Mask, News, Phase, Target, Wanted};
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use std::fs::File;
@@ -27,6 +28,7 @@ pub struct Supervised {
     pub unserved: Mutex<Option<Arc<File>>>,
     pub gift: Mutex<Option<Gift>>,
     pub probes: Probes,
+    pub uploads: UploadMonitor,
     /// It outlasts the secrets, as a reader of the log may.
     pub mask: Mutex<Arc<Mask>>,
     /// Held by whoever changes its limits.
@@ -55,6 +57,7 @@ impl Supervised {
             unserved: Mutex::default(),
             gift: Mutex::default(),
             probes: Probes::default(),
+            uploads: UploadMonitor::default(),
             binding: tokio::sync::Mutex::default(),
         })
     }
@@ -86,6 +89,16 @@ impl Supervised {
                 _ = timetable.changed() => {}
             }
         }
+    }
+
+    /// Waits until a stop has been asked for, and has no time left to flush.
+    pub async fn until_too_late_to_flush(&self) {
+        self.wait_until(|life| life.wanted != Wanted::Up).await;
+        self.until(|timetable| timetable.terminate).await;
+    }
+
+    pub fn note_backlog(&self, backlog: Backlog) {
+        self.record.send_modify(|record| record.backlog = backlog);
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, job: Job) -> Result<T> {
@@ -173,7 +186,10 @@ impl Supervised {
         if record.life.run != old.life.run {
             record.log_offset =
                 std::fs::metadata(self.node().run_dir.log(record.id)).map_or(0, |log| log.len());
-            self.timetable.send_replace(None);
+            // A run that is started for a stop's flush keeps that stop's deadline.
+            if record.life.wanted == Wanted::Up {
+                self.timetable.send_replace(None);
+            }
         }
         if !record.life.needs_run() && record.life.phase != Phase::Killing {
             record.cgroup = None;
@@ -185,6 +201,7 @@ impl Supervised {
     }
 
     fn begin(self: &Arc<Self>, phase: Phase) {
+        self.uploads.follow(self, phase);
         let unit = Arc::clone(self);
         let step = tokio::spawn(async move {
             if let Some(event) = unit.perform(phase).await {

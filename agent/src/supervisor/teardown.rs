@@ -3,11 +3,11 @@
 use super::run::Run;
 use super::steps::promptly;
 use super::supervised::Supervised;
-use super::{Record, lock};
+use super::{Record, caches, lock};
 use crate::helper::{Job, Presence};
 use crate::linux::fuse::Connection;
-use crate::unit::{Cause, Event, Limits, MountId, Source};
-use anyhow::{Context, Result, ensure};
+use crate::unit::{Cause, Event, MountId, Source};
+use anyhow::{Result, ensure};
 use rustix::process::Signal;
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,22 +25,14 @@ impl Supervised {
     }
 
     pub(super) async fn flush(&self, record: &Record) -> Result<Event> {
-        let run = Run::of(self.node(), record)?.flush();
-        // It was not admitted, so it must be the first to go if the budget runs out.
-        let memory_limit = record.limits.memory_limit.max(self.node().defaults.memory_limit);
-        let limits = Limits { memory_request: 0, memory_limit, ..record.limits };
+        let daemon = Run::of(self.node(), record)?;
+        let run = daemon.flush();
+        let limits = self.node().command_limits(record);
         let flush = async {
             // A command that a death of the agent may have cut short is run again.
             let mut is_suspect = run.has_begun();
             loop {
-                let cause = match run
-                    .spawn(record, &record.spec.stop.flush, &limits, None)
-                    .await
-                    .context("could not be started")?
-                {
-                    true => run.outcome().await,
-                    false => run.ended().await,
-                };
+                let cause = run.execute(record, &record.spec.stop.flush, &limits, None).await?;
                 if cause == Cause::Exited(0) || cause != Cause::Unknown && !is_suspect {
                     return anyhow::Ok(cause);
                 }
@@ -49,18 +41,20 @@ impl Supervised {
             }
         };
         // A command that waits for the daemon's uploads would wait for the whole grace period.
+        let is_crash = |cause: &Cause| cause.is_crash() && record.spec.has_daemon();
         let crash = async {
-            match Run::of(self.node(), record)?.ended().await {
-                cause if cause.is_crash() && record.spec.has_daemon() => anyhow::Ok(cause),
+            match daemon.ended().await {
+                cause if is_crash(&cause) => cause,
                 _ => std::future::pending().await,
             }
         };
         let event = tokio::select! {
-            cause = crash => Event::Failed(format!("was cut short, because the daemon {}", cause?)),
+            cause = crash => Event::Ended(cause),
             cause = flush => match cause? {
                 Cause::Exited(0) => Event::Done,
                 _ if record.spec.service.as_ref().is_some_and(|service| service.ignores_stop_failure) => Event::Done,
-                cause => Event::Failed(cause.to_string()),
+                // A command that talks to the daemon may be the first to notice its death.
+                cause => daemon.explain().await.filter(is_crash).map_or(Event::Failed(cause.to_string()), Event::Ended),
             },
             () = self.until(|timetable| timetable.terminate) => Event::Failed("did not finish in the grace period".to_owned()),
         };
@@ -159,7 +153,9 @@ impl Supervised {
             };
             self.patiently("the unmount hangs", release).await?;
         }
-        self.release_cache(record).await;
+        let report = self.uploads.end_report(self.node(), record);
+        self.patiently("the report command remains after SIGKILL", report).await?;
+        caches::release(self.node(), record).await;
         Ok(Event::Done)
     }
 

@@ -2,7 +2,7 @@
 
 use super::subtree::Subtree;
 use super::{Node, Record, Settings, Supervisor};
-use crate::layout::{CacheDir, DataDir, RunDir};
+use crate::layout::{DataDir, RunDir};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{files, mount_table};
 use crate::unit::{Key, Phase};
@@ -64,12 +64,11 @@ fn check_unused(run_dir: &RunDir, data_dir: &DataDir, force: bool) -> Result<()>
          --force to stop them",
         names(&units)
     );
-    let caches = files::list(&data_dir.caches()).into_iter().filter(|cache| cache.extension().is_none());
-    let caches: Vec<Key> = caches.filter_map(|cache| files::read_json(&CacheDir(cache).label())).collect();
+    let caches: Vec<Key> = data_dir.stored_caches().into_iter().map(|(_, label)| label.key).collect();
     ensure!(
         force || caches.is_empty(),
         "the node has caches that may hold files which were never uploaded ({}); bring the agent back and \
-         start those units again, or give --force to delete the caches",
+         start those units again or run `mountwarden set-aside export`, or give --force to delete the caches",
         names(&caches)
     );
     Ok(())
@@ -91,7 +90,9 @@ impl Supervisor {
         let data = &self.node.data_dir;
         files::remove_folder(&data.guards())
             .context("a target is still immutable; see the warnings above")?;
-        for tree in [data.runtime_names(), data.runtimes(), data.caches()] {
+        // Each cache by itself first, which lifts its quota.
+        let caches = data.stored_caches().into_iter().map(|(cache, _)| cache.0);
+        for tree in caches.chain([data.runtime_names(), data.runtimes(), data.caches()]) {
             self.node.discard(&tree).await??;
         }
         // What an earlier attempt had begun to delete.

@@ -106,6 +106,13 @@ pub enum State {
     Stopped,
 }
 
+impl Phase {
+    /// Whether a restart passes through it on the way from a crash to a mount that answers.
+    pub fn is_of_restart(self) -> bool {
+        matches!(self, Self::Killing | Self::Covering | Self::BackingOff | Self::Uncovering | Self::Starting)
+    }
+}
+
 impl State {
     /// Those that a unit which exists can be in.
     pub const LISTED: [Self; 8] = {
@@ -168,6 +175,7 @@ impl Life {
             Idle if self.failed(spec) => State::Failed,
             Idle => State::Exited,
             Running => State::Ready,
+            _ if self.wanted != Wanted::Up => State::Stopping,
             Uncovering | Starting | Repairing | Binding if !self.established => State::Starting,
             Uncovering | Starting | Repairing | Binding | BackingOff => State::Restarting,
             Killing | Covering if self.will_restart(spec) => State::Restarting,
@@ -229,6 +237,13 @@ impl Life {
             _ => self.failed(spec),
         };
         self.wanted == Wanted::Up && self.established && is_due && self.failures <= spec.max_restarts()
+    }
+
+    /// Whether a stop must bring the daemon back, so that it can upload what its consumers wrote.
+    pub(super) fn restarts_to_flush(&self, spec: &Spec) -> bool {
+        let can_restart = spec.has_daemon() && !spec.is_service() && spec.max_restarts() > 0;
+        let is_unflushed = self.served && spec.flushes() && !self.flushed && self.forced.is_none();
+        self.wanted != Wanted::Up && can_restart && is_unflushed && self.failed(spec)
     }
 }
 

@@ -13,6 +13,7 @@ const FIRST_DELAY: Duration = Duration::from_millis(100);
 const MAX_DELAY: Duration = Duration::from_secs(30);
 /// A mount that did answer is likely to answer again, and its consumers are waiting.
 const MAX_DELAY_AFTER_SERVING: Duration = Duration::from_secs(2);
+const DAEMON_WAS_DOWN: &str = "the daemon was down, so the flush command could not run";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -37,6 +38,10 @@ pub enum Event {
     Failed(String),
     /// The step is taking too long, and goes on.
     Overdue(String),
+    /// A stop has run out of time to bring its daemon back.
+    OutOfTime,
+    /// The daemon that a stop was to bring back has nothing to upload.
+    NothingPending,
     Ready(Option<MountId>),
     /// A service has mounted there. The spec that comes with this event has that target.
     Discovered {
@@ -95,8 +100,9 @@ impl Life {
             return delay;
         }
         let served = spec.mounts() && self.ending.as_ref().is_some_and(|ending| ending.was_ready);
+        let is_urgent = served || self.wanted != Wanted::Up;
         let delay = FIRST_DELAY.saturating_mul(2_u32.saturating_pow(self.failures.saturating_sub(1)));
-        delay.min(if served { MAX_DELAY_AFTER_SERVING } else { MAX_DELAY })
+        delay.min(if is_urgent { MAX_DELAY_AFTER_SERVING } else { MAX_DELAY })
     }
 }
 
@@ -117,8 +123,8 @@ impl Change<'_> {
             (Idle, Adopted) => self.effects.push(Effect::Begin(Idle)),
             (_, Adopted) => {
                 // The clock starts over: time that no agent used must not be taken from an upload.
-                if matches!(phase, Unbinding | Flushing | Unmounting | Leaving | Terminating) {
-                    let is_asked = self.life.wanted != Wanted::Up;
+                let is_asked = self.life.wanted != Wanted::Up;
+                if is_asked || matches!(phase, Unbinding | Flushing | Unmounting | Leaving | Terminating) {
                     let grace = if is_asked { self.spec.grace() } else { self.spec.grace_when_unmounted() };
                     self.effects.push(Effect::StopWithin(grace));
                 }
@@ -145,7 +151,22 @@ impl Change<'_> {
             }
             (Starting, Ready(mount)) => {
                 self.life.mount = mount;
-                if self.life.served { self.enter(Repairing) } else { self.bind() }
+                if self.life.wanted != Wanted::Up {
+                    // Consumers keep the dead mount, so that nothing is written after the flush.
+                    self.unbind_or_flush();
+                } else if self.life.served {
+                    self.enter(Repairing);
+                } else {
+                    self.bind();
+                }
+            }
+            (BackingOff, NothingPending) => {
+                self.life.flushed = true;
+                self.enter(Releasing);
+            }
+            (BackingOff | Uncovering | Starting, OutOfTime) => {
+                self.force(format!("{DAEMON_WAS_DOWN}; it did not come back in the grace period"));
+                self.enter(if phase == Starting { Terminating } else { Releasing });
             }
             (Starting | Running, Discovered { mount, .. }) => {
                 (self.life.mount, self.life.remained) = (Some(mount), None);
@@ -215,6 +236,16 @@ impl Change<'_> {
                 self.force(format!("the flush command {why}"));
                 self.unmount_or_terminate();
             }
+            (Flushing, Ended(cause)) => {
+                let why = format!("the flush command was cut short, because the daemon {cause}");
+                self.note_ending(cause);
+                if self.life.restarts_to_flush(self.spec) {
+                    self.enter(Killing);
+                } else {
+                    self.force(why);
+                    self.unmount_or_terminate();
+                }
+            }
             (Unmounting, Done) => self.enter(Leaving),
             (Unmounting, Failed(why)) => {
                 if self.life.flushed {
@@ -248,7 +279,8 @@ impl Change<'_> {
             (Covering, Covered { mount, stranded }) => {
                 self.life.mount = Some(mount);
                 self.life.stranded.extend(stranded);
-                self.advance(if self.life.will_restart(self.spec) { BackingOff } else { Idle });
+                let restarts = self.life.will_restart(self.spec) || self.life.restarts_to_flush(self.spec);
+                self.advance(if restarts { BackingOff } else { Idle });
             }
             (Concluding, Done | Failed(_)) => {
                 self.life.concluded = true;
@@ -273,7 +305,7 @@ impl Change<'_> {
                 Created | Revived | Done | Failed(_) | Overdue(_) | Ready(_) | Repaired(_) | Rebound { .. },
             ) => {}
             (_, Resumed | Steady | Checked(_) | Ended(_) | Killed(_) | Covered { .. }) => {}
-            (_, Discovered { .. } | Remained(_)) => {}
+            (_, Discovered { .. } | Remained(_) | OutOfTime | NothingPending) => {}
         }
     }
 
@@ -288,17 +320,22 @@ impl Change<'_> {
         }
         if was_wanted == Wanted::Up && self.life.wanted != Wanted::Up {
             self.announce(News::Stopping);
-            let daemon_is_down =
-                matches!(phase, Uncovering | Starting | Killing | Covering | BackingOff | Idle);
-            if daemon_is_down && self.life.served && self.spec.flushes() && self.life.failed(self.spec) {
-                self.force("the daemon was down, so the flush command could not run".to_owned());
+            let daemon_is_down = (phase.is_of_restart() || phase == Idle) && self.life.failed(self.spec);
+            let is_flush_lost = self.spec.flushes() && !self.life.restarts_to_flush(self.spec);
+            if daemon_is_down && self.life.served && is_flush_lost {
+                self.force(DAEMON_WAS_DOWN.to_owned());
             }
         }
         let grace = self.spec.grace();
         self.effects.push(Effect::StopWithin(within.map_or(grace, |within| within.min(grace))));
         match phase {
-            Repairing | Binding | Running if self.life.binds.is_empty() => self.flush(),
-            Repairing | Binding | Running => self.enter(Unbinding),
+            Repairing | Binding | Running => self.unbind_or_flush(),
+            // The back-off begins anew and short, since the stop has little time.
+            Idle | BackingOff if was_wanted == Wanted::Up && self.life.restarts_to_flush(self.spec) => {
+                self.life.failures = 0;
+                self.enter(BackingOff);
+            }
+            _ if self.life.restarts_to_flush(self.spec) => {}
             Starting => {
                 if self.life.served {
                     self.force("the daemon was signalled while it was restarting".to_owned());
@@ -315,6 +352,7 @@ impl Change<'_> {
 
     fn needs_cover(&self) -> bool {
         self.life.wanted == Wanted::Up && self.life.served && self.life.failed(self.spec)
+            || self.life.restarts_to_flush(self.spec)
     }
 
     fn begin_run(&mut self, phase: Phase) {
@@ -339,12 +377,20 @@ impl Change<'_> {
     }
 
     fn note_ending(&mut self, cause: Cause) {
+        let was_to_flush = self.life.restarts_to_flush(self.spec);
         self.life.tally.oom_kills += u64::from(cause == Cause::Oom);
         self.life.ending =
             Some(Ending { run: self.life.run, cause, was_ready: self.life.phase == Phase::Running });
         self.life.failures = self.life.failures.saturating_add(1);
         self.life.stuck = None;
+        if was_to_flush && !self.life.restarts_to_flush(self.spec) {
+            self.force(DAEMON_WAS_DOWN.to_owned());
+        }
         self.announce(News::Ended);
+    }
+
+    fn unbind_or_flush(&mut self) {
+        if self.life.binds.is_empty() { self.flush() } else { self.enter(Phase::Unbinding) }
     }
 
     fn flush(&mut self) {

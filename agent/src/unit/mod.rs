@@ -10,6 +10,7 @@ mod machine;
 mod model;
 pub mod mount_options;
 mod name;
+pub mod nfs_options;
 mod pod;
 mod policy;
 mod program;

@@ -23,6 +23,8 @@ enum Operation {
     /// Whether the daemon ignores the unmount and SIGTERM, from now on.
     Hangs(bool),
     Step,
+    /// The daemon dies under the flush command, if that is running.
+    CrashInFlush,
     /// A clean-up fails once.
     Jam,
     /// Either before the present step has done its work, or after that and before its report.
@@ -40,6 +42,7 @@ fn operation() -> impl Strategy<Value = Operation> {
         3 => prop::sample::select(causes.to_vec()).prop_map(Crash),
         1 => prop::sample::select(vec![Bind, Bind, StaysUp, Jam, Breaks(true), Breaks(false), Hangs(true), Hangs(false)]),
         6 => Just(Step),
+        2 => Just(CrashInFlush),
         3 => any::<bool>().prop_map(|after_work| AgentIsKilled { after_work }),
     ]
 }
@@ -57,6 +60,8 @@ struct Node {
     consumers_broken: bool,
     /// Whether a daemon that had served was ended against its will.
     cut_short: bool,
+    /// Whether consumers have had the mount since the last flush.
+    unflushed: bool,
     breaks: bool,
     hangs: bool,
 }
@@ -122,11 +127,12 @@ impl Agent {
             Phase::Flushing => {
                 assert!(!node.bound, "a pod can still write after the flush");
                 assert!(node.daemon && node.mounted == mounts, "the flush comes too late");
-                node.flushed = true;
+                (node.flushed, node.unflushed) = (true, false);
                 Event::Done
             }
             Phase::Unmounting => {
-                assert!(node.flushed || !self.spec.flushes(), "the unmount comes before the flush");
+                let is_due = self.spec.flushes() && node.daemon;
+                assert!(node.flushed || !is_due, "the unmount comes before the flush");
                 node.mounted = false;
                 Event::Done
             }
@@ -146,6 +152,10 @@ impl Agent {
             Phase::Covering => {
                 (node.mounted, node.guarded) = (true, false);
                 Event::Covered { mount: MOUNT, stranded: Vec::new() }
+            }
+            Phase::BackingOff if node.breaks && self.life.wanted != Wanted::Up => {
+                assert!(self.has_deadline, "a stop restarts its daemon with no deadline");
+                Event::OutOfTime
             }
             Phase::BackingOff | Phase::Concluding => Event::Done,
             Phase::Releasing => {
@@ -171,6 +181,12 @@ impl Agent {
                         assert!(!node.mounted && (self.life.forced.is_some() || !node.cut_short), "{node:?}")
                     }
                 }
+                if state == State::Stopped && node.unflushed {
+                    let could_restart = self.spec.max_restarts() > 0 && !node.breaks;
+                    assert!(self.life.forced.is_some(), "a stop that did not flush says clean");
+                    assert!(!could_restart, "the daemon was not started again for its flush");
+                }
+                node.unflushed = self.life.served && self.spec.flushes();
                 node.consumers |= state == State::Ready && self.spec.mounts();
                 return state;
             };
@@ -194,7 +210,11 @@ fn play(spec: Spec, operations: Vec<Operation>) {
     for operation in operations {
         let in_mid_step = matches!(
             operation,
-            Operation::Stop | Operation::Step | Operation::Jam | Operation::AgentIsKilled { .. }
+            Operation::Stop
+                | Operation::Step
+                | Operation::CrashInFlush
+                | Operation::Jam
+                | Operation::AgentIsKilled { .. }
         );
         // A start that is bound to fail is drained if it has not failed yet, which the model cannot know.
         if !in_mid_step && (agent.node.breaks || !matches!(operation, Operation::Drain)) {
@@ -219,7 +239,7 @@ fn play(spec: Spec, operations: Vec<Operation>) {
                 model.state = State::Stopped;
             }
             Operation::Drain => {
-                agent.node.consumers = false;
+                (agent.node.consumers, agent.node.unflushed) = (false, false);
                 agent.apply(Event::Stop { wanted: Wanted::Drained, within: None });
                 model.state = if model.state == State::Ready { State::Drained } else { model.state };
             }
@@ -234,7 +254,7 @@ fn play(spec: Spec, operations: Vec<Operation>) {
                 agent.apply(Event::Ended(cause));
             }
             Operation::Unmount if model.state == State::Ready && mounts => {
-                (agent.node.mounted, agent.node.consumers) = (false, false);
+                (agent.node.mounted, agent.node.consumers, agent.node.unflushed) = (false, false, false);
                 agent.apply(Event::Ended(Cause::Unmounted));
                 model.state = State::Exited;
             }
@@ -251,6 +271,10 @@ fn play(spec: Spec, operations: Vec<Operation>) {
             Operation::StaysUp if model.state == State::Ready => {
                 agent.apply(Event::Steady);
                 model.failures = 0;
+            }
+            Operation::CrashInFlush if agent.life.phase == Phase::Flushing => {
+                agent.node.daemon = false;
+                agent.apply(Event::Ended(Cause::Signalled(9)));
             }
             Operation::Breaks(breaks) => agent.node.breaks = breaks,
             Operation::Hangs(hangs) => agent.node.hangs = hangs,
@@ -270,6 +294,7 @@ fn play(spec: Spec, operations: Vec<Operation>) {
                 agent.apply(Event::Adopted);
             }
             Operation::Crash(_)
+            | Operation::CrashInFlush
             | Operation::Unmount
             | Operation::Bind
             | Operation::StaysUp
@@ -291,6 +316,7 @@ fn spec(mounts: bool, restarts: bool, flushes: bool) -> Spec {
         labels: Labels::new(),
         pod: None,
         service: None,
+        owning_group: None,
     }
 }
 

@@ -8,12 +8,17 @@ pub const MAX_VALUE_BYTES: usize = 255;
 /// Options that name another device, which would get round the source roots.
 const OTHER_DEVICES: [&str; 6] = ["device", "journal_dev", "journal_path", "logdev", "rtdev", "source"];
 
+/// Options for fstab and its readers, which mount(8) does not pass on.
+const FOR_FSTAB: [&str; 8] = ["", "_netdev", "auto", "comment", "defaults", "noauto", "nofail", "nouser"];
+
+/// A name for the file system, with its value unquoted.
+pub type Parameter = (String, Option<String>);
+
 /// The options of a kernel mount, sorted by who takes them.
 #[derive(Debug, PartialEq, Eq)]
 pub struct KernelOptions {
     pub flags: MountFlags,
-    /// For the file system: names, with their values unquoted.
-    pub parameters: Vec<(String, Option<String>)>,
+    pub parameters: Vec<Parameter>,
 }
 
 /// A mount is `nosuid,nodev` unless its options say otherwise.
@@ -25,8 +30,9 @@ pub fn for_kernel(text: &str) -> Result<KernelOptions, String> {
     }
     let mut options = KernelOptions { flags: SAFE_FLAGS, parameters: Vec::new() };
     for option in split(text, false) {
+        let option = option.trim();
         let (name, value) =
-            option.split_once('=').map_or((&*option, None), |(name, value)| (name, Some(value)));
+            option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value)));
         let value = value
             .map(|value| value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(value));
         if OTHER_DEVICES.contains(&name) || matches!(name, "bind" | "rbind" | "move" | "remount" | "loop") {
@@ -35,11 +41,11 @@ pub fn for_kernel(text: &str) -> Result<KernelOptions, String> {
         if name.len().max(value.map_or(0, str::len)) > MAX_VALUE_BYTES {
             return Err(format!("an option has more than the kernel's limit of {MAX_VALUE_BYTES} bytes"));
         }
-        match flag(&option) {
+        match flag(option) {
             Some((flag, on)) => options.flags.set(flag, on),
-            // These are for fstab and its readers.
-            None if matches!(name, "" | "defaults" | "auto" | "noauto" | "nofail" | "_netdev")
-                || name.starts_with("x-") => {}
+            None if matches!(option, "user" | "users") => options.flags |= SAFE_FLAGS | MountFlags::NOEXEC,
+            None if matches!(option, "owner" | "group") => options.flags |= SAFE_FLAGS,
+            None if FOR_FSTAB.contains(&name) || name.starts_with("x-") => {}
             None => options.parameters.push((name.to_owned(), value.map(str::to_owned))),
         }
     }

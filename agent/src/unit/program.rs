@@ -7,6 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub const SECRETS_VARIABLE: &str = "MOUNTWARDEN_SECRETS";
 const MAX_VARIABLES: usize = 1024;
+const MAX_CACHE_ID_BYTES: usize = 512;
+const MAX_FORMER_UNITS: usize = 16;
 const OPENING: &str = "$(MOUNTWARDEN_";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +27,9 @@ pub struct Program {
     pub user: Option<User>,
     /// The options with which the agent mounts for it, and gives it the connection as descriptor 3.
     pub fuse: Option<String>,
+    /// The command that counts pending uploads. Empty if there is none.
+    #[serde(default)]
+    pub report: Vec<String>,
 }
 
 /// Whom a program runs as, with no capabilities.
@@ -34,10 +39,15 @@ pub struct User {
     pub gid: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cache {
     pub size: Option<u64>,
     pub disposable: bool,
+    /// What the files belong to. A new unit takes over a left-over cache that has this ID.
+    pub id: Option<String>,
+    /// It also takes over the left-over cache of a unit that had one of these names.
+    #[serde(default)]
+    pub former_units: Vec<Name>,
 }
 
 /// What `$(MOUNTWARDEN_...)` stands for, with paths as the program sees them.
@@ -109,6 +119,13 @@ impl Program {
             self.resolv_conf.as_deref().unwrap_or_default(),
             MAX_PATH_BYTES,
         )?;
+        if !self.report.is_empty() {
+            check_argv("spec.program.report_argv", &self.report)?;
+        }
+        if let Some(Cache { id, former_units, .. }) = &self.cache {
+            check_text("spec.program.cache.id", id.as_deref().unwrap_or_default(), MAX_CACHE_ID_BYTES)?;
+            check_count("spec.program.cache.former_units", former_units.len(), MAX_FORMER_UNITS)?;
+        }
         self.check_placeholders(spec)?;
         self.fuse.iter().try_for_each(|options| check_fuse_options("spec.program.fuse.options", options))?;
         let is_set_twice = |name: &String| name == "PATH" || self.env.contains_key(name);
@@ -127,6 +144,13 @@ impl Program {
                 self.mount_helper && (self.user.is_some() || self.fuse.is_some()),
                 "spec.program.mount_helper",
                 "mounts by itself, as root; leave out user and fuse",
+            ),
+            (
+                self.cache.as_ref().is_some_and(|cache| {
+                    cache.disposable && (cache.id.is_some() || !cache.former_units.is_empty())
+                }),
+                "spec.program.cache.disposable",
+                "would delete a cache that was taken over; leave out id and former_units",
             ),
             (self.fuse.is_some() && !spec.mounts(), "spec.program.fuse", "needs a target; leave it out"),
             (
@@ -150,12 +174,12 @@ impl Program {
     fn check_placeholders(&self, spec: &Spec) -> Result<(), Refusal> {
         let available = Placeholders {
             target: spec.mounts().then(String::new),
-            cache: self.cache.map(|_| String::new()),
-            cache_size: self.cache.and_then(|cache| cache.size),
+            cache: self.cache.as_ref().map(|_| String::new()),
+            cache_size: self.cache.as_ref().and_then(|cache| cache.size),
             ..Placeholders::default()
         };
-        let mut texts =
-            self.argv.iter().chain(self.env.values()).chain(&spec.stop.flush).filter(|_| self.expand);
+        let commands = self.argv.iter().chain(&spec.stop.flush).chain(&self.report);
+        let mut texts = commands.chain(self.env.values()).filter(|_| self.expand);
         texts.try_for_each(|text| available.expand(text).map(drop)).map_err(|name| {
             let why = format!("{OPENING}{name}) has no value in this unit; correct it, or write ${OPENING} for the text itself");
             Refusal::invalid("spec.program.expand", why)

@@ -4,7 +4,7 @@ use super::checks::{
     MAX_PATH_BYTES, check_argv, check_count, check_duration, check_path, check_text, refuse_any,
 };
 use super::program::check_fuse_options;
-use super::{Bind, PodUid, Program, Refusal, Resources, Service, ServiceKind, mount_options};
+use super::{Bind, Cache, PodUid, Program, Refusal, Resources, Service, ServiceKind, mount_options};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -32,9 +32,12 @@ pub struct Spec {
     pub labels: Labels,
     pub pod: Option<PodUid>,
     pub service: Option<Box<Service>>,
+    /// The group that a disk's or a directory's files are given to.
+    pub owning_group: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "most units have a program, and a spec is shared")]
 pub enum Source {
     Program(Program),
     Kernel(KernelMount),
@@ -104,7 +107,17 @@ impl Spec {
     /// Every command line that the unit may run.
     pub fn commands(&self) -> impl Iterator<Item = &Vec<String>> {
         let flush = Some(&self.stop.flush).filter(|_| self.flushes());
-        self.program().map(|program| &program.argv).into_iter().chain(flush).chain(self.epilogue())
+        let daemon = self.program().map(|program| &program.argv);
+        daemon.into_iter().chain(flush).chain(self.report()).chain(self.epilogue())
+    }
+
+    /// The command that counts pending uploads.
+    pub fn report(&self) -> Option<&Vec<String>> {
+        self.program().map(|program| &program.report).filter(|report| !report.is_empty())
+    }
+
+    pub fn cache(&self) -> Option<&Cache> {
+        self.program()?.cache.as_ref()
     }
 
     pub fn epilogue(&self) -> &[Vec<String>] {
@@ -187,6 +200,11 @@ impl Spec {
         texts.try_for_each(|text| check_text("spec.labels", text, MAX_LABEL_BYTES))?;
 
         let (no_program, no_mount) = (self.program().is_none(), !self.mounts());
+        let is_local = match &self.source {
+            Source::Kernel(mount) => mount.is_on_device(),
+            Source::Directory { .. } => true,
+            Source::Program(_) | Source::Sidecar(_) => false,
+        };
         let (zero, needs_program) =
             ("is zero; give it some time, or leave it out", "needs a program; leave it out");
         refuse_any([
@@ -209,6 +227,16 @@ impl Spec {
             (self.sidecar().is_some() && self.restart != Restart::default(), "spec.restart", needs_program),
             (no_program && self.flushes(), "spec.stop.flush_argv", needs_program),
             (no_program && self.pod.is_some(), "spec.pod_uid", needs_program),
+            (
+                self.owning_group.is_some() && !is_local,
+                "spec.owning_group",
+                "needs a block device or a local directory; leave it out",
+            ),
+            (
+                self.owning_group == Some(u32::MAX),
+                "spec.owning_group",
+                "is no group's number; choose another",
+            ),
         ])
     }
 

@@ -1269,7 +1269,10 @@ type CacheFolder struct {
 	Path      string `protobuf:"bytes,3,opt,name=path,proto3" json:"path,omitempty"`
 	UsedBytes uint64 `protobuf:"varint,4,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
 	// No unit is using it.
-	LeftOver      bool `protobuf:"varint,5,opt,name=left_over,json=leftOver,proto3" json:"left_over,omitempty"`
+	LeftOver      bool   `protobuf:"varint,5,opt,name=left_over,json=leftOver,proto3" json:"left_over,omitempty"`
+	SetAsideFiles uint64 `protobuf:"varint,6,opt,name=set_aside_files,json=setAsideFiles,proto3" json:"set_aside_files,omitempty"`
+	// Of that unit.
+	Labels        map[string]string `protobuf:"bytes,7,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1339,6 +1342,368 @@ func (x *CacheFolder) GetLeftOver() bool {
 	return false
 }
 
+func (x *CacheFolder) GetSetAsideFiles() uint64 {
+	if x != nil {
+		return x.SetAsideFiles
+	}
+	return 0
+}
+
+func (x *CacheFolder) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+type ListSetAsideRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The unit that has the cache, or had it. Empty means all caches.
+	Name          string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListSetAsideRequest) Reset() {
+	*x = ListSetAsideRequest{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListSetAsideRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListSetAsideRequest) ProtoMessage() {}
+
+func (x *ListSetAsideRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListSetAsideRequest.ProtoReflect.Descriptor instead.
+func (*ListSetAsideRequest) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *ListSetAsideRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type ListSetAsideResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Files []*SetAsideFile        `protobuf:"bytes,1,rep,name=files,proto3" json:"files,omitempty"`
+	// How many more there are than one reply can hold. An export has them all.
+	Omitted       uint64 `protobuf:"varint,2,opt,name=omitted,proto3" json:"omitted,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListSetAsideResponse) Reset() {
+	*x = ListSetAsideResponse{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListSetAsideResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListSetAsideResponse) ProtoMessage() {}
+
+func (x *ListSetAsideResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListSetAsideResponse.ProtoReflect.Descriptor instead.
+func (*ListSetAsideResponse) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *ListSetAsideResponse) GetFiles() []*SetAsideFile {
+	if x != nil {
+		return x.Files
+	}
+	return nil
+}
+
+func (x *ListSetAsideResponse) GetOmitted() uint64 {
+	if x != nil {
+		return x.Omitted
+	}
+	return 0
+}
+
+type SetAsideFile struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Of the unit.
+	Name  string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Owner string `protobuf:"bytes,2,opt,name=owner,proto3" json:"owner,omitempty"`
+	// Below `set-aside`.
+	Path          string `protobuf:"bytes,3,opt,name=path,proto3" json:"path,omitempty"`
+	SizeBytes     uint64 `protobuf:"varint,4,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetAsideFile) Reset() {
+	*x = SetAsideFile{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetAsideFile) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetAsideFile) ProtoMessage() {}
+
+func (x *SetAsideFile) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetAsideFile.ProtoReflect.Descriptor instead.
+func (*SetAsideFile) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *SetAsideFile) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *SetAsideFile) GetOwner() string {
+	if x != nil {
+		return x.Owner
+	}
+	return ""
+}
+
+func (x *SetAsideFile) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *SetAsideFile) GetSizeBytes() uint64 {
+	if x != nil {
+		return x.SizeBytes
+	}
+	return 0
+}
+
+type ExportSetAsideRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As for ListSetAside.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// All files of the cache, for one that no daemon will upload.
+	WholeCache    bool `protobuf:"varint,2,opt,name=whole_cache,json=wholeCache,proto3" json:"whole_cache,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExportSetAsideRequest) Reset() {
+	*x = ExportSetAsideRequest{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExportSetAsideRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExportSetAsideRequest) ProtoMessage() {}
+
+func (x *ExportSetAsideRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExportSetAsideRequest.ProtoReflect.Descriptor instead.
+func (*ExportSetAsideRequest) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *ExportSetAsideRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ExportSetAsideRequest) GetWholeCache() bool {
+	if x != nil {
+		return x.WholeCache
+	}
+	return false
+}
+
+type ExportSetAsideResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The next bytes of the tar.
+	Data          []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExportSetAsideResponse) Reset() {
+	*x = ExportSetAsideResponse{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExportSetAsideResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExportSetAsideResponse) ProtoMessage() {}
+
+func (x *ExportSetAsideResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExportSetAsideResponse.ProtoReflect.Descriptor instead.
+func (*ExportSetAsideResponse) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *ExportSetAsideResponse) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+type RemoveSetAsideRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The unit that has the cache, or had it.
+	Name          string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveSetAsideRequest) Reset() {
+	*x = RemoveSetAsideRequest{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveSetAsideRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveSetAsideRequest) ProtoMessage() {}
+
+func (x *RemoveSetAsideRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveSetAsideRequest.ProtoReflect.Descriptor instead.
+func (*RemoveSetAsideRequest) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *RemoveSetAsideRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type RemoveSetAsideResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveSetAsideResponse) Reset() {
+	*x = RemoveSetAsideResponse{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveSetAsideResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveSetAsideResponse) ProtoMessage() {}
+
+func (x *RemoveSetAsideResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveSetAsideResponse.ProtoReflect.Descriptor instead.
+func (*RemoveSetAsideResponse) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{30}
+}
+
 type PruneCacheRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The unit that had it.
@@ -1349,7 +1714,7 @@ type PruneCacheRequest struct {
 
 func (x *PruneCacheRequest) Reset() {
 	*x = PruneCacheRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[24]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1361,7 +1726,7 @@ func (x *PruneCacheRequest) String() string {
 func (*PruneCacheRequest) ProtoMessage() {}
 
 func (x *PruneCacheRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[24]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1374,7 +1739,7 @@ func (x *PruneCacheRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PruneCacheRequest.ProtoReflect.Descriptor instead.
 func (*PruneCacheRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{24}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *PruneCacheRequest) GetName() string {
@@ -1392,7 +1757,7 @@ type PruneCacheResponse struct {
 
 func (x *PruneCacheResponse) Reset() {
 	*x = PruneCacheResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[25]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1404,7 +1769,7 @@ func (x *PruneCacheResponse) String() string {
 func (*PruneCacheResponse) ProtoMessage() {}
 
 func (x *PruneCacheResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[25]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1417,7 +1782,7 @@ func (x *PruneCacheResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PruneCacheResponse.ProtoReflect.Descriptor instead.
 func (*PruneCacheResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{25}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{32}
 }
 
 type GetRequest struct {
@@ -1429,7 +1794,7 @@ type GetRequest struct {
 
 func (x *GetRequest) Reset() {
 	*x = GetRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[26]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1441,7 +1806,7 @@ func (x *GetRequest) String() string {
 func (*GetRequest) ProtoMessage() {}
 
 func (x *GetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[26]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1454,7 +1819,7 @@ func (x *GetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetRequest.ProtoReflect.Descriptor instead.
 func (*GetRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{26}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *GetRequest) GetName() string {
@@ -1473,7 +1838,7 @@ type GetResponse struct {
 
 func (x *GetResponse) Reset() {
 	*x = GetResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[27]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1485,7 +1850,7 @@ func (x *GetResponse) String() string {
 func (*GetResponse) ProtoMessage() {}
 
 func (x *GetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[27]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1498,7 +1863,7 @@ func (x *GetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetResponse.ProtoReflect.Descriptor instead.
 func (*GetResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{27}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *GetResponse) GetUnit() *Unit {
@@ -1520,7 +1885,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[28]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1532,7 +1897,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[28]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1545,7 +1910,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{28}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *ListRequest) GetLabels() map[string]string {
@@ -1572,7 +1937,7 @@ type ListResponse struct {
 
 func (x *ListResponse) Reset() {
 	*x = ListResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[29]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1584,7 +1949,7 @@ func (x *ListResponse) String() string {
 func (*ListResponse) ProtoMessage() {}
 
 func (x *ListResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[29]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1597,7 +1962,7 @@ func (x *ListResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListResponse.ProtoReflect.Descriptor instead.
 func (*ListResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{29}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *ListResponse) GetUnits() []*Unit {
@@ -1619,7 +1984,7 @@ type WatchRequest struct {
 
 func (x *WatchRequest) Reset() {
 	*x = WatchRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[30]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1631,7 +1996,7 @@ func (x *WatchRequest) String() string {
 func (*WatchRequest) ProtoMessage() {}
 
 func (x *WatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[30]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1644,7 +2009,7 @@ func (x *WatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
 func (*WatchRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{30}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *WatchRequest) GetName() string {
@@ -1673,7 +2038,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[31]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1685,7 +2050,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[31]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1698,7 +2063,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{31}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *WatchResponse) GetKind() EventKind {
@@ -1735,7 +2100,7 @@ type LogsRequest struct {
 
 func (x *LogsRequest) Reset() {
 	*x = LogsRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[32]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1747,7 +2112,7 @@ func (x *LogsRequest) String() string {
 func (*LogsRequest) ProtoMessage() {}
 
 func (x *LogsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[32]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1760,7 +2125,7 @@ func (x *LogsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogsRequest.ProtoReflect.Descriptor instead.
 func (*LogsRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{32}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *LogsRequest) GetName() string {
@@ -1796,7 +2161,7 @@ type LogsResponse struct {
 
 func (x *LogsResponse) Reset() {
 	*x = LogsResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[33]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1808,7 +2173,7 @@ func (x *LogsResponse) String() string {
 func (*LogsResponse) ProtoMessage() {}
 
 func (x *LogsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[33]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1821,7 +2186,7 @@ func (x *LogsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogsResponse.ProtoReflect.Descriptor instead.
 func (*LogsResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{33}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *LogsResponse) GetData() []byte {
@@ -1846,7 +2211,7 @@ type InfoRequest struct {
 
 func (x *InfoRequest) Reset() {
 	*x = InfoRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[34]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1858,7 +2223,7 @@ func (x *InfoRequest) String() string {
 func (*InfoRequest) ProtoMessage() {}
 
 func (x *InfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[34]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1871,7 +2236,7 @@ func (x *InfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InfoRequest.ProtoReflect.Descriptor instead.
 func (*InfoRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{34}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{41}
 }
 
 type InfoResponse struct {
@@ -1907,7 +2272,7 @@ type InfoResponse struct {
 
 func (x *InfoResponse) Reset() {
 	*x = InfoResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[35]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1919,7 +2284,7 @@ func (x *InfoResponse) String() string {
 func (*InfoResponse) ProtoMessage() {}
 
 func (x *InfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[35]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1932,7 +2297,7 @@ func (x *InfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InfoResponse.ProtoReflect.Descriptor instead.
 func (*InfoResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{35}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *InfoResponse) GetVersion() string {
@@ -2058,7 +2423,7 @@ type ForeignMount struct {
 
 func (x *ForeignMount) Reset() {
 	*x = ForeignMount{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2070,7 +2435,7 @@ func (x *ForeignMount) String() string {
 func (*ForeignMount) ProtoMessage() {}
 
 func (x *ForeignMount) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2083,7 +2448,7 @@ func (x *ForeignMount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForeignMount.ProtoReflect.Descriptor instead.
 func (*ForeignMount) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{36}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *ForeignMount) GetTarget() string {
@@ -2110,7 +2475,7 @@ type DrainRequest struct {
 
 func (x *DrainRequest) Reset() {
 	*x = DrainRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2122,7 +2487,7 @@ func (x *DrainRequest) String() string {
 func (*DrainRequest) ProtoMessage() {}
 
 func (x *DrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2135,7 +2500,7 @@ func (x *DrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainRequest.ProtoReflect.Descriptor instead.
 func (*DrainRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{37}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *DrainRequest) GetTimeout() *durationpb.Duration {
@@ -2155,7 +2520,7 @@ type DrainResponse struct {
 
 func (x *DrainResponse) Reset() {
 	*x = DrainResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2167,7 +2532,7 @@ func (x *DrainResponse) String() string {
 func (*DrainResponse) ProtoMessage() {}
 
 func (x *DrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2180,7 +2545,7 @@ func (x *DrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainResponse.ProtoReflect.Descriptor instead.
 func (*DrainResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{38}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *DrainResponse) GetUnits() []*Unit {
@@ -2198,7 +2563,7 @@ type UndrainRequest struct {
 
 func (x *UndrainRequest) Reset() {
 	*x = UndrainRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2210,7 +2575,7 @@ func (x *UndrainRequest) String() string {
 func (*UndrainRequest) ProtoMessage() {}
 
 func (x *UndrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2223,7 +2588,7 @@ func (x *UndrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndrainRequest.ProtoReflect.Descriptor instead.
 func (*UndrainRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{39}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{46}
 }
 
 type UndrainResponse struct {
@@ -2236,7 +2601,7 @@ type UndrainResponse struct {
 
 func (x *UndrainResponse) Reset() {
 	*x = UndrainResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[40]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2248,7 +2613,7 @@ func (x *UndrainResponse) String() string {
 func (*UndrainResponse) ProtoMessage() {}
 
 func (x *UndrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[40]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2261,7 +2626,7 @@ func (x *UndrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndrainResponse.ProtoReflect.Descriptor instead.
 func (*UndrainResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{40}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *UndrainResponse) GetUnits() []*Unit {
@@ -2344,14 +2709,39 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x15RemoveRuntimeResponse\"\x13\n" +
 	"\x11ListCachesRequest\"I\n" +
 	"\x12ListCachesResponse\x123\n" +
-	"\x06caches\x18\x01 \x03(\v2\x1b.mountwarden.v1.CacheFolderR\x06caches\"\x87\x01\n" +
+	"\x06caches\x18\x01 \x03(\v2\x1b.mountwarden.v1.CacheFolderR\x06caches\"\xab\x02\n" +
 	"\vCacheFolder\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x12\x12\n" +
 	"\x04path\x18\x03 \x01(\tR\x04path\x12\x1d\n" +
 	"\n" +
 	"used_bytes\x18\x04 \x01(\x04R\tusedBytes\x12\x1b\n" +
-	"\tleft_over\x18\x05 \x01(\bR\bleftOver\"'\n" +
+	"\tleft_over\x18\x05 \x01(\bR\bleftOver\x12&\n" +
+	"\x0fset_aside_files\x18\x06 \x01(\x04R\rsetAsideFiles\x12?\n" +
+	"\x06labels\x18\a \x03(\v2'.mountwarden.v1.CacheFolder.LabelsEntryR\x06labels\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\")\n" +
+	"\x13ListSetAsideRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"d\n" +
+	"\x14ListSetAsideResponse\x122\n" +
+	"\x05files\x18\x01 \x03(\v2\x1c.mountwarden.v1.SetAsideFileR\x05files\x12\x18\n" +
+	"\aomitted\x18\x02 \x01(\x04R\aomitted\"k\n" +
+	"\fSetAsideFile\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05owner\x18\x02 \x01(\tR\x05owner\x12\x12\n" +
+	"\x04path\x18\x03 \x01(\tR\x04path\x12\x1d\n" +
+	"\n" +
+	"size_bytes\x18\x04 \x01(\x04R\tsizeBytes\"L\n" +
+	"\x15ExportSetAsideRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1f\n" +
+	"\vwhole_cache\x18\x02 \x01(\bR\n" +
+	"wholeCache\",\n" +
+	"\x16ExportSetAsideResponse\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"+\n" +
+	"\x15RemoveSetAsideRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"\x18\n" +
+	"\x16RemoveSetAsideResponse\"'\n" +
 	"\x11PruneCacheRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"\x14\n" +
 	"\x12PruneCacheResponse\" \n" +
@@ -2429,7 +2819,7 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x10EVENT_KIND_STUCK\x10\t\x12\x16\n" +
 	"\x12EVENT_KIND_SETTLED\x10\n" +
 	"\x12\x16\n" +
-	"\x12EVENT_KIND_REMOVED\x10\v2\xb8\v\n" +
+	"\x12EVENT_KIND_REMOVED\x10\v2\xd7\r\n" +
 	"\fAgentService\x12D\n" +
 	"\x05Start\x12\x1c.mountwarden.v1.StartRequest\x1a\x1d.mountwarden.v1.StartResponse\x12A\n" +
 	"\x04Stop\x12\x1b.mountwarden.v1.StopRequest\x1a\x1c.mountwarden.v1.StopResponse\x12A\n" +
@@ -2445,7 +2835,10 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\n" +
 	"ListCaches\x12!.mountwarden.v1.ListCachesRequest\x1a\".mountwarden.v1.ListCachesResponse\x12S\n" +
 	"\n" +
-	"PruneCache\x12!.mountwarden.v1.PruneCacheRequest\x1a\".mountwarden.v1.PruneCacheResponse\x12>\n" +
+	"PruneCache\x12!.mountwarden.v1.PruneCacheRequest\x1a\".mountwarden.v1.PruneCacheResponse\x12Y\n" +
+	"\fListSetAside\x12#.mountwarden.v1.ListSetAsideRequest\x1a$.mountwarden.v1.ListSetAsideResponse\x12a\n" +
+	"\x0eExportSetAside\x12%.mountwarden.v1.ExportSetAsideRequest\x1a&.mountwarden.v1.ExportSetAsideResponse0\x01\x12_\n" +
+	"\x0eRemoveSetAside\x12%.mountwarden.v1.RemoveSetAsideRequest\x1a&.mountwarden.v1.RemoveSetAsideResponse\x12>\n" +
 	"\x03Get\x12\x1a.mountwarden.v1.GetRequest\x1a\x1b.mountwarden.v1.GetResponse\x12A\n" +
 	"\x04List\x12\x1b.mountwarden.v1.ListRequest\x1a\x1c.mountwarden.v1.ListResponse\x12F\n" +
 	"\x05Watch\x12\x1c.mountwarden.v1.WatchRequest\x1a\x1d.mountwarden.v1.WatchResponse0\x01\x12C\n" +
@@ -2469,130 +2862,146 @@ func file_mountwarden_v1_agent_proto_rawDescGZIP() []byte {
 }
 
 var file_mountwarden_v1_agent_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_mountwarden_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
+var file_mountwarden_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 52)
 var file_mountwarden_v1_agent_proto_goTypes = []any{
-	(EventKind)(0),                // 0: mountwarden.v1.EventKind
-	(*StartRequest)(nil),          // 1: mountwarden.v1.StartRequest
-	(*StartResponse)(nil),         // 2: mountwarden.v1.StartResponse
-	(*StopRequest)(nil),           // 3: mountwarden.v1.StopRequest
-	(*StopResponse)(nil),          // 4: mountwarden.v1.StopResponse
-	(*BindRequest)(nil),           // 5: mountwarden.v1.BindRequest
-	(*BindResponse)(nil),          // 6: mountwarden.v1.BindResponse
-	(*UnbindRequest)(nil),         // 7: mountwarden.v1.UnbindRequest
-	(*UnbindResponse)(nil),        // 8: mountwarden.v1.UnbindResponse
-	(*SetLimitsRequest)(nil),      // 9: mountwarden.v1.SetLimitsRequest
-	(*SetLimitsResponse)(nil),     // 10: mountwarden.v1.SetLimitsResponse
-	(*SetSecretsRequest)(nil),     // 11: mountwarden.v1.SetSecretsRequest
-	(*SetSecretsResponse)(nil),    // 12: mountwarden.v1.SetSecretsResponse
-	(*StatsRequest)(nil),          // 13: mountwarden.v1.StatsRequest
-	(*StatsResponse)(nil),         // 14: mountwarden.v1.StatsResponse
-	(*Runtime)(nil),               // 15: mountwarden.v1.Runtime
-	(*ImportRuntimeRequest)(nil),  // 16: mountwarden.v1.ImportRuntimeRequest
-	(*ImportRuntimeResponse)(nil), // 17: mountwarden.v1.ImportRuntimeResponse
-	(*ListRuntimesRequest)(nil),   // 18: mountwarden.v1.ListRuntimesRequest
-	(*ListRuntimesResponse)(nil),  // 19: mountwarden.v1.ListRuntimesResponse
-	(*RemoveRuntimeRequest)(nil),  // 20: mountwarden.v1.RemoveRuntimeRequest
-	(*RemoveRuntimeResponse)(nil), // 21: mountwarden.v1.RemoveRuntimeResponse
-	(*ListCachesRequest)(nil),     // 22: mountwarden.v1.ListCachesRequest
-	(*ListCachesResponse)(nil),    // 23: mountwarden.v1.ListCachesResponse
-	(*CacheFolder)(nil),           // 24: mountwarden.v1.CacheFolder
-	(*PruneCacheRequest)(nil),     // 25: mountwarden.v1.PruneCacheRequest
-	(*PruneCacheResponse)(nil),    // 26: mountwarden.v1.PruneCacheResponse
-	(*GetRequest)(nil),            // 27: mountwarden.v1.GetRequest
-	(*GetResponse)(nil),           // 28: mountwarden.v1.GetResponse
-	(*ListRequest)(nil),           // 29: mountwarden.v1.ListRequest
-	(*ListResponse)(nil),          // 30: mountwarden.v1.ListResponse
-	(*WatchRequest)(nil),          // 31: mountwarden.v1.WatchRequest
-	(*WatchResponse)(nil),         // 32: mountwarden.v1.WatchResponse
-	(*LogsRequest)(nil),           // 33: mountwarden.v1.LogsRequest
-	(*LogsResponse)(nil),          // 34: mountwarden.v1.LogsResponse
-	(*InfoRequest)(nil),           // 35: mountwarden.v1.InfoRequest
-	(*InfoResponse)(nil),          // 36: mountwarden.v1.InfoResponse
-	(*ForeignMount)(nil),          // 37: mountwarden.v1.ForeignMount
-	(*DrainRequest)(nil),          // 38: mountwarden.v1.DrainRequest
-	(*DrainResponse)(nil),         // 39: mountwarden.v1.DrainResponse
-	(*UndrainRequest)(nil),        // 40: mountwarden.v1.UndrainRequest
-	(*UndrainResponse)(nil),       // 41: mountwarden.v1.UndrainResponse
-	nil,                           // 42: mountwarden.v1.StartRequest.SecretsEntry
-	nil,                           // 43: mountwarden.v1.SetSecretsRequest.SecretsEntry
-	nil,                           // 44: mountwarden.v1.ListRequest.LabelsEntry
-	(*Spec)(nil),                  // 45: mountwarden.v1.Spec
-	(*Bind)(nil),                  // 46: mountwarden.v1.Bind
-	(*Unit)(nil),                  // 47: mountwarden.v1.Unit
-	(*durationpb.Duration)(nil),   // 48: google.protobuf.Duration
-	(*StopResult)(nil),            // 49: mountwarden.v1.StopResult
-	(*Resources)(nil),             // 50: mountwarden.v1.Resources
-	(*timestamppb.Timestamp)(nil), // 51: google.protobuf.Timestamp
+	(EventKind)(0),                 // 0: mountwarden.v1.EventKind
+	(*StartRequest)(nil),           // 1: mountwarden.v1.StartRequest
+	(*StartResponse)(nil),          // 2: mountwarden.v1.StartResponse
+	(*StopRequest)(nil),            // 3: mountwarden.v1.StopRequest
+	(*StopResponse)(nil),           // 4: mountwarden.v1.StopResponse
+	(*BindRequest)(nil),            // 5: mountwarden.v1.BindRequest
+	(*BindResponse)(nil),           // 6: mountwarden.v1.BindResponse
+	(*UnbindRequest)(nil),          // 7: mountwarden.v1.UnbindRequest
+	(*UnbindResponse)(nil),         // 8: mountwarden.v1.UnbindResponse
+	(*SetLimitsRequest)(nil),       // 9: mountwarden.v1.SetLimitsRequest
+	(*SetLimitsResponse)(nil),      // 10: mountwarden.v1.SetLimitsResponse
+	(*SetSecretsRequest)(nil),      // 11: mountwarden.v1.SetSecretsRequest
+	(*SetSecretsResponse)(nil),     // 12: mountwarden.v1.SetSecretsResponse
+	(*StatsRequest)(nil),           // 13: mountwarden.v1.StatsRequest
+	(*StatsResponse)(nil),          // 14: mountwarden.v1.StatsResponse
+	(*Runtime)(nil),                // 15: mountwarden.v1.Runtime
+	(*ImportRuntimeRequest)(nil),   // 16: mountwarden.v1.ImportRuntimeRequest
+	(*ImportRuntimeResponse)(nil),  // 17: mountwarden.v1.ImportRuntimeResponse
+	(*ListRuntimesRequest)(nil),    // 18: mountwarden.v1.ListRuntimesRequest
+	(*ListRuntimesResponse)(nil),   // 19: mountwarden.v1.ListRuntimesResponse
+	(*RemoveRuntimeRequest)(nil),   // 20: mountwarden.v1.RemoveRuntimeRequest
+	(*RemoveRuntimeResponse)(nil),  // 21: mountwarden.v1.RemoveRuntimeResponse
+	(*ListCachesRequest)(nil),      // 22: mountwarden.v1.ListCachesRequest
+	(*ListCachesResponse)(nil),     // 23: mountwarden.v1.ListCachesResponse
+	(*CacheFolder)(nil),            // 24: mountwarden.v1.CacheFolder
+	(*ListSetAsideRequest)(nil),    // 25: mountwarden.v1.ListSetAsideRequest
+	(*ListSetAsideResponse)(nil),   // 26: mountwarden.v1.ListSetAsideResponse
+	(*SetAsideFile)(nil),           // 27: mountwarden.v1.SetAsideFile
+	(*ExportSetAsideRequest)(nil),  // 28: mountwarden.v1.ExportSetAsideRequest
+	(*ExportSetAsideResponse)(nil), // 29: mountwarden.v1.ExportSetAsideResponse
+	(*RemoveSetAsideRequest)(nil),  // 30: mountwarden.v1.RemoveSetAsideRequest
+	(*RemoveSetAsideResponse)(nil), // 31: mountwarden.v1.RemoveSetAsideResponse
+	(*PruneCacheRequest)(nil),      // 32: mountwarden.v1.PruneCacheRequest
+	(*PruneCacheResponse)(nil),     // 33: mountwarden.v1.PruneCacheResponse
+	(*GetRequest)(nil),             // 34: mountwarden.v1.GetRequest
+	(*GetResponse)(nil),            // 35: mountwarden.v1.GetResponse
+	(*ListRequest)(nil),            // 36: mountwarden.v1.ListRequest
+	(*ListResponse)(nil),           // 37: mountwarden.v1.ListResponse
+	(*WatchRequest)(nil),           // 38: mountwarden.v1.WatchRequest
+	(*WatchResponse)(nil),          // 39: mountwarden.v1.WatchResponse
+	(*LogsRequest)(nil),            // 40: mountwarden.v1.LogsRequest
+	(*LogsResponse)(nil),           // 41: mountwarden.v1.LogsResponse
+	(*InfoRequest)(nil),            // 42: mountwarden.v1.InfoRequest
+	(*InfoResponse)(nil),           // 43: mountwarden.v1.InfoResponse
+	(*ForeignMount)(nil),           // 44: mountwarden.v1.ForeignMount
+	(*DrainRequest)(nil),           // 45: mountwarden.v1.DrainRequest
+	(*DrainResponse)(nil),          // 46: mountwarden.v1.DrainResponse
+	(*UndrainRequest)(nil),         // 47: mountwarden.v1.UndrainRequest
+	(*UndrainResponse)(nil),        // 48: mountwarden.v1.UndrainResponse
+	nil,                            // 49: mountwarden.v1.StartRequest.SecretsEntry
+	nil,                            // 50: mountwarden.v1.SetSecretsRequest.SecretsEntry
+	nil,                            // 51: mountwarden.v1.CacheFolder.LabelsEntry
+	nil,                            // 52: mountwarden.v1.ListRequest.LabelsEntry
+	(*Spec)(nil),                   // 53: mountwarden.v1.Spec
+	(*Bind)(nil),                   // 54: mountwarden.v1.Bind
+	(*Unit)(nil),                   // 55: mountwarden.v1.Unit
+	(*durationpb.Duration)(nil),    // 56: google.protobuf.Duration
+	(*StopResult)(nil),             // 57: mountwarden.v1.StopResult
+	(*Resources)(nil),              // 58: mountwarden.v1.Resources
+	(*timestamppb.Timestamp)(nil),  // 59: google.protobuf.Timestamp
 }
 var file_mountwarden_v1_agent_proto_depIdxs = []int32{
-	45, // 0: mountwarden.v1.StartRequest.spec:type_name -> mountwarden.v1.Spec
-	42, // 1: mountwarden.v1.StartRequest.secrets:type_name -> mountwarden.v1.StartRequest.SecretsEntry
-	46, // 2: mountwarden.v1.StartRequest.binds:type_name -> mountwarden.v1.Bind
-	47, // 3: mountwarden.v1.StartResponse.unit:type_name -> mountwarden.v1.Unit
-	48, // 4: mountwarden.v1.StopRequest.grace:type_name -> google.protobuf.Duration
-	49, // 5: mountwarden.v1.StopResponse.result:type_name -> mountwarden.v1.StopResult
-	46, // 6: mountwarden.v1.BindRequest.bind:type_name -> mountwarden.v1.Bind
-	49, // 7: mountwarden.v1.UnbindResponse.stop_result:type_name -> mountwarden.v1.StopResult
-	50, // 8: mountwarden.v1.SetLimitsRequest.resources:type_name -> mountwarden.v1.Resources
-	47, // 9: mountwarden.v1.SetLimitsResponse.unit:type_name -> mountwarden.v1.Unit
-	43, // 10: mountwarden.v1.SetSecretsRequest.secrets:type_name -> mountwarden.v1.SetSecretsRequest.SecretsEntry
+	53, // 0: mountwarden.v1.StartRequest.spec:type_name -> mountwarden.v1.Spec
+	49, // 1: mountwarden.v1.StartRequest.secrets:type_name -> mountwarden.v1.StartRequest.SecretsEntry
+	54, // 2: mountwarden.v1.StartRequest.binds:type_name -> mountwarden.v1.Bind
+	55, // 3: mountwarden.v1.StartResponse.unit:type_name -> mountwarden.v1.Unit
+	56, // 4: mountwarden.v1.StopRequest.grace:type_name -> google.protobuf.Duration
+	57, // 5: mountwarden.v1.StopResponse.result:type_name -> mountwarden.v1.StopResult
+	54, // 6: mountwarden.v1.BindRequest.bind:type_name -> mountwarden.v1.Bind
+	57, // 7: mountwarden.v1.UnbindResponse.stop_result:type_name -> mountwarden.v1.StopResult
+	58, // 8: mountwarden.v1.SetLimitsRequest.resources:type_name -> mountwarden.v1.Resources
+	55, // 9: mountwarden.v1.SetLimitsResponse.unit:type_name -> mountwarden.v1.Unit
+	50, // 10: mountwarden.v1.SetSecretsRequest.secrets:type_name -> mountwarden.v1.SetSecretsRequest.SecretsEntry
 	15, // 11: mountwarden.v1.ImportRuntimeRequest.header:type_name -> mountwarden.v1.Runtime
 	15, // 12: mountwarden.v1.ListRuntimesResponse.runtimes:type_name -> mountwarden.v1.Runtime
 	24, // 13: mountwarden.v1.ListCachesResponse.caches:type_name -> mountwarden.v1.CacheFolder
-	47, // 14: mountwarden.v1.GetResponse.unit:type_name -> mountwarden.v1.Unit
-	44, // 15: mountwarden.v1.ListRequest.labels:type_name -> mountwarden.v1.ListRequest.LabelsEntry
-	47, // 16: mountwarden.v1.ListResponse.units:type_name -> mountwarden.v1.Unit
-	0,  // 17: mountwarden.v1.WatchResponse.kind:type_name -> mountwarden.v1.EventKind
-	51, // 18: mountwarden.v1.WatchResponse.time:type_name -> google.protobuf.Timestamp
-	47, // 19: mountwarden.v1.WatchResponse.unit:type_name -> mountwarden.v1.Unit
-	50, // 20: mountwarden.v1.InfoResponse.defaults:type_name -> mountwarden.v1.Resources
-	37, // 21: mountwarden.v1.InfoResponse.foreign_mounts:type_name -> mountwarden.v1.ForeignMount
-	48, // 22: mountwarden.v1.DrainRequest.timeout:type_name -> google.protobuf.Duration
-	47, // 23: mountwarden.v1.DrainResponse.units:type_name -> mountwarden.v1.Unit
-	47, // 24: mountwarden.v1.UndrainResponse.units:type_name -> mountwarden.v1.Unit
-	1,  // 25: mountwarden.v1.AgentService.Start:input_type -> mountwarden.v1.StartRequest
-	3,  // 26: mountwarden.v1.AgentService.Stop:input_type -> mountwarden.v1.StopRequest
-	5,  // 27: mountwarden.v1.AgentService.Bind:input_type -> mountwarden.v1.BindRequest
-	7,  // 28: mountwarden.v1.AgentService.Unbind:input_type -> mountwarden.v1.UnbindRequest
-	9,  // 29: mountwarden.v1.AgentService.SetLimits:input_type -> mountwarden.v1.SetLimitsRequest
-	11, // 30: mountwarden.v1.AgentService.SetSecrets:input_type -> mountwarden.v1.SetSecretsRequest
-	13, // 31: mountwarden.v1.AgentService.Stats:input_type -> mountwarden.v1.StatsRequest
-	16, // 32: mountwarden.v1.AgentService.ImportRuntime:input_type -> mountwarden.v1.ImportRuntimeRequest
-	18, // 33: mountwarden.v1.AgentService.ListRuntimes:input_type -> mountwarden.v1.ListRuntimesRequest
-	20, // 34: mountwarden.v1.AgentService.RemoveRuntime:input_type -> mountwarden.v1.RemoveRuntimeRequest
-	22, // 35: mountwarden.v1.AgentService.ListCaches:input_type -> mountwarden.v1.ListCachesRequest
-	25, // 36: mountwarden.v1.AgentService.PruneCache:input_type -> mountwarden.v1.PruneCacheRequest
-	27, // 37: mountwarden.v1.AgentService.Get:input_type -> mountwarden.v1.GetRequest
-	29, // 38: mountwarden.v1.AgentService.List:input_type -> mountwarden.v1.ListRequest
-	31, // 39: mountwarden.v1.AgentService.Watch:input_type -> mountwarden.v1.WatchRequest
-	33, // 40: mountwarden.v1.AgentService.Logs:input_type -> mountwarden.v1.LogsRequest
-	35, // 41: mountwarden.v1.AgentService.Info:input_type -> mountwarden.v1.InfoRequest
-	38, // 42: mountwarden.v1.AgentService.Drain:input_type -> mountwarden.v1.DrainRequest
-	40, // 43: mountwarden.v1.AgentService.Undrain:input_type -> mountwarden.v1.UndrainRequest
-	2,  // 44: mountwarden.v1.AgentService.Start:output_type -> mountwarden.v1.StartResponse
-	4,  // 45: mountwarden.v1.AgentService.Stop:output_type -> mountwarden.v1.StopResponse
-	6,  // 46: mountwarden.v1.AgentService.Bind:output_type -> mountwarden.v1.BindResponse
-	8,  // 47: mountwarden.v1.AgentService.Unbind:output_type -> mountwarden.v1.UnbindResponse
-	10, // 48: mountwarden.v1.AgentService.SetLimits:output_type -> mountwarden.v1.SetLimitsResponse
-	12, // 49: mountwarden.v1.AgentService.SetSecrets:output_type -> mountwarden.v1.SetSecretsResponse
-	14, // 50: mountwarden.v1.AgentService.Stats:output_type -> mountwarden.v1.StatsResponse
-	17, // 51: mountwarden.v1.AgentService.ImportRuntime:output_type -> mountwarden.v1.ImportRuntimeResponse
-	19, // 52: mountwarden.v1.AgentService.ListRuntimes:output_type -> mountwarden.v1.ListRuntimesResponse
-	21, // 53: mountwarden.v1.AgentService.RemoveRuntime:output_type -> mountwarden.v1.RemoveRuntimeResponse
-	23, // 54: mountwarden.v1.AgentService.ListCaches:output_type -> mountwarden.v1.ListCachesResponse
-	26, // 55: mountwarden.v1.AgentService.PruneCache:output_type -> mountwarden.v1.PruneCacheResponse
-	28, // 56: mountwarden.v1.AgentService.Get:output_type -> mountwarden.v1.GetResponse
-	30, // 57: mountwarden.v1.AgentService.List:output_type -> mountwarden.v1.ListResponse
-	32, // 58: mountwarden.v1.AgentService.Watch:output_type -> mountwarden.v1.WatchResponse
-	34, // 59: mountwarden.v1.AgentService.Logs:output_type -> mountwarden.v1.LogsResponse
-	36, // 60: mountwarden.v1.AgentService.Info:output_type -> mountwarden.v1.InfoResponse
-	39, // 61: mountwarden.v1.AgentService.Drain:output_type -> mountwarden.v1.DrainResponse
-	41, // 62: mountwarden.v1.AgentService.Undrain:output_type -> mountwarden.v1.UndrainResponse
-	44, // [44:63] is the sub-list for method output_type
-	25, // [25:44] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	51, // 14: mountwarden.v1.CacheFolder.labels:type_name -> mountwarden.v1.CacheFolder.LabelsEntry
+	27, // 15: mountwarden.v1.ListSetAsideResponse.files:type_name -> mountwarden.v1.SetAsideFile
+	55, // 16: mountwarden.v1.GetResponse.unit:type_name -> mountwarden.v1.Unit
+	52, // 17: mountwarden.v1.ListRequest.labels:type_name -> mountwarden.v1.ListRequest.LabelsEntry
+	55, // 18: mountwarden.v1.ListResponse.units:type_name -> mountwarden.v1.Unit
+	0,  // 19: mountwarden.v1.WatchResponse.kind:type_name -> mountwarden.v1.EventKind
+	59, // 20: mountwarden.v1.WatchResponse.time:type_name -> google.protobuf.Timestamp
+	55, // 21: mountwarden.v1.WatchResponse.unit:type_name -> mountwarden.v1.Unit
+	58, // 22: mountwarden.v1.InfoResponse.defaults:type_name -> mountwarden.v1.Resources
+	44, // 23: mountwarden.v1.InfoResponse.foreign_mounts:type_name -> mountwarden.v1.ForeignMount
+	56, // 24: mountwarden.v1.DrainRequest.timeout:type_name -> google.protobuf.Duration
+	55, // 25: mountwarden.v1.DrainResponse.units:type_name -> mountwarden.v1.Unit
+	55, // 26: mountwarden.v1.UndrainResponse.units:type_name -> mountwarden.v1.Unit
+	1,  // 27: mountwarden.v1.AgentService.Start:input_type -> mountwarden.v1.StartRequest
+	3,  // 28: mountwarden.v1.AgentService.Stop:input_type -> mountwarden.v1.StopRequest
+	5,  // 29: mountwarden.v1.AgentService.Bind:input_type -> mountwarden.v1.BindRequest
+	7,  // 30: mountwarden.v1.AgentService.Unbind:input_type -> mountwarden.v1.UnbindRequest
+	9,  // 31: mountwarden.v1.AgentService.SetLimits:input_type -> mountwarden.v1.SetLimitsRequest
+	11, // 32: mountwarden.v1.AgentService.SetSecrets:input_type -> mountwarden.v1.SetSecretsRequest
+	13, // 33: mountwarden.v1.AgentService.Stats:input_type -> mountwarden.v1.StatsRequest
+	16, // 34: mountwarden.v1.AgentService.ImportRuntime:input_type -> mountwarden.v1.ImportRuntimeRequest
+	18, // 35: mountwarden.v1.AgentService.ListRuntimes:input_type -> mountwarden.v1.ListRuntimesRequest
+	20, // 36: mountwarden.v1.AgentService.RemoveRuntime:input_type -> mountwarden.v1.RemoveRuntimeRequest
+	22, // 37: mountwarden.v1.AgentService.ListCaches:input_type -> mountwarden.v1.ListCachesRequest
+	32, // 38: mountwarden.v1.AgentService.PruneCache:input_type -> mountwarden.v1.PruneCacheRequest
+	25, // 39: mountwarden.v1.AgentService.ListSetAside:input_type -> mountwarden.v1.ListSetAsideRequest
+	28, // 40: mountwarden.v1.AgentService.ExportSetAside:input_type -> mountwarden.v1.ExportSetAsideRequest
+	30, // 41: mountwarden.v1.AgentService.RemoveSetAside:input_type -> mountwarden.v1.RemoveSetAsideRequest
+	34, // 42: mountwarden.v1.AgentService.Get:input_type -> mountwarden.v1.GetRequest
+	36, // 43: mountwarden.v1.AgentService.List:input_type -> mountwarden.v1.ListRequest
+	38, // 44: mountwarden.v1.AgentService.Watch:input_type -> mountwarden.v1.WatchRequest
+	40, // 45: mountwarden.v1.AgentService.Logs:input_type -> mountwarden.v1.LogsRequest
+	42, // 46: mountwarden.v1.AgentService.Info:input_type -> mountwarden.v1.InfoRequest
+	45, // 47: mountwarden.v1.AgentService.Drain:input_type -> mountwarden.v1.DrainRequest
+	47, // 48: mountwarden.v1.AgentService.Undrain:input_type -> mountwarden.v1.UndrainRequest
+	2,  // 49: mountwarden.v1.AgentService.Start:output_type -> mountwarden.v1.StartResponse
+	4,  // 50: mountwarden.v1.AgentService.Stop:output_type -> mountwarden.v1.StopResponse
+	6,  // 51: mountwarden.v1.AgentService.Bind:output_type -> mountwarden.v1.BindResponse
+	8,  // 52: mountwarden.v1.AgentService.Unbind:output_type -> mountwarden.v1.UnbindResponse
+	10, // 53: mountwarden.v1.AgentService.SetLimits:output_type -> mountwarden.v1.SetLimitsResponse
+	12, // 54: mountwarden.v1.AgentService.SetSecrets:output_type -> mountwarden.v1.SetSecretsResponse
+	14, // 55: mountwarden.v1.AgentService.Stats:output_type -> mountwarden.v1.StatsResponse
+	17, // 56: mountwarden.v1.AgentService.ImportRuntime:output_type -> mountwarden.v1.ImportRuntimeResponse
+	19, // 57: mountwarden.v1.AgentService.ListRuntimes:output_type -> mountwarden.v1.ListRuntimesResponse
+	21, // 58: mountwarden.v1.AgentService.RemoveRuntime:output_type -> mountwarden.v1.RemoveRuntimeResponse
+	23, // 59: mountwarden.v1.AgentService.ListCaches:output_type -> mountwarden.v1.ListCachesResponse
+	33, // 60: mountwarden.v1.AgentService.PruneCache:output_type -> mountwarden.v1.PruneCacheResponse
+	26, // 61: mountwarden.v1.AgentService.ListSetAside:output_type -> mountwarden.v1.ListSetAsideResponse
+	29, // 62: mountwarden.v1.AgentService.ExportSetAside:output_type -> mountwarden.v1.ExportSetAsideResponse
+	31, // 63: mountwarden.v1.AgentService.RemoveSetAside:output_type -> mountwarden.v1.RemoveSetAsideResponse
+	35, // 64: mountwarden.v1.AgentService.Get:output_type -> mountwarden.v1.GetResponse
+	37, // 65: mountwarden.v1.AgentService.List:output_type -> mountwarden.v1.ListResponse
+	39, // 66: mountwarden.v1.AgentService.Watch:output_type -> mountwarden.v1.WatchResponse
+	41, // 67: mountwarden.v1.AgentService.Logs:output_type -> mountwarden.v1.LogsResponse
+	43, // 68: mountwarden.v1.AgentService.Info:output_type -> mountwarden.v1.InfoResponse
+	46, // 69: mountwarden.v1.AgentService.Drain:output_type -> mountwarden.v1.DrainResponse
+	48, // 70: mountwarden.v1.AgentService.Undrain:output_type -> mountwarden.v1.UndrainResponse
+	49, // [49:71] is the sub-list for method output_type
+	27, // [27:49] is the sub-list for method input_type
+	27, // [27:27] is the sub-list for extension type_name
+	27, // [27:27] is the sub-list for extension extendee
+	0,  // [0:27] is the sub-list for field type_name
 }
 
 func init() { file_mountwarden_v1_agent_proto_init() }
@@ -2607,14 +3016,14 @@ func file_mountwarden_v1_agent_proto_init() {
 		(*ImportRuntimeRequest_Header)(nil),
 		(*ImportRuntimeRequest_Data)(nil),
 	}
-	file_mountwarden_v1_agent_proto_msgTypes[32].OneofWrappers = []any{}
+	file_mountwarden_v1_agent_proto_msgTypes[39].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_mountwarden_v1_agent_proto_rawDesc), len(file_mountwarden_v1_agent_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   44,
+			NumMessages:   52,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

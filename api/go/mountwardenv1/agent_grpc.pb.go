@@ -34,25 +34,28 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	AgentService_Start_FullMethodName         = "/mountwarden.v1.AgentService/Start"
-	AgentService_Stop_FullMethodName          = "/mountwarden.v1.AgentService/Stop"
-	AgentService_Bind_FullMethodName          = "/mountwarden.v1.AgentService/Bind"
-	AgentService_Unbind_FullMethodName        = "/mountwarden.v1.AgentService/Unbind"
-	AgentService_SetLimits_FullMethodName     = "/mountwarden.v1.AgentService/SetLimits"
-	AgentService_SetSecrets_FullMethodName    = "/mountwarden.v1.AgentService/SetSecrets"
-	AgentService_Stats_FullMethodName         = "/mountwarden.v1.AgentService/Stats"
-	AgentService_ImportRuntime_FullMethodName = "/mountwarden.v1.AgentService/ImportRuntime"
-	AgentService_ListRuntimes_FullMethodName  = "/mountwarden.v1.AgentService/ListRuntimes"
-	AgentService_RemoveRuntime_FullMethodName = "/mountwarden.v1.AgentService/RemoveRuntime"
-	AgentService_ListCaches_FullMethodName    = "/mountwarden.v1.AgentService/ListCaches"
-	AgentService_PruneCache_FullMethodName    = "/mountwarden.v1.AgentService/PruneCache"
-	AgentService_Get_FullMethodName           = "/mountwarden.v1.AgentService/Get"
-	AgentService_List_FullMethodName          = "/mountwarden.v1.AgentService/List"
-	AgentService_Watch_FullMethodName         = "/mountwarden.v1.AgentService/Watch"
-	AgentService_Logs_FullMethodName          = "/mountwarden.v1.AgentService/Logs"
-	AgentService_Info_FullMethodName          = "/mountwarden.v1.AgentService/Info"
-	AgentService_Drain_FullMethodName         = "/mountwarden.v1.AgentService/Drain"
-	AgentService_Undrain_FullMethodName       = "/mountwarden.v1.AgentService/Undrain"
+	AgentService_Start_FullMethodName          = "/mountwarden.v1.AgentService/Start"
+	AgentService_Stop_FullMethodName           = "/mountwarden.v1.AgentService/Stop"
+	AgentService_Bind_FullMethodName           = "/mountwarden.v1.AgentService/Bind"
+	AgentService_Unbind_FullMethodName         = "/mountwarden.v1.AgentService/Unbind"
+	AgentService_SetLimits_FullMethodName      = "/mountwarden.v1.AgentService/SetLimits"
+	AgentService_SetSecrets_FullMethodName     = "/mountwarden.v1.AgentService/SetSecrets"
+	AgentService_Stats_FullMethodName          = "/mountwarden.v1.AgentService/Stats"
+	AgentService_ImportRuntime_FullMethodName  = "/mountwarden.v1.AgentService/ImportRuntime"
+	AgentService_ListRuntimes_FullMethodName   = "/mountwarden.v1.AgentService/ListRuntimes"
+	AgentService_RemoveRuntime_FullMethodName  = "/mountwarden.v1.AgentService/RemoveRuntime"
+	AgentService_ListCaches_FullMethodName     = "/mountwarden.v1.AgentService/ListCaches"
+	AgentService_PruneCache_FullMethodName     = "/mountwarden.v1.AgentService/PruneCache"
+	AgentService_ListSetAside_FullMethodName   = "/mountwarden.v1.AgentService/ListSetAside"
+	AgentService_ExportSetAside_FullMethodName = "/mountwarden.v1.AgentService/ExportSetAside"
+	AgentService_RemoveSetAside_FullMethodName = "/mountwarden.v1.AgentService/RemoveSetAside"
+	AgentService_Get_FullMethodName            = "/mountwarden.v1.AgentService/Get"
+	AgentService_List_FullMethodName           = "/mountwarden.v1.AgentService/List"
+	AgentService_Watch_FullMethodName          = "/mountwarden.v1.AgentService/Watch"
+	AgentService_Logs_FullMethodName           = "/mountwarden.v1.AgentService/Logs"
+	AgentService_Info_FullMethodName           = "/mountwarden.v1.AgentService/Info"
+	AgentService_Drain_FullMethodName          = "/mountwarden.v1.AgentService/Drain"
+	AgentService_Undrain_FullMethodName        = "/mountwarden.v1.AgentService/Undrain"
 )
 
 // AgentServiceClient is the client API for AgentService service.
@@ -160,6 +163,17 @@ type AgentServiceClient interface {
 	// | INVALID_ARGUMENT    | A bad name         | correct it        |
 	// | FAILED_PRECONDITION | A unit is using it, or one whose record is set aside may be | stop that first |
 	PruneCache(ctx context.Context, in *PruneCacheRequest, opts ...grpc.CallOption) (*PruneCacheResponse, error)
+	// Returns the files that daemons have set aside in their caches, in use or left over.
+	//
+	// | code             | condition              | the caller should |
+	// |------------------|------------------------|-------------------|
+	// | INVALID_ARGUMENT | A bad name             | correct it        |
+	// | NOT_FOUND        | That name has no cache | list the caches   |
+	ListSetAside(ctx context.Context, in *ListSetAsideRequest, opts ...grpc.CallOption) (*ListSetAsideResponse, error)
+	// Streams those files as a tar, each under `OWNER/NAME/set-aside/`. It has the codes of ListSetAside.
+	ExportSetAside(ctx context.Context, in *ExportSetAsideRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportSetAsideResponse], error)
+	// Deletes the set-aside files of one cache. It has the codes of ListSetAside.
+	RemoveSetAside(ctx context.Context, in *RemoveSetAsideRequest, opts ...grpc.CallOption) (*RemoveSetAsideResponse, error)
 	// Returns one unit. It never waits for a daemon.
 	//
 	// | code             | condition    | the caller should |
@@ -331,6 +345,45 @@ func (c *agentServiceClient) PruneCache(ctx context.Context, in *PruneCacheReque
 	return out, nil
 }
 
+func (c *agentServiceClient) ListSetAside(ctx context.Context, in *ListSetAsideRequest, opts ...grpc.CallOption) (*ListSetAsideResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListSetAsideResponse)
+	err := c.cc.Invoke(ctx, AgentService_ListSetAside_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *agentServiceClient) ExportSetAside(ctx context.Context, in *ExportSetAsideRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportSetAsideResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &AgentService_ServiceDesc.Streams[1], AgentService_ExportSetAside_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[ExportSetAsideRequest, ExportSetAsideResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AgentService_ExportSetAsideClient = grpc.ServerStreamingClient[ExportSetAsideResponse]
+
+func (c *agentServiceClient) RemoveSetAside(ctx context.Context, in *RemoveSetAsideRequest, opts ...grpc.CallOption) (*RemoveSetAsideResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RemoveSetAsideResponse)
+	err := c.cc.Invoke(ctx, AgentService_RemoveSetAside_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *agentServiceClient) Get(ctx context.Context, in *GetRequest, opts ...grpc.CallOption) (*GetResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetResponse)
@@ -353,7 +406,7 @@ func (c *agentServiceClient) List(ctx context.Context, in *ListRequest, opts ...
 
 func (c *agentServiceClient) Watch(ctx context.Context, in *WatchRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &AgentService_ServiceDesc.Streams[1], AgentService_Watch_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &AgentService_ServiceDesc.Streams[2], AgentService_Watch_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -372,7 +425,7 @@ type AgentService_WatchClient = grpc.ServerStreamingClient[WatchResponse]
 
 func (c *agentServiceClient) Logs(ctx context.Context, in *LogsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[LogsResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &AgentService_ServiceDesc.Streams[2], AgentService_Logs_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &AgentService_ServiceDesc.Streams[3], AgentService_Logs_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -524,6 +577,17 @@ type AgentServiceServer interface {
 	// | INVALID_ARGUMENT    | A bad name         | correct it        |
 	// | FAILED_PRECONDITION | A unit is using it, or one whose record is set aside may be | stop that first |
 	PruneCache(context.Context, *PruneCacheRequest) (*PruneCacheResponse, error)
+	// Returns the files that daemons have set aside in their caches, in use or left over.
+	//
+	// | code             | condition              | the caller should |
+	// |------------------|------------------------|-------------------|
+	// | INVALID_ARGUMENT | A bad name             | correct it        |
+	// | NOT_FOUND        | That name has no cache | list the caches   |
+	ListSetAside(context.Context, *ListSetAsideRequest) (*ListSetAsideResponse, error)
+	// Streams those files as a tar, each under `OWNER/NAME/set-aside/`. It has the codes of ListSetAside.
+	ExportSetAside(*ExportSetAsideRequest, grpc.ServerStreamingServer[ExportSetAsideResponse]) error
+	// Deletes the set-aside files of one cache. It has the codes of ListSetAside.
+	RemoveSetAside(context.Context, *RemoveSetAsideRequest) (*RemoveSetAsideResponse, error)
 	// Returns one unit. It never waits for a daemon.
 	//
 	// | code             | condition    | the caller should |
@@ -607,6 +671,15 @@ func (UnimplementedAgentServiceServer) ListCaches(context.Context, *ListCachesRe
 }
 func (UnimplementedAgentServiceServer) PruneCache(context.Context, *PruneCacheRequest) (*PruneCacheResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method PruneCache not implemented")
+}
+func (UnimplementedAgentServiceServer) ListSetAside(context.Context, *ListSetAsideRequest) (*ListSetAsideResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListSetAside not implemented")
+}
+func (UnimplementedAgentServiceServer) ExportSetAside(*ExportSetAsideRequest, grpc.ServerStreamingServer[ExportSetAsideResponse]) error {
+	return status.Error(codes.Unimplemented, "method ExportSetAside not implemented")
+}
+func (UnimplementedAgentServiceServer) RemoveSetAside(context.Context, *RemoveSetAsideRequest) (*RemoveSetAsideResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RemoveSetAside not implemented")
 }
 func (UnimplementedAgentServiceServer) Get(context.Context, *GetRequest) (*GetResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Get not implemented")
@@ -855,6 +928,53 @@ func _AgentService_PruneCache_Handler(srv interface{}, ctx context.Context, dec 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AgentService_ListSetAside_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListSetAsideRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).ListSetAside(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_ListSetAside_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).ListSetAside(ctx, req.(*ListSetAsideRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AgentService_ExportSetAside_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(ExportSetAsideRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(AgentServiceServer).ExportSetAside(m, &grpc.GenericServerStream[ExportSetAsideRequest, ExportSetAsideResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AgentService_ExportSetAsideServer = grpc.ServerStreamingServer[ExportSetAsideResponse]
+
+func _AgentService_RemoveSetAside_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RemoveSetAsideRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).RemoveSetAside(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_RemoveSetAside_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).RemoveSetAside(ctx, req.(*RemoveSetAsideRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _AgentService_Get_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetRequest)
 	if err := dec(in); err != nil {
@@ -1019,6 +1139,14 @@ var AgentService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _AgentService_PruneCache_Handler,
 		},
 		{
+			MethodName: "ListSetAside",
+			Handler:    _AgentService_ListSetAside_Handler,
+		},
+		{
+			MethodName: "RemoveSetAside",
+			Handler:    _AgentService_RemoveSetAside_Handler,
+		},
+		{
 			MethodName: "Get",
 			Handler:    _AgentService_Get_Handler,
 		},
@@ -1044,6 +1172,11 @@ var AgentService_ServiceDesc = grpc.ServiceDesc{
 			StreamName:    "ImportRuntime",
 			Handler:       _AgentService_ImportRuntime_Handler,
 			ClientStreams: true,
+		},
+		{
+			StreamName:    "ExportSetAside",
+			Handler:       _AgentService_ExportSetAside_Handler,
+			ServerStreams: true,
 		},
 		{
 			StreamName:    "Watch",

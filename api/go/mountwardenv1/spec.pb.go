@@ -92,14 +92,18 @@ type Spec struct {
 	Resources *Resources     `protobuf:"bytes,3,opt,name=resources,proto3" json:"resources,omitempty"`
 	Restart   *RestartPolicy `protobuf:"bytes,4,opt,name=restart,proto3" json:"restart,omitempty"`
 	Stop      *StopPolicy    `protobuf:"bytes,5,opt,name=stop,proto3" json:"stop,omitempty"`
-	// How long each run may take to become ready. Default: 90 s.
+	// How long each run may take to become ready. Default: 90 s. The time starts over while the run
+	// works through pending uploads: its report command counts some, and its cache has changed.
 	StartTimeout *durationpb.Duration `protobuf:"bytes,6,opt,name=start_timeout,json=startTimeout,proto3" json:"start_timeout,omitempty"`
 	// For the caller to find its units by. At most 64, with keys and values of up to 512 bytes.
 	Labels map[string]string `protobuf:"bytes,9,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Charges the program to this pod of the node: it runs under the pod's cgroup, within the pod's
 	// limits too. kubelet kills it with that cgroup, so stop it first, as NodeUnpublishVolume does. It
 	// cannot be shared: it shows at one place, or only at places in kubelet's folder for that pod.
-	PodUid        string `protobuf:"bytes,10,opt,name=pod_uid,json=podUid,proto3" json:"pod_uid,omitempty"`
+	PodUid string `protobuf:"bytes,10,opt,name=pod_uid,json=podUid,proto3" json:"pod_uid,omitempty"`
+	// Before a block device or a local directory is shown, its files are given to this group to read
+	// and write, as kubelet does for an fsGroup. That is skipped if its top directory has been given already.
+	OwningGroup   *uint32 `protobuf:"varint,12,opt,name=owning_group,json=owningGroup,proto3,oneof" json:"owning_group,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -226,6 +230,13 @@ func (x *Spec) GetPodUid() string {
 	return ""
 }
 
+func (x *Spec) GetOwningGroup() uint32 {
+	if x != nil && x.OwningGroup != nil {
+		return *x.OwningGroup
+	}
+	return 0
+}
+
 type isSpec_Source interface {
 	isSpec_Source()
 }
@@ -281,7 +292,7 @@ type Program struct {
 	SecretEnv map[string]string `protobuf:"bytes,7,rep,name=secret_env,json=secretEnv,proto3" json:"secret_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Absent means none.
 	Cache *Cache `protobuf:"bytes,8,opt,name=cache,proto3" json:"cache,omitempty"`
-	// Replaces these in `argv`, `env` and `flush_argv`, and leaves all other text as it is:
+	// Replaces these in `argv`, `env`, `report_argv` and `flush_argv`, and leaves all other text as it is:
 	//
 	//	$(MOUNTWARDEN_TARGET)        the directory to mount on
 	//	$(MOUNTWARDEN_MEMORY_LIMIT)  the memory limit in bytes, and with _MIB at its end in MiB
@@ -295,7 +306,13 @@ type Program struct {
 	// for it when it runs the agent's `fusermount`, or beforehand if `fuse` is set.
 	User *User `protobuf:"bytes,10,opt,name=user,proto3" json:"user,omitempty"`
 	// The agent mounts on the target, and gives the program the connection. Name /dev/fd/3 as its mount point.
-	Fuse          *Fuse `protobuf:"bytes,11,opt,name=fuse,proto3" json:"fuse,omitempty"`
+	Fuse *Fuse `protobuf:"bytes,11,opt,name=fuse,proto3" json:"fuse,omitempty"`
+	// A command that prints what has yet to be uploaded, as a JSON object with `pending_files` and, if it
+	// knows them, `pending_bytes` and `waiting_seconds`; see Uploads.
+	//
+	// It has the program's environment, but in a runtime it cannot see the mount. It runs every second
+	// probe interval, also while the daemon is down, unless nothing was pending and the cache is unchanged.
+	ReportArgv    []string `protobuf:"bytes,12,rep,name=report_argv,json=reportArgv,proto3" json:"report_argv,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -403,6 +420,13 @@ func (x *Program) GetUser() *User {
 func (x *Program) GetFuse() *Fuse {
 	if x != nil {
 		return x.Fuse
+	}
+	return nil
+}
+
+func (x *Program) GetReportArgv() []string {
+	if x != nil {
+		return x.ReportArgv
 	}
 	return nil
 }
@@ -567,12 +591,21 @@ func (x *Sidecar) GetOptions() string {
 
 // A private folder on disk. It may hold the only copy of a file, so unless it is empty, only a clean stop
 // whose flush command succeeded removes it. Otherwise the next unit of this name gets it, after a reboot too.
+//
+// A daemon moves what it may neither upload nor delete into the subfolder `set-aside`. The agent counts
+// and exports those files, and deletes them only on request, or with a disposable cache.
 type Cache struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Advice for the daemon. The agent does not enforce it.
+	// Enforced where the file system has project quotas turned on, up to half of that file system.
+	// Elsewhere the cache is only measured.
 	SizeBytes *uint64 `protobuf:"varint,1,opt,name=size_bytes,json=sizeBytes,proto3,oneof" json:"size_bytes,omitempty"`
 	// It never holds the only copy of anything, and goes when the unit is stopped or leaves no mount.
-	Disposable    bool `protobuf:"varint,2,opt,name=disposable,proto3" json:"disposable,omitempty"`
+	Disposable bool `protobuf:"varint,2,opt,name=disposable,proto3" json:"disposable,omitempty"`
+	// What the files belong to, such as a volume and its destination; up to 512 bytes. A new unit whose
+	// name has no cache takes over a left-over one that has this ID.
+	Id string `protobuf:"bytes,3,opt,name=id,proto3" json:"id,omitempty"`
+	// It also takes over the left-over cache of a unit with one of these names, of which there may be 16.
+	FormerUnits   []string `protobuf:"bytes,4,rep,name=former_units,json=formerUnits,proto3" json:"former_units,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -621,6 +654,20 @@ func (x *Cache) GetDisposable() bool {
 	return false
 }
 
+func (x *Cache) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Cache) GetFormerUnits() []string {
+	if x != nil {
+		return x.FormerUnits
+	}
+	return nil
+}
+
 // A mount that the agent makes itself. It has no process, and so no resources and no restart.
 type KernelMount struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -628,7 +675,7 @@ type KernelMount struct {
 	Type string `protobuf:"bytes,1,opt,name=type,proto3" json:"type,omitempty"`
 	// For NFS, `HOST:/PATH`. A block device must lie under a source root.
 	Source string `protobuf:"bytes,2,opt,name=source,proto3" json:"source,omitempty"`
-	// As for mount(8), separated by commas. Double quotes hold a value that has commas.
+	// As for mount(8) and mount.nfs(8), separated by commas. Double quotes hold a value that has commas.
 	Options       string `protobuf:"bytes,3,opt,name=options,proto3" json:"options,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -685,7 +732,8 @@ func (x *KernelMount) GetOptions() string {
 	return ""
 }
 
-// A directory of the node, with the mounts below it. It is never made, relabelled or chowned.
+// A directory of the node, with the mounts below it. It is never made or relabelled, and is chowned
+// only for `owning_group`.
 type LocalDirectory struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// It must lie under a source root.
@@ -1118,6 +1166,8 @@ type StopPolicy struct {
 	// The time from the start of a stop to SIGKILL. Default: 60 s.
 	Grace *durationpb.Duration `protobuf:"bytes,1,opt,name=grace,proto3" json:"grace,omitempty"`
 	// Runs before the unmount, with the program's environment, and exits 0 once all is uploaded.
+	// A mount's daemon that is down, or crashes meanwhile, is started again for it within the grace
+	// period, unless the unit is never to be restarted.
 	FlushArgv []string `protobuf:"bytes,2,rep,name=flush_argv,json=flushArgv,proto3" json:"flush_argv,omitempty"`
 	// Stop the unit when its last bind goes.
 	WhenUnbound   bool `protobuf:"varint,3,opt,name=when_unbound,json=whenUnbound,proto3" json:"when_unbound,omitempty"`
@@ -1180,7 +1230,7 @@ var File_mountwarden_v1_spec_proto protoreflect.FileDescriptor
 
 const file_mountwarden_v1_spec_proto_rawDesc = "" +
 	"\n" +
-	"\x19mountwarden/v1/spec.proto\x12\x0emountwarden.v1\x1a\x1egoogle/protobuf/duration.proto\"\xa7\x05\n" +
+	"\x19mountwarden/v1/spec.proto\x12\x0emountwarden.v1\x1a\x1egoogle/protobuf/duration.proto\"\xe0\x05\n" +
 	"\x04Spec\x123\n" +
 	"\aprogram\x18\x01 \x01(\v2\x17.mountwarden.v1.ProgramH\x00R\aprogram\x12@\n" +
 	"\fkernel_mount\x18\a \x01(\v2\x1b.mountwarden.v1.KernelMountH\x00R\vkernelMount\x12I\n" +
@@ -1193,11 +1243,13 @@ const file_mountwarden_v1_spec_proto_rawDesc = "" +
 	"\rstart_timeout\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\fstartTimeout\x128\n" +
 	"\x06labels\x18\t \x03(\v2 .mountwarden.v1.Spec.LabelsEntryR\x06labels\x12\x17\n" +
 	"\apod_uid\x18\n" +
-	" \x01(\tR\x06podUid\x1a9\n" +
+	" \x01(\tR\x06podUid\x12&\n" +
+	"\fowning_group\x18\f \x01(\rH\x01R\vowningGroup\x88\x01\x01\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\b\n" +
-	"\x06source\"\xc7\x04\n" +
+	"\x06sourceB\x0f\n" +
+	"\r_owning_group\"\xe8\x04\n" +
 	"\aProgram\x12\x12\n" +
 	"\x04argv\x18\x01 \x03(\tR\x04argv\x122\n" +
 	"\x03env\x18\x02 \x03(\v2 .mountwarden.v1.Program.EnvEntryR\x03env\x12@\n" +
@@ -1212,7 +1264,9 @@ const file_mountwarden_v1_spec_proto_rawDesc = "" +
 	"\x06expand\x18\t \x01(\bR\x06expand\x12(\n" +
 	"\x04user\x18\n" +
 	" \x01(\v2\x14.mountwarden.v1.UserR\x04user\x12(\n" +
-	"\x04fuse\x18\v \x01(\v2\x14.mountwarden.v1.FuseR\x04fuse\x1a6\n" +
+	"\x04fuse\x18\v \x01(\v2\x14.mountwarden.v1.FuseR\x04fuse\x12\x1f\n" +
+	"\vreport_argv\x18\f \x03(\tR\n" +
+	"reportArgv\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a<\n" +
@@ -1226,13 +1280,15 @@ const file_mountwarden_v1_spec_proto_rawDesc = "" +
 	"\aoptions\x18\x01 \x01(\tR\aoptions\";\n" +
 	"\aSidecar\x12\x16\n" +
 	"\x06folder\x18\x01 \x01(\tR\x06folder\x12\x18\n" +
-	"\aoptions\x18\x02 \x01(\tR\aoptions\"Z\n" +
+	"\aoptions\x18\x02 \x01(\tR\aoptions\"\x8d\x01\n" +
 	"\x05Cache\x12\"\n" +
 	"\n" +
 	"size_bytes\x18\x01 \x01(\x04H\x00R\tsizeBytes\x88\x01\x01\x12\x1e\n" +
 	"\n" +
 	"disposable\x18\x02 \x01(\bR\n" +
-	"disposableB\r\n" +
+	"disposable\x12\x0e\n" +
+	"\x02id\x18\x03 \x01(\tR\x02id\x12!\n" +
+	"\fformer_units\x18\x04 \x03(\tR\vformerUnitsB\r\n" +
 	"\v_size_bytes\"S\n" +
 	"\vKernelMount\x12\x12\n" +
 	"\x04type\x18\x01 \x01(\tR\x04type\x12\x16\n" +

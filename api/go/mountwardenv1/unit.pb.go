@@ -309,6 +309,10 @@ type Unit struct {
 	Binds []*Bind `protobuf:"bytes,16,rep,name=binds,proto3" json:"binds,omitempty"`
 	// The version of its runtime.
 	RuntimeDigest string `protobuf:"bytes,17,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
+	// Absent without a report command, and before its first run.
+	Uploads *Uploads `protobuf:"bytes,18,opt,name=uploads,proto3" json:"uploads,omitempty"`
+	// Absent without a cache, and before it is first measured.
+	Cache         *CacheUsage `protobuf:"bytes,19,opt,name=cache,proto3" json:"cache,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -462,6 +466,170 @@ func (x *Unit) GetRuntimeDigest() string {
 	return ""
 }
 
+func (x *Unit) GetUploads() *Uploads {
+	if x != nil {
+		return x.Uploads
+	}
+	return nil
+}
+
+func (x *Unit) GetCache() *CacheUsage {
+	if x != nil {
+		return x.Cache
+	}
+	return nil
+}
+
+// What the unit's report command last said.
+type Uploads struct {
+	state        protoimpl.MessageState `protogen:"open.v1"`
+	PendingFiles uint64                 `protobuf:"varint,1,opt,name=pending_files,json=pendingFiles,proto3" json:"pending_files,omitempty"`
+	PendingBytes uint64                 `protobuf:"varint,2,opt,name=pending_bytes,json=pendingBytes,proto3" json:"pending_bytes,omitempty"`
+	// When that was last known to hold.
+	Time *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=time,proto3" json:"time,omitempty"`
+	// How long the oldest file had then been ready for its upload. 0 if the command does not say.
+	WaitingSeconds uint64 `protobuf:"varint,4,opt,name=waiting_seconds,json=waitingSeconds,proto3" json:"waiting_seconds,omitempty"`
+	// Why the latest run of the command gave no answer. The counts are then those of an earlier run.
+	Problem       string `protobuf:"bytes,5,opt,name=problem,proto3" json:"problem,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Uploads) Reset() {
+	*x = Uploads{}
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Uploads) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Uploads) ProtoMessage() {}
+
+func (x *Uploads) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Uploads.ProtoReflect.Descriptor instead.
+func (*Uploads) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Uploads) GetPendingFiles() uint64 {
+	if x != nil {
+		return x.PendingFiles
+	}
+	return 0
+}
+
+func (x *Uploads) GetPendingBytes() uint64 {
+	if x != nil {
+		return x.PendingBytes
+	}
+	return 0
+}
+
+func (x *Uploads) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *Uploads) GetWaitingSeconds() uint64 {
+	if x != nil {
+		return x.WaitingSeconds
+	}
+	return 0
+}
+
+func (x *Uploads) GetProblem() string {
+	if x != nil {
+		return x.Problem
+	}
+	return ""
+}
+
+type CacheUsage struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	UsedBytes uint64                 `protobuf:"varint,1,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
+	// The quota in force, or else the size that was asked for.
+	SizeBytes *uint64 `protobuf:"varint,2,opt,name=size_bytes,json=sizeBytes,proto3,oneof" json:"size_bytes,omitempty"`
+	// Whether the file system refuses writes past that size.
+	Enforced      bool   `protobuf:"varint,3,opt,name=enforced,proto3" json:"enforced,omitempty"`
+	SetAsideFiles uint64 `protobuf:"varint,4,opt,name=set_aside_files,json=setAsideFiles,proto3" json:"set_aside_files,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CacheUsage) Reset() {
+	*x = CacheUsage{}
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CacheUsage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CacheUsage) ProtoMessage() {}
+
+func (x *CacheUsage) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CacheUsage.ProtoReflect.Descriptor instead.
+func (*CacheUsage) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *CacheUsage) GetUsedBytes() uint64 {
+	if x != nil {
+		return x.UsedBytes
+	}
+	return 0
+}
+
+func (x *CacheUsage) GetSizeBytes() uint64 {
+	if x != nil && x.SizeBytes != nil {
+		return *x.SizeBytes
+	}
+	return 0
+}
+
+func (x *CacheUsage) GetEnforced() bool {
+	if x != nil {
+		return x.Enforced
+	}
+	return false
+}
+
+func (x *CacheUsage) GetSetAsideFiles() uint64 {
+	if x != nil {
+		return x.SetAsideFiles
+	}
+	return 0
+}
+
 type Usage struct {
 	state              protoimpl.MessageState `protogen:"open.v1"`
 	MemoryBytes        uint64                 `protobuf:"varint,1,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
@@ -476,7 +644,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[1]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -488,7 +656,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[1]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -501,7 +669,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{1}
+	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Usage) GetMemoryBytes() uint64 {
@@ -557,7 +725,7 @@ type Ending struct {
 
 func (x *Ending) Reset() {
 	*x = Ending{}
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[2]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -569,7 +737,7 @@ func (x *Ending) String() string {
 func (*Ending) ProtoMessage() {}
 
 func (x *Ending) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[2]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -582,7 +750,7 @@ func (x *Ending) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ending.ProtoReflect.Descriptor instead.
 func (*Ending) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{2}
+	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Ending) GetRun() uint32 {
@@ -641,7 +809,7 @@ type Repair struct {
 
 func (x *Repair) Reset() {
 	*x = Repair{}
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[3]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -653,7 +821,7 @@ func (x *Repair) String() string {
 func (*Repair) ProtoMessage() {}
 
 func (x *Repair) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[3]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -666,7 +834,7 @@ func (x *Repair) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Repair.ProtoReflect.Descriptor instead.
 func (*Repair) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{3}
+	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Repair) GetRepaired() uint32 {
@@ -701,7 +869,7 @@ type StopResult struct {
 
 func (x *StopResult) Reset() {
 	*x = StopResult{}
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[4]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -713,7 +881,7 @@ func (x *StopResult) String() string {
 func (*StopResult) ProtoMessage() {}
 
 func (x *StopResult) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[4]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -726,7 +894,7 @@ func (x *StopResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopResult.ProtoReflect.Descriptor instead.
 func (*StopResult) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{4}
+	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *StopResult) GetOutcome() StopOutcome {
@@ -747,7 +915,7 @@ var File_mountwarden_v1_unit_proto protoreflect.FileDescriptor
 
 const file_mountwarden_v1_unit_proto_rawDesc = "" +
 	"\n" +
-	"\x19mountwarden/v1/unit.proto\x12\x0emountwarden.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19mountwarden/v1/spec.proto\"\xad\x05\n" +
+	"\x19mountwarden/v1/unit.proto\x12\x0emountwarden.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19mountwarden/v1/spec.proto\"\x92\x06\n" +
 	"\x04Unit\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12(\n" +
 	"\x04spec\x18\x02 \x01(\v2\x14.mountwarden.v1.SpecR\x04spec\x12+\n" +
@@ -769,7 +937,24 @@ const file_mountwarden_v1_unit_proto_rawDesc = "" +
 	"stopResult\x12\x14\n" +
 	"\x05owner\x18\x0f \x01(\tR\x05owner\x12*\n" +
 	"\x05binds\x18\x10 \x03(\v2\x14.mountwarden.v1.BindR\x05binds\x12%\n" +
-	"\x0eruntime_digest\x18\x11 \x01(\tR\rruntimeDigest\"\xa5\x01\n" +
+	"\x0eruntime_digest\x18\x11 \x01(\tR\rruntimeDigest\x121\n" +
+	"\auploads\x18\x12 \x01(\v2\x17.mountwarden.v1.UploadsR\auploads\x120\n" +
+	"\x05cache\x18\x13 \x01(\v2\x1a.mountwarden.v1.CacheUsageR\x05cache\"\xc6\x01\n" +
+	"\aUploads\x12#\n" +
+	"\rpending_files\x18\x01 \x01(\x04R\fpendingFiles\x12#\n" +
+	"\rpending_bytes\x18\x02 \x01(\x04R\fpendingBytes\x12.\n" +
+	"\x04time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12'\n" +
+	"\x0fwaiting_seconds\x18\x04 \x01(\x04R\x0ewaitingSeconds\x12\x18\n" +
+	"\aproblem\x18\x05 \x01(\tR\aproblem\"\xa2\x01\n" +
+	"\n" +
+	"CacheUsage\x12\x1d\n" +
+	"\n" +
+	"used_bytes\x18\x01 \x01(\x04R\tusedBytes\x12\"\n" +
+	"\n" +
+	"size_bytes\x18\x02 \x01(\x04H\x00R\tsizeBytes\x88\x01\x01\x12\x1a\n" +
+	"\benforced\x18\x03 \x01(\bR\benforced\x12&\n" +
+	"\x0fset_aside_files\x18\x04 \x01(\x04R\rsetAsideFilesB\r\n" +
+	"\v_size_bytes\"\xa5\x01\n" +
 	"\x05Usage\x12!\n" +
 	"\fmemory_bytes\x18\x01 \x01(\x04R\vmemoryBytes\x12\x1d\n" +
 	"\n" +
@@ -842,41 +1027,46 @@ func file_mountwarden_v1_unit_proto_rawDescGZIP() []byte {
 }
 
 var file_mountwarden_v1_unit_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_mountwarden_v1_unit_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_mountwarden_v1_unit_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_mountwarden_v1_unit_proto_goTypes = []any{
 	(State)(0),                    // 0: mountwarden.v1.State
 	(Health)(0),                   // 1: mountwarden.v1.Health
 	(Reason)(0),                   // 2: mountwarden.v1.Reason
 	(StopOutcome)(0),              // 3: mountwarden.v1.StopOutcome
 	(*Unit)(nil),                  // 4: mountwarden.v1.Unit
-	(*Usage)(nil),                 // 5: mountwarden.v1.Usage
-	(*Ending)(nil),                // 6: mountwarden.v1.Ending
-	(*Repair)(nil),                // 7: mountwarden.v1.Repair
-	(*StopResult)(nil),            // 8: mountwarden.v1.StopResult
-	(*Spec)(nil),                  // 9: mountwarden.v1.Spec
-	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
-	(*Resources)(nil),             // 11: mountwarden.v1.Resources
-	(*Bind)(nil),                  // 12: mountwarden.v1.Bind
+	(*Uploads)(nil),               // 5: mountwarden.v1.Uploads
+	(*CacheUsage)(nil),            // 6: mountwarden.v1.CacheUsage
+	(*Usage)(nil),                 // 7: mountwarden.v1.Usage
+	(*Ending)(nil),                // 8: mountwarden.v1.Ending
+	(*Repair)(nil),                // 9: mountwarden.v1.Repair
+	(*StopResult)(nil),            // 10: mountwarden.v1.StopResult
+	(*Spec)(nil),                  // 11: mountwarden.v1.Spec
+	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
+	(*Resources)(nil),             // 13: mountwarden.v1.Resources
+	(*Bind)(nil),                  // 14: mountwarden.v1.Bind
 }
 var file_mountwarden_v1_unit_proto_depIdxs = []int32{
-	9,  // 0: mountwarden.v1.Unit.spec:type_name -> mountwarden.v1.Spec
+	11, // 0: mountwarden.v1.Unit.spec:type_name -> mountwarden.v1.Spec
 	0,  // 1: mountwarden.v1.Unit.state:type_name -> mountwarden.v1.State
-	10, // 2: mountwarden.v1.Unit.since:type_name -> google.protobuf.Timestamp
+	12, // 2: mountwarden.v1.Unit.since:type_name -> google.protobuf.Timestamp
 	1,  // 3: mountwarden.v1.Unit.health:type_name -> mountwarden.v1.Health
-	11, // 4: mountwarden.v1.Unit.resources:type_name -> mountwarden.v1.Resources
-	5,  // 5: mountwarden.v1.Unit.usage:type_name -> mountwarden.v1.Usage
-	6,  // 6: mountwarden.v1.Unit.last_ending:type_name -> mountwarden.v1.Ending
-	7,  // 7: mountwarden.v1.Unit.last_repair:type_name -> mountwarden.v1.Repair
-	8,  // 8: mountwarden.v1.Unit.stop_result:type_name -> mountwarden.v1.StopResult
-	12, // 9: mountwarden.v1.Unit.binds:type_name -> mountwarden.v1.Bind
-	2,  // 10: mountwarden.v1.Ending.reason:type_name -> mountwarden.v1.Reason
-	10, // 11: mountwarden.v1.Ending.time:type_name -> google.protobuf.Timestamp
-	3,  // 12: mountwarden.v1.StopResult.outcome:type_name -> mountwarden.v1.StopOutcome
-	13, // [13:13] is the sub-list for method output_type
-	13, // [13:13] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	13, // 4: mountwarden.v1.Unit.resources:type_name -> mountwarden.v1.Resources
+	7,  // 5: mountwarden.v1.Unit.usage:type_name -> mountwarden.v1.Usage
+	8,  // 6: mountwarden.v1.Unit.last_ending:type_name -> mountwarden.v1.Ending
+	9,  // 7: mountwarden.v1.Unit.last_repair:type_name -> mountwarden.v1.Repair
+	10, // 8: mountwarden.v1.Unit.stop_result:type_name -> mountwarden.v1.StopResult
+	14, // 9: mountwarden.v1.Unit.binds:type_name -> mountwarden.v1.Bind
+	5,  // 10: mountwarden.v1.Unit.uploads:type_name -> mountwarden.v1.Uploads
+	6,  // 11: mountwarden.v1.Unit.cache:type_name -> mountwarden.v1.CacheUsage
+	12, // 12: mountwarden.v1.Uploads.time:type_name -> google.protobuf.Timestamp
+	2,  // 13: mountwarden.v1.Ending.reason:type_name -> mountwarden.v1.Reason
+	12, // 14: mountwarden.v1.Ending.time:type_name -> google.protobuf.Timestamp
+	3,  // 15: mountwarden.v1.StopResult.outcome:type_name -> mountwarden.v1.StopOutcome
+	16, // [16:16] is the sub-list for method output_type
+	16, // [16:16] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_mountwarden_v1_unit_proto_init() }
@@ -886,13 +1076,14 @@ func file_mountwarden_v1_unit_proto_init() {
 	}
 	file_mountwarden_v1_spec_proto_init()
 	file_mountwarden_v1_unit_proto_msgTypes[2].OneofWrappers = []any{}
+	file_mountwarden_v1_unit_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_mountwarden_v1_unit_proto_rawDesc), len(file_mountwarden_v1_unit_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   5,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

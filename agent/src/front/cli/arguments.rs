@@ -113,6 +113,9 @@ pub enum Call {
     /// Manage cache folders
     #[command(subcommand)]
     Cache(CacheCall),
+    /// Get the files that daemons could neither upload nor delete
+    #[command(subcommand)]
+    SetAside(SetAsideCall),
     /// List the units
     List {
         /// Only those with this label
@@ -178,6 +181,21 @@ pub enum CacheCall {
     List,
     /// Delete the cache that a unit left, with whatever was not uploaded
     Prune { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum SetAsideCall {
+    /// List them, for one unit's cache or for all
+    List { name: Option<String> },
+    /// Write them to standard output as a tar, for one unit's cache or for all
+    Export {
+        name: Option<String>,
+        /// Export all files of the cache, for one that no daemon will upload
+        #[arg(long)]
+        whole_cache: bool,
+    },
+    /// Delete those of one unit's cache
+    Remove { name: String },
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! The commands that call the agent.
 
-use super::arguments::{CacheCall, Call, Output, RuntimeCall};
+use super::arguments::{CacheCall, Call, Output, RuntimeCall, SetAsideCall};
 use super::progress::with_progress;
 use super::unit_arguments::read_secrets;
 use super::{complain, json, self_test, text, top};
@@ -10,7 +10,7 @@ use mountwarden_api::v1::import_runtime_request::Part;
 use mountwarden_api::{Client, v1};
 use serde_json::Value;
 use sha2::{Digest as _, Sha256};
-use std::io::{Read, Write};
+use std::io::{IsTerminal, Read, Write};
 use std::path::Path;
 use std::time::Duration;
 use tonic::{Code, Status};
@@ -140,6 +140,7 @@ async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
             .await?;
             output.done(format!("the cache of {name} is gone"))
         }
+        Call::SetAside(call) => set_aside(agent, call, output).await,
         Call::List { labels } => {
             let units = agent
                 .list(v1::ListRequest { labels: labels.into_iter().collect(), all_owners: true })
@@ -191,6 +192,39 @@ async fn start(mut agent: Client, request: v1::StartRequest, output: Output) -> 
     let what = format!("starting {}", request.name);
     let unit = with_progress(&what, agent.start(request)).await?.into_inner().unit.unwrap_or_default();
     output.print(|| text::started(&unit), || json::unit(&unit))
+}
+
+async fn set_aside(mut agent: Client, call: SetAsideCall, output: Output) -> Result<()> {
+    match call {
+        SetAsideCall::List { name } => {
+            let request = v1::ListSetAsideRequest { name: name.unwrap_or_default() };
+            let v1::ListSetAsideResponse { files, omitted } =
+                agent.list_set_aside(request).await?.into_inner();
+            if omitted > 0 {
+                complain(&format!(
+                    "mountwarden: {omitted} more files are not listed; an export has them all"
+                ));
+            }
+            output.print(|| text::set_aside(&files), || files.iter().map(json::set_aside).collect())
+        }
+        SetAsideCall::Export { name, whole_cache } => {
+            let mut stdout = std::io::stdout();
+            anyhow::ensure!(
+                !stdout.is_terminal(),
+                "a terminal would garble the tar; add `> files.tar`, and run `kubectl exec` without -t"
+            );
+            let request = v1::ExportSetAsideRequest { name: name.unwrap_or_default(), whole_cache };
+            let mut chunks = agent.export_set_aside(request).await?.into_inner();
+            while let Some(chunk) = chunks.message().await? {
+                stdout.write_all(&chunk.data)?;
+            }
+            Ok(stdout.flush()?)
+        }
+        SetAsideCall::Remove { name } => {
+            agent.remove_set_aside(v1::RemoveSetAsideRequest { name: name.clone() }).await?;
+            output.done(format!("the set-aside files of {name} are gone"))
+        }
+    }
 }
 
 /// Prints what became of each unit, and fails if any is in a state that is `bad`.

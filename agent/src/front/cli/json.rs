@@ -47,6 +47,19 @@ pub fn unit(unit: &v1::Unit) -> Value {
             "message": repair.message,
         })),
         "stop_result": unit.stop_result.as_ref().map(stop_result),
+        "uploads": unit.uploads.as_ref().map(|uploads| json!({
+            "pending_files": uploads.pending_files,
+            "pending_bytes": uploads.pending_bytes,
+            "time": time(uploads.time),
+            "waiting_seconds": uploads.waiting_seconds,
+            "problem": given(&uploads.problem),
+        })),
+        "cache": unit.cache.map(|cache| json!({
+            "used_bytes": cache.used_bytes,
+            "size_bytes": cache.size_bytes,
+            "enforced": cache.enforced,
+            "set_aside_files": cache.set_aside_files,
+        })),
     })
 }
 
@@ -103,7 +116,13 @@ pub fn cache(cache: &v1::CacheFolder) -> Value {
         "path": cache.path,
         "used_bytes": cache.used_bytes,
         "left_over": cache.left_over,
+        "set_aside_files": cache.set_aside_files,
+        "labels": cache.labels,
     })
+}
+
+pub fn set_aside(file: &v1::SetAsideFile) -> Value {
+    json!({ "name": file.name, "owner": file.owner, "path": file.path, "size_bytes": file.size_bytes })
 }
 
 fn resources(resources: &v1::Resources) -> Value {

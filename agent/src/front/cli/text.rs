@@ -51,12 +51,16 @@ pub fn list(units: &[v1::Unit]) -> String {
             Some(unit.run.to_string()),
             memory(unit),
             cpu_limit,
+            unit.uploads.as_ref().map(|uploads| uploads.pending_files.to_string()),
             reason,
             target,
         ];
         cells.map(|cell| cell.unwrap_or_else(|| NONE.to_owned()))
     };
-    with_header(["NAME", "STATE", "RUN", "MEMORY", "CPU", "LAST END", "TARGET"], units.iter().map(row))
+    with_header(
+        ["NAME", "STATE", "RUN", "MEMORY", "CPU", "PENDING", "LAST END", "TARGET"],
+        units.iter().map(row),
+    )
 }
 
 pub fn status(unit: &v1::Unit) -> String {
@@ -71,15 +75,14 @@ pub fn status(unit: &v1::Unit) -> String {
         Source::LocalDirectory(directory) => directory.path,
         Source::Sidecar(sidecar) => format!("a sidecar, through {}", sidecar.folder),
     });
-    let labels =
-        spec.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ");
+    let set_aside = unit.cache.map(|cache| cache.set_aside_files).filter(|files| *files > 0);
     let binds = unit.binds.iter().map(|bind| {
         let subpath = given(&bind.subpath).map(|subpath| format!(", showing {subpath}")).unwrap_or_default();
         ("Bind", Some(format!("{}{subpath}{}", bind.target, if bind.read_only { ", read-only" } else { "" })))
     });
     let facts = [
         ("Name", Some(name(&unit.owner, &unit.name))),
-        ("Labels", given(&labels)),
+        ("Labels", given(&labels(&spec.labels))),
         ("State", Some(format!("{}, for {}", state(unit), age(unit.since)))),
         ("Problem", given(&unit.problem)),
         ("Target", given(&unit.target)),
@@ -94,6 +97,9 @@ pub fn status(unit: &v1::Unit) -> String {
             usage.map(|usage| format!("{} of memory, {} tasks", show_bytes(usage.memory_bytes), usage.tasks)),
         ),
         ("Limits", unit.resources.as_ref().map(resources)),
+        ("Uploads", unit.uploads.as_ref().map(uploads)),
+        ("Cache", unit.cache.as_ref().map(cache_usage)),
+        ("Set aside", set_aside.map(|count| format!("{}; see `mountwarden set-aside list`", files(count)))),
         (
             "Last end",
             unit.last_ending
@@ -104,6 +110,34 @@ pub fn status(unit: &v1::Unit) -> String {
         ("Stop", unit.stop_result.as_ref().map(stop_result)),
     ];
     fields(facts.into_iter().chain(binds))
+}
+
+fn labels(labels: &std::collections::BTreeMap<String, String>) -> String {
+    labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
+}
+
+fn files(count: u64) -> String {
+    format!("{count} file{}", if count == 1 { "" } else { "s" })
+}
+
+fn uploads(uploads: &v1::Uploads) -> String {
+    let pending = match uploads.pending_files {
+        0 => "none pending".to_owned(),
+        count => format!("{} pending, {}", files(count), show_bytes(uploads.pending_bytes)),
+    };
+    match uploads.problem.as_str() {
+        "" => format!("{pending}, as of {} ago", age(uploads.time)),
+        problem => format!("unknown: {problem}"),
+    }
+}
+
+fn cache_usage(cache: &v1::CacheUsage) -> String {
+    let used = show_bytes(cache.used_bytes);
+    match cache.size_bytes.map(show_bytes) {
+        Some(size) if cache.enforced => format!("{used} of {size}"),
+        Some(size) => format!("{used} of {size}, not enforced: its file system has no project quotas"),
+        None => used,
+    }
 }
 
 pub fn info(info: &v1::InfoResponse) -> String {
@@ -149,9 +183,23 @@ pub fn runtimes(runtimes: &[v1::Runtime]) -> String {
 pub fn caches(caches: &[v1::CacheFolder]) -> String {
     let row = |cache: &v1::CacheFolder| {
         let state = if cache.left_over { "left-over" } else { "in-use" };
-        [name(&cache.owner, &cache.name), state.to_owned(), show_bytes(cache.used_bytes), cache.path.clone()]
+        [
+            name(&cache.owner, &cache.name),
+            state.to_owned(),
+            show_bytes(cache.used_bytes),
+            cache.set_aside_files.to_string(),
+            cache.path.clone(),
+            labels(&cache.labels),
+        ]
     };
-    with_header(["NAME", "STATE", "SIZE", "PATH"], caches.iter().map(row))
+    with_header(["NAME", "STATE", "SIZE", "SET ASIDE", "PATH", "LABELS"], caches.iter().map(row))
+}
+
+pub fn set_aside(files: &[v1::SetAsideFile]) -> String {
+    let row = |file: &v1::SetAsideFile| {
+        [name(&file.owner, &file.name), show_bytes(file.size_bytes), file.path.clone()]
+    };
+    with_header(["NAME", "SIZE", "FILE"], files.iter().map(row))
 }
 
 /// As the operator writes it.

@@ -8,7 +8,7 @@ use mountwarden_api::v1::{self, spec::Source, target::Location};
 use std::collections::BTreeMap;
 
 /// The flags that mean nothing without a program.
-const OF_PROGRAMS: [&str; 12] = [
+const OF_PROGRAMS: [&str; 13] = [
     "argv",
     "helper",
     "env",
@@ -21,6 +21,7 @@ const OF_PROGRAMS: [&str; 12] = [
     "pod",
     "user",
     "fuse_fd",
+    "report",
 ];
 
 #[derive(Args)]
@@ -50,6 +51,9 @@ pub struct MountArguments {
     /// Fail unless the source directory is a mount point
     #[arg(long, requires = "kind")]
     require_mount_point: bool,
+    /// Give the files of a disk or a directory to this group, to read and write
+    #[arg(long, value_name = "GID", requires = "kind")]
+    owning_group: Option<u32>,
     /// The program is a mount helper: it exits, and its mount stays
     #[arg(long)]
     helper: bool,
@@ -87,6 +91,9 @@ pub struct UnitArguments {
     /// A command that a stop runs first, to finish uploads; quotes group words, and no shell runs
     #[arg(long, value_name = "COMMAND", value_parser = words)]
     flush: Option<Words>,
+    /// A command that prints what has yet to be uploaded, like {"pending_files": 2, "pending_bytes": 100}
+    #[arg(long, value_name = "COMMAND", value_parser = words)]
+    report: Option<Words>,
     /// A variable for the program; NAME alone takes this shell's value
     #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
     env: Vec<(String, String)>,
@@ -114,13 +121,16 @@ pub struct UnitArguments {
     /// Give it a private cache folder, which is kept unless a flush succeeds
     #[arg(long)]
     cache: bool,
-    /// The size to tell the daemon; it is not enforced
+    /// The cache's size; it is enforced where the file system has project quotas
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes, requires = "cache")]
     cache_size: Option<u64>,
+    /// What the cache belongs to; the unit takes over a left-over cache that has this ID
+    #[arg(long, value_name = "TEXT", requires = "cache")]
+    cache_id: Option<String>,
     /// Remove the cache whenever the unit ends
     #[arg(long, requires = "cache")]
     cache_disposable: bool,
-    /// Replace $(MOUNTWARDEN_TARGET) and its like in the arguments, variables and flush command
+    /// Replace $(MOUNTWARDEN_TARGET) and its like in the arguments, variables and commands
     #[arg(long)]
     expand: bool,
     /// The program and its arguments
@@ -179,6 +189,7 @@ impl MountArguments {
         let (create, spec) = (self.create_target, request.spec.get_or_insert_default());
         let location = Some(self.target.map_or(Location::ChosenByAgent(true), Location::Path));
         spec.target = Some(v1::Target { location, create });
+        spec.owning_group = self.owning_group;
         spec.stop.get_or_insert_default().when_unbound = self.stop_when_unbound;
         spec.restart.get_or_insert_default().unresponsive_after = self.unresponsive_after;
         let (source, require_mount_point) = (self.source.unwrap_or_default(), self.require_mount_point);
@@ -230,9 +241,13 @@ impl UnitArguments {
             mount_helper: false,
             runtime: self.runtime.unwrap_or_default(),
             resolv_conf: self.resolv_conf.unwrap_or_default(),
-            cache: self
-                .cache
-                .then_some(v1::Cache { size_bytes: self.cache_size, disposable: self.cache_disposable }),
+            cache: self.cache.then_some(v1::Cache {
+                size_bytes: self.cache_size,
+                disposable: self.cache_disposable,
+                id: self.cache_id.unwrap_or_default(),
+                former_units: Vec::new(),
+            }),
+            report_argv: self.report.unwrap_or_default().0,
             expand: self.expand,
             user: self.user,
             fuse: None,
@@ -254,6 +269,7 @@ impl UnitArguments {
             start_timeout: self.start_timeout,
             labels: self.labels.into_iter().collect(),
             pod_uid: self.pod.unwrap_or_default(),
+            owning_group: None,
         };
         Ok(v1::StartRequest {
             secrets: read_secrets(&self.secrets)?,

@@ -87,6 +87,19 @@ pub fn unit(record: &Record, detail: Detail) -> v1::Unit {
             })
             .collect(),
         runtime_digest: record.runtime.as_ref().map(ToString::to_string).unwrap_or_default(),
+        uploads: record.backlog.uploads.as_ref().map(|uploads| v1::Uploads {
+            pending_files: uploads.pending.files,
+            pending_bytes: uploads.pending.bytes,
+            time: uploads.time.map(Into::into),
+            waiting_seconds: uploads.pending.waiting_seconds,
+            problem: uploads.problem.clone().unwrap_or_default(),
+        }),
+        cache: record.backlog.cache.map(|usage| v1::CacheUsage {
+            used_bytes: usage.used_bytes,
+            size_bytes: record.cache_size(),
+            enforced: usage.quota_bytes.is_some(),
+            set_aside_files: usage.set_aside_files,
+        }),
     }
 }
 
@@ -168,9 +181,13 @@ fn spec(spec: &Spec, detail: Detail) -> v1::Spec {
                 runtime: program.runtime.as_ref().map(ToString::to_string).unwrap_or_default(),
                 resolv_conf: program.resolv_conf.clone().unwrap_or_default(),
                 secret_env: program.secret_env.clone(),
-                cache: program
-                    .cache
-                    .map(|cache| v1::Cache { size_bytes: cache.size, disposable: cache.disposable }),
+                cache: program.cache.as_ref().map(|cache| v1::Cache {
+                    size_bytes: cache.size,
+                    disposable: cache.disposable,
+                    id: cache.id.clone().unwrap_or_default(),
+                    former_units: cache.former_units.iter().map(ToString::to_string).collect(),
+                }),
+                report_argv: argv(&program.report),
                 expand: program.expand,
                 user: program.user.map(|user| v1::User { uid: user.uid, gid: user.gid }),
                 fuse: program.fuse.clone().map(|options| v1::Fuse { options }),
@@ -214,6 +231,7 @@ fn spec(spec: &Spec, detail: Detail) -> v1::Spec {
         labels: spec.labels.clone(),
         pod_uid: spec.pod.as_ref().map(ToString::to_string).unwrap_or_default(),
         start_timeout: duration(spec.start_timeout),
+        owning_group: spec.owning_group,
     }
 }
 

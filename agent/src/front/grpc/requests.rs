@@ -53,6 +53,7 @@ pub fn spec(spec: Option<v1::Spec>) -> Result<Spec, Refusal> {
         labels: spec.labels,
         pod: given(spec.pod_uid).map(|uid| PodUid::parse("spec.pod_uid", &uid)).transpose()?,
         service: None,
+        owning_group: spec.owning_group,
     })
 }
 
@@ -74,10 +75,22 @@ fn program(program: v1::Program) -> Result<Program, Refusal> {
         mount_helper: program.mount_helper,
         runtime: given(program.runtime).map(|name| Name::parse("spec.program.runtime", &name)).transpose()?,
         resolv_conf: given(program.resolv_conf),
-        cache: program.cache.map(|cache| Cache { size: cache.size_bytes, disposable: cache.disposable }),
+        cache: program.cache.map(cache).transpose()?,
         expand: program.expand,
         user: program.user.map(|v1::User { uid, gid }| User { uid, gid }),
         fuse: program.fuse.map(|fuse| fuse.options),
+        report: program.report_argv,
+    })
+}
+
+fn cache(cache: v1::Cache) -> Result<Cache, Refusal> {
+    let former_units =
+        cache.former_units.iter().map(|name| Name::parse("spec.program.cache.former_units", name));
+    Ok(Cache {
+        size: cache.size_bytes,
+        disposable: cache.disposable,
+        former_units: former_units.collect::<Result<_, _>>()?,
+        id: given(cache.id),
     })
 }
 

@@ -55,6 +55,10 @@ fn summaries(records: &[Record]) -> Vec<v1::Unit> {
     records.iter().map(|record| replies::unit(record, Detail::Summary)).collect()
 }
 
+fn optional_key(caller: &Caller, name: &str) -> Result<Option<Key>, Refusal> {
+    (!name.is_empty()).then(|| caller.grant.qualified_key(name)).transpose()
+}
+
 fn is_shown(caller: &Caller, all_owners: bool, record: &Record) -> bool {
     record.key.owner == caller.grant.owner || all_owners && caller.grant.may_see(&record.key.owner)
 }
@@ -62,6 +66,7 @@ fn is_shown(caller: &Caller, all_owners: bool, record: &Record) -> bool {
 #[tonic::async_trait]
 impl AgentService for Service {
     type WatchStream = BoxStream<'static, Result<v1::WatchResponse, Status>>;
+    type ExportSetAsideStream = BoxStream<'static, Result<v1::ExportSetAsideResponse, Status>>;
     type LogsStream = BoxStream<'static, Result<v1::LogsResponse, Status>>;
 
     async fn start(&self, request: Request<v1::StartRequest>) -> Reply<v1::StartResponse> {
@@ -202,11 +207,13 @@ impl AgentService for Service {
     async fn list_caches(&self, request: Request<v1::ListCachesRequest>) -> Reply<v1::ListCachesResponse> {
         let (caller, _) = Caller::of(request)?;
         let caches = self.0.list_caches(&caller.grant).await?.into_iter().map(|cache| v1::CacheFolder {
-            name: cache.key.name.to_string(),
-            owner: cache.key.owner.to_string(),
+            name: cache.label.key.name.to_string(),
+            owner: cache.label.key.owner.to_string(),
             path: replies::text(&cache.path),
-            used_bytes: cache.used_bytes,
+            used_bytes: cache.usage.used_bytes,
             left_over: cache.left_over,
+            set_aside_files: cache.usage.set_aside_files,
+            labels: cache.label.labels,
         });
         Ok(Response::new(v1::ListCachesResponse { caches: caches.collect() }))
     }
@@ -221,6 +228,51 @@ impl AgentService for Service {
                 .map(|()| v1::PruneCacheResponse {})?)
         };
         self.change(&caller, "PruneCache", &name, &Labels::new(), prune).await
+    }
+
+    async fn list_set_aside(
+        &self,
+        request: Request<v1::ListSetAsideRequest>,
+    ) -> Reply<v1::ListSetAsideResponse> {
+        let (caller, v1::ListSetAsideRequest { name }) = Caller::of(request)?;
+        let listing = self.0.list_set_aside(&caller.grant, optional_key(&caller, &name)?.as_ref()).await?;
+        let files = listing.files.into_iter().map(|file| v1::SetAsideFile {
+            name: file.unit.name.to_string(),
+            owner: file.unit.owner.to_string(),
+            path: file.path,
+            size_bytes: file.size,
+        });
+        Ok(Response::new(v1::ListSetAsideResponse { files: files.collect(), omitted: listing.omitted }))
+    }
+
+    async fn export_set_aside(
+        &self,
+        request: Request<v1::ExportSetAsideRequest>,
+    ) -> Reply<Self::ExportSetAsideStream> {
+        let (caller, v1::ExportSetAsideRequest { name, whole_cache }) = Caller::of(request)?;
+        // It changes nothing, but is logged because it reads tenants' files.
+        let export = async {
+            let key = optional_key(&caller, &name)?;
+            let output = self.0.export_set_aside(&caller.grant, key.as_ref(), whole_cache).await?;
+            let chunks = stream::try_unfold(output, async |mut output| {
+                let chunk = output.next().await.map_err(Refusal::from)?;
+                Ok(chunk.map(|data| (v1::ExportSetAsideResponse { data }, output)))
+            });
+            Ok(chunks.boxed())
+        };
+        self.change(&caller, "ExportSetAside", &name, &Labels::new(), export).await
+    }
+
+    async fn remove_set_aside(
+        &self,
+        request: Request<v1::RemoveSetAsideRequest>,
+    ) -> Reply<v1::RemoveSetAsideResponse> {
+        let (caller, v1::RemoveSetAsideRequest { name }) = Caller::of(request)?;
+        let remove = async {
+            self.0.remove_set_aside(&caller.grant.qualified_key(&name)?).await?;
+            Ok(v1::RemoveSetAsideResponse {})
+        };
+        self.change(&caller, "RemoveSetAside", &name, &Labels::new(), remove).await
     }
 
     async fn get(&self, request: Request<v1::GetRequest>) -> Reply<v1::GetResponse> {

@@ -19,6 +19,11 @@ pub fn registry(supervisor: &Supervisor, records: &[Record]) -> Registry {
         ),
         ("units_limit", "The most units at a time", supervisor.node.settings.max_units.into()),
         ("draining", "Whether the node is drained", info.draining.into()),
+        (
+            "left_over_caches",
+            "Caches that no unit is using, with files that were set aside or may not have been uploaded",
+            supervisor.left_over_caches() as u64,
+        ),
         ("warnings", "How many warnings the agent has for the operator", info.warnings.len() as u64),
     ];
     for (name, help, value) in gauges {

@@ -1,7 +1,7 @@
 //! The metrics of each unit. docs/monitoring.md lists them.
 
 use crate::linux::cgroup::Usage;
-use crate::supervisor::{Record, Supervisor};
+use crate::supervisor::{Backlog, Record, Supervisor};
 use crate::unit::{Health, Limits, State, Tally};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
@@ -12,7 +12,7 @@ use std::fmt;
 type Reading = fn(&Sample) -> Option<f64>;
 
 #[rustfmt::skip]
-const METRICS: [(&str, MetricType, &str, Reading); 17] = [
+const METRICS: [(&str, MetricType, &str, Reading); 24] = [
     ("ready", Gauge, "Whether it is up, and its mount answers", |unit| Some(unit.status?.is_ready?.into())),
     ("degraded", Gauge, "Whether its health is degraded", |unit| Some(unit.status?.is_degraded.into())),
     ("binds", Gauge, "The further places where its mount shows", |unit| Some(unit.status?.binds as f64)),
@@ -30,6 +30,13 @@ const METRICS: [(&str, MetricType, &str, Reading); 17] = [
     ("cpu_throttled_seconds", Counter, "The time that this run was held at its CPU quota", |unit| seconds(unit.run.as_ref()?.usage.cpu_throttled_micros)),
     ("cpu_pressure_seconds", Counter, "The time in which some of this run waited for a CPU", |unit| seconds(unit.run.as_ref()?.cpu_wait?)),
     ("memory_pressure_seconds", Counter, "The time in which some of this run waited for memory", |unit| seconds(unit.run.as_ref()?.memory_wait?)),
+    ("pending_upload_files", Gauge, "The files that it has yet to upload", |unit| Some(unit.backlog.uploads.as_ref()?.pending.files as f64)),
+    ("pending_upload_bytes", Gauge, "The size of those files", |unit| Some(unit.backlog.uploads.as_ref()?.pending.bytes as f64)),
+    ("upload_waiting_seconds", Gauge, "How long the oldest of them has been ready for its upload", |unit| Some(unit.backlog.uploads.as_ref()?.pending.waiting_seconds as f64)),
+    ("set_aside_files", Gauge, "The files that it could neither upload nor delete", |unit| Some(unit.backlog.cache?.set_aside_files as f64)),
+    ("cache_used_bytes", Gauge, "The disk space that its cache takes", |unit| Some(unit.backlog.cache?.used_bytes as f64)),
+    ("cache_size_bytes", Gauge, "The size of its cache", |unit| Some(unit.cache_size? as f64)),
+    ("cache_enforced", Gauge, "Whether a quota enforces that size", |unit| Some(unit.backlog.cache?.quota_bytes.is_some().into())),
 ];
 
 #[derive(Debug)]
@@ -43,6 +50,8 @@ struct Sample {
     status: Option<Status>,
     limits: Option<Limits>,
     run: Option<Run>,
+    backlog: Backlog,
+    cache_size: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -117,6 +126,8 @@ impl Sample {
             status,
             limits: status.and(record.spec.program()).map(|_| record.limits),
             run,
+            backlog: status.map(|_| record.backlog.clone()).unwrap_or_default(),
+            cache_size: status.and(record.cache_size()),
         }
     }
 }

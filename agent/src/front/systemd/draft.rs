@@ -231,6 +231,7 @@ impl Draft {
                 .or((service.kind == ServiceKind::Oneshot).then_some(MAX_DURATION)),
             labels: Labels::new(),
             pod: None,
+            owning_group: None,
             service: Some(Box::new(service)),
         };
         let secrets =
