@@ -24,9 +24,9 @@ csi:
         AWS_EC2_METADATA_DISABLED: "true"
       memory: {default: 768Mi, min: 640Mi, max: 8Gi}
       attributes:
-        bucket: {pattern: "[a-z0-9][a-z0-9.-]{2,62}"}
-        region: {pattern: "[a-z0-9-]{1,40}"}
-        prefix: {pattern: "[^/:]+(/[^/:]+)*", optional: true}
+        bucket: {kind: bucket}
+        region: {pattern: "[a-z0-9-]{1,40}", hint: "a region's name, such as eu-west-1"}
+        prefix: {kind: prefix, optional: true}
       secrets:
         accessKeyID: {env: AWS_ACCESS_KEY_ID}
         secretAccessKey: {env: AWS_SECRET_ACCESS_KEY}

@@ -16,12 +16,16 @@ csi:
         - "--umask={{if .fsGroup}}007{{else}}000{{end}}"
         - --cache-dir=$(MOUNTWARDEN_CACHE)
         - --vfs-cache-mode=writes
+        - --vfs-cache-max-size=1G
+        - --buffer-size=0
       env:
         GOMEMLIMIT: "{{div .memoryMiB 2}}MiB"
         RCLONE_CONFIG: /dev/null
         RCLONE_CONFIG_STORE_TYPE: s3
         RCLONE_CONFIG_STORE_PROVIDER: Other
         RCLONE_CONFIG_STORE_ENDPOINT: https://s3.example.com
+        # For S3. AWS_REGION is only that of the token service.
+        RCLONE_CONFIG_STORE_REGION: us-east-1
         RCLONE_CONFIG_STORE_NO_CHECK_BUCKET: "true"
         RCLONE_CONFIG_STORE_ENV_AUTH: "true"
         AWS_EC2_METADATA_DISABLED: "true"
@@ -30,10 +34,12 @@ csi:
         AWS_ROLE_ARN: "{{.role}}"
         AWS_WEB_IDENTITY_TOKEN_FILE: $(MOUNTWARDEN_SECRETS)/token
       flush: [rclone-helper, flush, $(MOUNTWARDEN_CACHE)]
+      report: [rclone-helper, report, $(MOUNTWARDEN_CACHE)]
       grace: 10m
       cache: kept
+      cacheSize: {default: 10Gi}
       memory: {default: 256Mi}
       tokenAudience: sts.example.com
       attributes:
-        bucket: {pattern: "[a-z0-9][a-z0-9.-]{2,62}"}
-        role: {pattern: "arn:.+"}
+        bucket: {kind: bucket}
+        role: {pattern: "arn:.+", hint: "a role's ARN"}

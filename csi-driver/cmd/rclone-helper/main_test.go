@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"mountwarden.invalid/csi-driver/internal/vfscache"
 )
 
 func write(t *testing.T, file, text string) {
@@ -22,10 +24,12 @@ func write(t *testing.T, file, text string) {
 
 func TestAFlushEndsOnlyWhenEveryNoteSaysUploaded(t *testing.T) {
 	cache := t.TempDir()
+	flush := func(folder string) error { return flush(vfscache.Cache(folder)) }
 	if flush(cache) == nil {
 		t.Error("a folder that is no cache of rclone's was taken as flushed")
 	}
 	write(t, cache+"/vfsMeta/store/a", `{"Dirty": false}`)
+	write(t, cache+"/vfs/store/deep/b", "data")
 	for _, note := range []string{`{"Dirty": true}`, `{"Dir`, `{}`} {
 		write(t, cache+"/vfsMeta/store/deep/b", note)
 		ended := make(chan error, 1)
@@ -67,7 +71,7 @@ func TestAStoreThatRefusesIsNotMounted(t *testing.T) {
 	bin := t.TempDir()
 	write(t, bin+"/rclone", "#!/bin/sh\nexit 7\n")
 	t.Setenv("PATH", bin)
-	if err := mount("store:photos", []string{"/target"}); err == nil || !strings.Contains(err.Error(), "cannot list store:photos (exit status 7)") {
+	if err := mount("store:photos", []string{"/target"}); err == nil || !strings.Contains(err.Error(), "cannot list store:photos/ (exit status 7)") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -30,7 +30,7 @@ func TestNullsTakeThingsAway(t *testing.T) {
 	if _, err := config.Admit(config.Profiles["p"], map[string]string{"to": "http://127.0.0.1"}, true); err == nil {
 		t.Error("an empty entry allowed an endpoint")
 	}
-	command, err := config.Profiles["p"].Render(Values{"to": ""}, 8<<20, "")
+	command, err := config.Profiles["p"].Render(Values{"to": ""}, Limits{Memory: 8 << 20}, "")
 	if err != nil || len(command.Argv) != 1 || len(command.Env) != 0 {
 		t.Errorf("got %v, %v; want the program alone", command, err)
 	}
@@ -63,6 +63,11 @@ func TestMistakesNameTheirPlace(t *testing.T) {
 		profile("cache: kept"):                              "add a flush command",
 		profile("cache: yes"):                               "kept or disposable",
 		profile("grace: 25h"):                               "up to 24h",
+		profile("startTimeout: -1s"):                        "startTimeout: give a time",
+		profile("report: ['{{.fsGroup}}']"):                 "report: its first word",
+		profile("cacheSize: {max: 1Gi}"):                    "cacheSize: has no default",
+		profile("destination: '{{.memoryMiB}}'"):            "profiles.p.destination",
+		profile("attributes: {a: {kind: url}}"):             "must be one of: bucket, path, prefix, switch",
 		profile("cpu: {limit: 1Gi}"):                        "no amount of CPU",
 		profile("clusterDNS: true"):                         "runtime: is missing",
 		profile("caBundle: /etc/ca.crt"):                    "give PEM text",

@@ -19,8 +19,15 @@ type Profile struct {
 	Args    []Template          `yaml:"args"`
 	Env     map[string]Template `yaml:"env"`
 	Flush   []Template          `yaml:"flush"`
-	Grace   time.Duration       `yaml:"grace"`
-	Cache   string              `yaml:"cache"`
+	Report  []Template          `yaml:"report"`
+
+	StartTimeout time.Duration `yaml:"startTimeout"`
+	Grace        time.Duration `yaml:"grace"`
+
+	Cache     string `yaml:"cache"`
+	CacheSize Sizes  `yaml:"cacheSize"`
+	// Destination is where the files of a kept cache are to go.
+	Destination Template `yaml:"destination"`
 
 	Memory Sizes `yaml:"memory"`
 	CPU    struct {
@@ -61,6 +68,26 @@ var (
 		nodeDirectory sidecar fsGroup memoryMiB caBundle`)
 )
 
+// The agent's own limit.
+const maxDuration = 24 * time.Hour
+
+// TakesCacheSize is false for a profile that has an attribute of its own by that name.
+func (p Profile) TakesCacheSize() bool {
+	_, isOwn := p.Attributes["cacheSize"]
+	return p.CacheSize.Default > 0 && !isOwn
+}
+
+func (p Profile) attributeNames() []string {
+	names := sortedKeys(p.Attributes)
+	if p.TakesCacheSize() {
+		names = append(names, "cacheSize")
+	}
+	if len(names) == 0 {
+		return []string{"none"}
+	}
+	return names
+}
+
 // Errors begin with the key that is at fault.
 func (p Profile) check() error {
 	for _, rule := range []struct {
@@ -70,9 +97,11 @@ func (p Profile) check() error {
 		{p.Program == "", "program: is missing; name the daemon"},
 		{strings.Contains(p.Program, "{{"), "program: is no template, because a volume may not choose it"},
 		{len(p.Flush) > 0 && !p.Flush[0].isLiteral(), "flush: its first word is no template, because a volume may not choose it"},
+		{len(p.Report) > 0 && !p.Report[0].isLiteral(), "report: its first word is no template, because a volume may not choose it"},
 		{!slices.Contains([]string{"", CacheKept, CacheDisposable}, p.Cache), "cache: give kept or disposable, or leave it out"},
 		{p.Cache == CacheKept && len(p.Flush) == 0, "cache: a kept cache is only removed after a flush; add a flush command"},
-		{p.Grace < 0 || p.Grace > 24*time.Hour, "grace: give a time of up to 24h"},
+		{p.Grace < 0 || p.Grace > maxDuration, "grace: give a time of up to 24h"},
+		{p.StartTimeout < 0 || p.StartTimeout > maxDuration, "startTimeout: give a time of up to 24h"},
 		{p.ClusterDNS && p.ResolvConf != "", "resolvConf: clashes with clusterDNS; keep one"},
 		{p.Runtime == "" && (p.ClusterDNS || p.ResolvConf != ""), "runtime: is missing, and a program of the host always has the host's resolver"},
 		{p.CABundle != "" && !x509.NewCertPool().AppendCertsFromPEM([]byte(p.CABundle)), "caBundle: has no certificate; give PEM text"},
@@ -84,6 +113,9 @@ func (p Profile) check() error {
 	}
 	if err := p.Memory.check(); err != nil {
 		return fmt.Errorf("memory: %w", err)
+	}
+	if err := p.CacheSize.check(); err != nil && p.CacheSize != (Sizes{}) {
+		return fmt.Errorf("cacheSize: %w", err)
 	}
 	for name, secret := range p.Secrets {
 		if name == TokenFile && p.TokenAudience != "" || name == CABundleFile {
@@ -111,7 +143,7 @@ func (p Profile) tryTemplates() error {
 		for name, attribute := range p.Attributes {
 			attribute.set(values, name, sample)
 		}
-		if _, err := p.Render(values, p.Memory.Default, sample); err != nil {
+		if _, err := p.Render(values, Limits{p.Memory.Default, p.CacheSize.Default}, sample); err != nil {
 			return err
 		}
 	}

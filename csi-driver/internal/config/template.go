@@ -5,6 +5,7 @@ package config
 import (
 	"fmt"
 	"maps"
+	"net/url"
 	"strings"
 	"text/template"
 
@@ -22,8 +23,15 @@ type Template struct {
 
 // Command is a profile's templates, filled in.
 type Command struct {
-	Argv, Flush []string
-	Env         map[string]string
+	Argv, Flush, Report []string
+	Env                 map[string]string
+	// Destination is the profile's, or else all of the volume's attributes.
+	Destination string
+}
+
+// Limits are the sizes that a volume has chosen. Its cache may have none.
+type Limits struct {
+	Memory, Cache Bytes
 }
 
 var functions = template.FuncMap{
@@ -65,9 +73,9 @@ func renderAll(words []string, templates []Template, values Values) ([]string, e
 	return words, nil
 }
 
-// Render takes what [Config.Admit] returned, the memory limit, and the pod's fsGroup if it has one.
-func (p Profile) Render(attributes Values, memory Bytes, fsGroup string) (command Command, err error) {
-	values := Values{"memoryMiB": int(memory >> 20), "fsGroup": fsGroup, "caBundle": ""}
+// Render takes what [Config.Admit] returned, the volume's limits, and the pod's fsGroup if it has one.
+func (p Profile) Render(attributes Values, limits Limits, fsGroup string) (command Command, err error) {
+	values := Values{"memoryMiB": int(limits.Memory >> 20), "cacheMiB": int(limits.Cache >> 20), "fsGroup": fsGroup, "caBundle": ""}
 	if p.CABundle != "" {
 		values["caBundle"] = "$(MOUNTWARDEN_SECRETS)/" + CABundleFile
 	}
@@ -78,6 +86,12 @@ func (p Profile) Render(attributes Values, memory Bytes, fsGroup string) (comman
 	}
 	if command.Flush, err = renderAll(nil, p.Flush, values); err != nil {
 		return Command{}, fmt.Errorf("flush: %w", err)
+	}
+	if command.Report, err = renderAll(nil, p.Report, values); err != nil {
+		return Command{}, fmt.Errorf("report: %w", err)
+	}
+	if command.Destination, err = p.destination(attributes); err != nil {
+		return Command{}, fmt.Errorf("destination: %w", err)
 	}
 	command.Env = map[string]string{}
 	for name, template := range p.Env {
@@ -90,4 +104,18 @@ func (p Profile) Render(attributes Values, memory Bytes, fsGroup string) (comman
 		}
 	}
 	return command, nil
+}
+
+// An optional attribute that is added to a profile changes no volume's destination.
+func (p Profile) destination(attributes Values) (string, error) {
+	if p.Destination.text != "" {
+		return p.Destination.render(attributes)
+	}
+	given := url.Values{}
+	for name := range p.Attributes {
+		if value := fmt.Sprint(attributes[name]); value != "" {
+			given.Set(name, value)
+		}
+	}
+	return given.Encode(), nil
 }

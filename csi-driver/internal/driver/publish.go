@@ -16,7 +16,8 @@ import (
 	"mountwarden.invalid/csi-driver/internal/volume"
 )
 
-// Longer than the agent's own start timeout, whose error has the daemon's last lines.
+// Longer than the agent's default start timeout, whose error has the daemon's last lines. A start that
+// takes longer goes on, and kubelet's next call joins it.
 const startTimeout = 2 * time.Minute
 
 func (d *Driver) NodePublishVolume(ctx context.Context, from *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
@@ -36,7 +37,7 @@ func (d *Driver) NodePublishVolume(ctx context.Context, from *csi.NodePublishVol
 	case err != nil:
 	case unit == nil || hasEnded(unit) || unit.State == pb.State_STATE_STARTING:
 		if wasPublished = false; unit == nil {
-			d.receipts.remove(r.Bind.Target)
+			d.receipts.revoke(r.Bind.Target)
 		}
 		err = d.start(ctx, r, unit)
 	default:
@@ -51,13 +52,31 @@ func (d *Driver) NodePublishVolume(ctx context.Context, from *csi.NodePublishVol
 	}
 	if err != nil {
 		slog.Warn("cannot publish", "volume", r.ID, "namespace", r.Pod.Namespace, "pod", r.Pod.Name, "error", err)
-		return nil, err
+		return nil, d.forKubelet(err, r.Bind.Target)
 	}
 	if !wasPublished {
 		d.receipts.write(r)
 		slog.Info("published", "volume", r.ID, "namespace", r.Pod.Namespace, "pod", r.Pod.Name)
 	}
 	return &csi.NodePublishVolumeResponse{}, nil
+}
+
+// forKubelet chooses the code of a failed publish. After most codes kubelet deletes its own record of
+// the volume. If the pod has had the volume, as before a reboot, it can then never be unpublished.
+func (d *Driver) forKubelet(err error, target string) error {
+	switch code := status.Code(err); code {
+	case codes.Canceled, codes.DeadlineExceeded, codes.Unavailable, codes.ResourceExhausted, codes.Aborted:
+		return err
+	case codes.AlreadyExists:
+		// CSI requires it. The target is mounted, and so kubelet keeps its record.
+		return err
+	default:
+		// A daemon that ends at its start has most likely found its store down.
+		if code == codes.Internal || d.receipts.wasEverPublished(target) {
+			return status.Error(codes.Unavailable, status.Convert(err).Message())
+		}
+		return err
+	}
 }
 
 // republish leaves the unit's spec alone, so that no change of its profile can fail a live volume.
@@ -102,7 +121,12 @@ func (d *Driver) start(ctx context.Context, r *volume.Request, known *pb.Unit) e
 	// The agent goes on when kubelet gives up, so the locks and the clean-up must too.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), startTimeout)
 	defer cancel()
-	if _, err = d.Agent.Start(ctx, start); err != nil {
+	_, err = d.Agent.Start(ctx, start)
+	if status.Code(err) == codes.AlreadyExists && start.Spec.GetProgram() != nil {
+		// A daemon's name stands for its spec, so an older agent has stored that without the fields it did not know.
+		_, err = d.Agent.Bind(ctx, &pb.BindRequest{Name: start.Name, Bind: r.Bind})
+	}
+	if err != nil {
 		d.removeIfAbandoned(ctx, start.Name)
 	}
 	return err

@@ -86,7 +86,7 @@ func (r *rig) failStarts(answer error) {
 func TestAFailedStartGivesTheDaemonsWordsAndLeavesNothing(t *testing.T) {
 	r := newRig(t, "")
 	r.failStarts(status.Error(codes.Internal, "exited with code 1; its last lines: SignatureDoesNotMatch"))
-	r.fails(r.publish(bucket("a")), codes.Internal, "SignatureDoesNotMatch")
+	r.fails(r.publish(bucket("a")), codes.Unavailable, "SignatureDoesNotMatch")
 	r.isEmpty()
 
 	r.failStarts(status.Error(codes.Unavailable, "lost mountwarden"))

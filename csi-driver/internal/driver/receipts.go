@@ -1,4 +1,4 @@
-// Receipts: one small file for each target that was published since the node booted.
+// Receipts: one small file for each target that was published. A reboot revokes them all.
 //
 // They answer a republish while the agent is down, and name the pod for an Event. The agent's word
 // always overrules them, and one that is lost is written again at the next republish. The other way
@@ -14,6 +14,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"mountwarden.invalid/csi-driver/internal/volume"
@@ -22,6 +23,8 @@ import (
 const (
 	receiptPrefix = "published-"
 	revokedSuffix = ".revoked"
+	// kubelet does not unpublish the volumes of a pod that was deleted by force.
+	revokedLifetime = 30 * 24 * time.Hour
 )
 
 type receipt struct {
@@ -60,7 +63,9 @@ func (s receipts) write(r *volume.Request) {
 	text, err := json.Marshal(receipt{r.ID, r.Pod, r.Bind.ReadOnly, time.Now()})
 	if err = errors.Join(err, os.WriteFile(s.file(r.Bind.Target), text, 0o600)); err != nil {
 		slog.Warn("cannot write a receipt, so a republish will need the agent", "volume", r.ID, "error", err)
+		return
 	}
+	os.Remove(s.file(r.Bind.Target) + revokedSuffix)
 }
 
 // revoke ends a receipt's proof, and keeps its pod's name for a retry of the unpublish.
@@ -76,12 +81,27 @@ func (s receipts) remove(target string) {
 	os.Remove(s.file(target) + revokedSuffix)
 }
 
-func (s receipts) removeEarlierBoots() {
-	entries, _ := os.ReadDir(s.folder)
-	for _, entry := range entries {
-		isReceipt, _ := filepath.Match(receiptPrefix+"*", entry.Name())
-		if isCurrent, _ := filepath.Match(s.boot+"*", entry.Name()); isReceipt && !isCurrent {
-			os.Remove(filepath.Join(s.folder, entry.Name()))
+// wasEverPublished also holds for a target that lost its mount, until that is unpublished.
+func (s receipts) wasEverPublished(target string) bool {
+	_, current := os.Stat(s.file(target))
+	_, revoked := os.Stat(s.file(target) + revokedSuffix)
+	return current == nil || revoked == nil
+}
+
+// revokeEarlierBoots also removes the receipts of pods that never came back.
+func (s receipts) revokeEarlierBoots() {
+	files, _ := filepath.Glob(filepath.Join(s.folder, receiptPrefix+"*"))
+	for _, file := range files {
+		name, isRevoked := strings.CutSuffix(filepath.Base(file), revokedSuffix)
+		revoked := filepath.Join(s.folder, s.boot+name[strings.LastIndex(name, "-")+1:]+revokedSuffix)
+		switch found, err := os.Stat(file); {
+		case err != nil:
+		case isRevoked && time.Since(found.ModTime()) > revokedLifetime:
+			os.Remove(file)
+		case !strings.HasPrefix(name, s.boot):
+			if os.Rename(file, revoked) == nil && !isRevoked {
+				os.Chtimes(revoked, time.Time{}, time.Now())
+			}
 		}
 	}
 }

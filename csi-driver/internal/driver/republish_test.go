@@ -4,7 +4,10 @@ package driver
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -95,9 +98,31 @@ func TestWhileTheAgentIsDownOnlyWhatWasPublishedSucceeds(t *testing.T) {
 	r.options.BootID = "second"
 	r.run()
 	r.fails(r.publish(bucket("live")), codes.Unavailable, "cannot reach")
-	for _, unit := range r.agent.Units() {
-		must(r.agent.Client.Stop(t.Context(), &pb.StopRequest{Name: unit.Name}))
+	r.agentIsDown.Store(false)
+	for _, pod := range []string{"live", "leaving", "stopped"} {
+		r.ok(r.unpublish(bucket(pod)))
 	}
+	r.isEmpty()
+}
+
+// After any other code kubelet forgets which driver a volume has, and can never unpublish it.
+func TestAPodThatHadItsVolumeBeforeARebootGetsNoFinalCode(t *testing.T) {
+	r := newRig(t, "")
+	must(r.agent.Client.Stop(t.Context(), &pb.StopRequest{Name: r.published(bucket("a")).Name}))
+	for _, boot := range []string{"second", "third"} {
+		r.options.BootID = boot
+		r.rerunWith(shipped(""))
+		r.fails(r.publish(withKey(bucket("a"), "")), codes.Unavailable, "secretAccessKey is missing")
+		r.agent.FailNext("Start", status.Error(codes.FailedPrecondition, "no such runtime"))
+		r.fails(r.publish(bucket("a")), codes.Unavailable, "no such runtime")
+		r.fails(r.publish(withKey(bucket("new"), "")), codes.InvalidArgument, "secretAccessKey is missing")
+	}
+
+	// Its pod was deleted by force, long ago.
+	for _, file := range must(filepath.Glob(r.options.PluginDir + "/published-*")) {
+		r.ok(os.Chtimes(file, time.Time{}, time.Now().Add(-2*revokedLifetime)))
+	}
+	r.run()
 	r.isEmpty()
 }
 
@@ -129,7 +154,7 @@ func TestARepublishRevivesAUnitThatGaveUp(t *testing.T) {
 
 	// Its dead mount must stay, or the pod would write to the node's disk.
 	r.agent.FailNext("Start", status.Error(codes.Internal, "still no store"))
-	r.fails(r.publish(bucket("a")), codes.Internal, "still no store")
+	r.fails(r.publish(bucket("a")), codes.Unavailable, "still no store")
 	r.equal(len(r.agent.Units()), 1)
 	unit = r.published(bucket("a"))
 	r.equal(fmt.Sprint(unit.Name, unit.State), "olderSTATE_READY")

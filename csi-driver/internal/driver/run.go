@@ -45,7 +45,7 @@ func (d *Driver) Run(ctx context.Context) error {
 	if !retry(ctx, "waiting for the previous driver to end", time.Second, lock) {
 		return nil
 	}
-	d.receipts.removeEarlierBoots()
+	d.receipts.revokeEarlierBoots()
 
 	plugin := grpc.NewServer()
 	csi.RegisterIdentityServer(plugin, d)

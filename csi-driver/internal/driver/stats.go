@@ -8,13 +8,16 @@ import (
 	"fmt"
 	"math"
 	"path"
+	"slices"
 	"strings"
+	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	pb "mountwarden.invalid/api/mountwardenv1"
+	"mountwarden.invalid/csi-driver/internal/config"
 	"mountwarden.invalid/csi-driver/internal/volume"
 )
 
@@ -44,8 +47,29 @@ func (d *Driver) NodeGetVolumeStats(ctx context.Context, r *csi.NodeGetVolumeSta
 	default:
 		return nil, err
 	}
-	reply.VolumeCondition = &csi.VolumeCondition{Abnormal: problem != "", Message: cmp.Or(problem, "the mount answers")}
+	problems := slices.DeleteFunc(append([]string{problem}, cacheProblems(unit)...), func(text string) bool { return text == "" })
+	message := cmp.Or(strings.Join(problems, "; "), "the mount answers")
+	if pending := unit.Uploads.GetPendingFiles(); pending > 0 {
+		message += fmt.Sprintf("; uploads pending: %d, with %d bytes", pending, unit.Uploads.PendingBytes)
+	}
+	reply.VolumeCondition = &csi.VolumeCondition{Abnormal: len(problems) > 0, Message: message}
 	return reply, nil
+}
+
+// A healthy volume has uploads pending too, but not for this long.
+const overdueAfter = 5 * time.Minute
+
+func cacheProblems(unit *pb.Unit) (problems []string) {
+	if files := unit.Cache.GetSetAsideFiles(); files > 0 {
+		problems = append(problems, fmt.Sprintf("files set aside on the node and not uploaded: %d; see `mountwarden set-aside list %s`", files, unit.Name))
+	}
+	if waiting := time.Duration(unit.Uploads.GetWaitingSeconds()) * time.Second; waiting >= overdueAfter {
+		problems = append(problems, fmt.Sprintf("an upload has been waiting for %s; see `mountwarden logs %s`", waiting, unit.Name))
+	}
+	if size := unit.Cache.GetSizeBytes(); size > 0 && unit.Cache.UsedBytes >= size/20*19 {
+		problems = append(problems, fmt.Sprintf("its cache of %s is full; raise the attribute cacheSize", config.Bytes(size)))
+	}
+	return problems
 }
 
 // problemOf is empty for a healthy unit.

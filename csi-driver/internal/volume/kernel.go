@@ -6,8 +6,10 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/url"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	pb "mountwarden.invalid/api/mountwardenv1"
@@ -19,6 +21,7 @@ var directoryName = regexp.MustCompile(`^[a-z0-9][a-z0-9.-]{0,62}$`)
 type local struct {
 	path, device      string
 	requireMountPoint bool
+	applyFSGroup      bool
 }
 
 // takeLocal returns nil for a volume with no local source.
@@ -33,7 +36,19 @@ func takeLocal(given attributes, isExported bool) (source *local, err error) {
 		// A dataset that is not mounted leaves an empty directory, which other nodes would not see.
 		source.requireMountPoint, err = given.takeBool("requireMountPoint", isExported)
 	}
+	if err == nil {
+		source.applyFSGroup, err = given.takeBool("applyFSGroup", false)
+	}
 	return source, err
+}
+
+// owningGroup is nil unless the pod may write, since it changes the files.
+func (l *local) owningGroup(r *Request) *uint32 {
+	gid, err := strconv.ParseUint(r.fsGroup, 10, 32)
+	if !l.applyFSGroup || r.Bind.ReadOnly || err != nil {
+		return nil
+	}
+	return new(uint32(gid))
 }
 
 // The mount options of a volume that is exported are those of its remote side.
@@ -42,6 +57,8 @@ func (l *local) plan(r *Request, isExported bool) (*pb.StartRequest, error) {
 	if isExported {
 		options = nil
 	}
+	spec := newSpec(r)
+	spec.OwningGroup = l.owningGroup(r)
 	if l.device != "" {
 		if r.fsType == "tmpfs" || strings.HasPrefix(r.fsType, "nfs") {
 			return nil, fmt.Errorf("fsType %.64q is not for a disk; give the file system of localDevice", r.fsType)
@@ -50,18 +67,30 @@ func (l *local) plan(r *Request, isExported bool) (*pb.StartRequest, error) {
 		if r.onlyReaders {
 			options = slices.Concat(options, []string{"ro"})
 		}
-		return kernelMount(r, cmp.Or(r.fsType, "ext4"), l.device, options), nil
+		return kernelMount(spec, cmp.Or(r.fsType, "ext4"), l.device, options), nil
 	}
 	if len(options) > 0 {
 		return nil, errors.New("a local directory takes no mountOptions; remove them")
 	}
-	spec := newSpec(r)
 	spec.Source = &pb.Spec_LocalDirectory{LocalDirectory: &pb.LocalDirectory{Path: l.path, RequireMountPoint: l.requireMountPoint}}
 	return &pb.StartRequest{Name: unitName("local", spec), Spec: spec}, nil
 }
 
-func kernelMount(r *Request, fsType, source string, options []string) *pb.StartRequest {
-	spec := newSpec(r)
+func nfsMount(r *Request, export string) (*pb.StartRequest, error) {
+	options := r.mountOptions
+	if address, err := url.Parse(export); err == nil && strings.HasPrefix(export, "nfs://") {
+		export = strings.TrimSuffix(address.Host, ":"+address.Port()) + ":" + cmp.Or(address.Path, "/")
+		if address.Port() != "" {
+			options = slices.Concat([]string{"port=" + address.Port()}, options)
+		}
+	}
+	if !strings.Contains(export, ":/") {
+		return nil, errors.New("attribute nfs: write it as HOST:/PATH, such as files.example.com:/export")
+	}
+	return kernelMount(newSpec(r), "nfs", export, options), nil
+}
+
+func kernelMount(spec *pb.Spec, fsType, source string, options []string) *pb.StartRequest {
 	spec.Source = &pb.Spec_KernelMount{KernelMount: &pb.KernelMount{Type: fsType, Source: source, Options: strings.Join(options, ",")}}
 	return &pb.StartRequest{Name: unitName("mount", spec), Spec: spec}
 }
@@ -83,7 +112,7 @@ func (p *Planner) nodeDirectory(r *Request, name string, given attributes) (*pb.
 	}
 	// Empty files take memory too, which `size` does not count.
 	options := fmt.Sprintf("size=%d,nr_inodes=%d,mode=0777", size, size/4096+1)
-	start := kernelMount(r, "tmpfs", "tmpfs", []string{options})
+	start := kernelMount(newSpec(r), "tmpfs", "tmpfs", []string{options})
 	start.Name = unitName("directory", r.Pod.Namespace, name)
 	start.Spec.Labels[LabelVolume], start.Spec.Labels[labelSize] = "nodeDirectory/"+name, size.String()
 	return start, nil

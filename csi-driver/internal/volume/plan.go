@@ -3,12 +3,14 @@
 package volume
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 
 	pb "mountwarden.invalid/api/mountwardenv1"
 	"mountwarden.invalid/csi-driver/internal/config"
@@ -47,15 +49,11 @@ func (a attributes) take(name string) string {
 }
 
 func (a attributes) takeBool(name string, otherwise bool) (bool, error) {
-	switch a.take(name) {
-	case "":
-		return otherwise, nil
-	case "true":
-		return true, nil
-	case "false":
-		return false, nil
+	value, err := config.CleanSwitch(cmp.Or(a.take(name), strconv.FormatBool(otherwise)))
+	if err != nil {
+		return false, fmt.Errorf("attribute %s: %w", name, err)
 	}
-	return false, fmt.Errorf(`attribute %s: give "true" or "false"`, name)
+	return value == "true", nil
 }
 
 func (a attributes) refuseRest(kind string) error {
@@ -113,7 +111,7 @@ func (p *Planner) choose(r *Request, given attributes) (*pb.StartRequest, error)
 	case isHere:
 		return local.plan(r, isRemote)
 	case nfs != "":
-		return kernelMount(r, "nfs", nfs, r.mountOptions), nil
+		return nfsMount(r, nfs)
 	}
 	return nil, fmt.Errorf("the volume is on the node %q; give it a nodeAffinity, or add nfs or profile for other nodes", storageNode)
 }
@@ -128,7 +126,7 @@ func newSpec(r *Request) *pb.Spec {
 }
 
 // unitName is the same for two pods exactly if all the parts are. It must not change between
-// releases without need: a cache with pending uploads goes to the next unit of its name.
+// releases: new pods join running units by it, and caches are found by it.
 func unitName(kind string, parts ...any) string {
 	hash := sha256.New()
 	if err := json.NewEncoder(hash).Encode(parts); err != nil {

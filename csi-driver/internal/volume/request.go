@@ -71,7 +71,8 @@ func Parse(from *csi.NodePublishVolumeRequest) (*Request, error) {
 	}
 	for key, value := range context {
 		if !strings.HasPrefix(key, kubeletPrefix) && !strings.HasPrefix(key, "storage.kubernetes.io/") {
-			r.attributes[key] = value
+			// YAML's block form ends a value with a line break.
+			r.attributes[key] = strings.TrimSpace(value)
 		}
 	}
 	if parts := kubeletTarget.FindStringSubmatch(r.Bind.Target); parts != nil {

@@ -22,6 +22,8 @@ func (r *Request) secretFiles(profile config.Profile) (map[string][]byte, error)
 		if secret.Env != "" {
 			// A Secret that was made from a file usually ends with a newline.
 			value = strings.TrimSpace(value)
+		} else {
+			value = cleanPEM(value)
 		}
 		if value != "" {
 			files[key] = []byte(value)
@@ -40,6 +42,19 @@ func (r *Request) secretFiles(profile config.Profile) (map[string][]byte, error)
 		files[config.CABundleFile] = []byte(profile.CABundle)
 	}
 	return files, nil
+}
+
+// OpenSSH refuses a key that is indented, has Windows' line ends, or lacks its last one.
+func cleanPEM(value string) string {
+	text := strings.TrimSpace(strings.TrimPrefix(value, "\ufeff"))
+	if !strings.HasPrefix(text, "-----BEGIN ") {
+		return value
+	}
+	var clean strings.Builder
+	for line := range strings.Lines(text) {
+		clean.WriteString(strings.TrimSpace(line) + "\n")
+	}
+	return clean.String()
 }
 
 // neededFiles are those that a daemon of this profile cannot do without.

@@ -48,6 +48,31 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A stop on {{ $labels.instance }} may have cut an upload short. The agent's log names the unit."
+      - alert: MountwardenUploadsPending
+        # A report command need not say how long its files have waited.
+        expr: >-
+          mountwarden_unit_upload_waiting_seconds > 600
+          or min_over_time(mountwarden_unit_pending_upload_files[1h]) > 0 and mountwarden_unit_pending_upload_files offset 1h > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.unit }} on {{ $labels.instance }} has long had files that only this node holds. See its logs."
+      - alert: MountwardenFilesSetAside
+        expr: mountwarden_unit_set_aside_files > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.unit }} on {{ $labels.instance }} has files that it will not upload. Run mountwarden set-aside list."
+      - alert: MountwardenCacheLeftOver
+        expr: mountwarden_left_over_caches > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} may hold the only copy of files that no daemon is uploading. Run mountwarden cache list."
+      - alert: MountwardenCacheNearlyFull
+        expr: mountwarden_unit_cache_used_bytes / mountwarden_unit_cache_size_bytes > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The cache of {{ $labels.unit }} on {{ $labels.instance }} is nearly full. Raise its size, or see why it does not upload."
       - alert: MountwardenBudgetNearlyFull
         expr: mountwarden_memory_requested_bytes / mountwarden_memory_budget_bytes > 0.9
         for: 15m

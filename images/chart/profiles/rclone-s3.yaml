@@ -10,19 +10,23 @@ args:
   - "--umask={{if .fsGroup}}007{{else}}000{{end}}"
   - --cache-dir=$(MOUNTWARDEN_CACHE)
   - --vfs-cache-mode=writes
-  - --vfs-cache-max-size=1G
+  # What is kept after its upload must leave room for what is written next.
+  - "--vfs-cache-max-size={{div .cacheMiB 10}}M"
+  - --vfs-cache-poll-interval=2s
   - --vfs-cache-max-age=10m
   - --vfs-write-back=2s
   - --dir-cache-time=10s
   - "--s3-directory-markers={{.directoryMarkers}}"
   - "--transfers={{div .memoryMiB 64}}"
-  - "--buffer-size={{div .memoryMiB 64}}M"
+  # Each open file would have a buffer of its own.
+  - --buffer-size=0
   - --s3-upload-concurrency=2
   - --multi-thread-streams=2
 env:
   GOMEMLIMIT: "{{div .memoryMiB 2}}MiB"
   RCLONE_CONFIG: /dev/null
-  RCLONE_CA_CERT: "{{.caBundle}}"
+  # Go trusts this file besides the public roots in /etc/ssl/certs. RCLONE_CA_CERT would replace those.
+  SSL_CERT_FILE: "{{.caBundle}}"
   RCLONE_CONFIG_STORE_TYPE: s3
   RCLONE_CONFIG_STORE_PROVIDER: Other
   RCLONE_CONFIG_STORE_ENDPOINT: "{{.endpoint}}"
@@ -35,16 +39,19 @@ env:
   AWS_SHARED_CREDENTIALS_FILE: /dev/null
   AWS_EC2_METADATA_DISABLED: "true"
 flush: [rclone-helper, flush, $(MOUNTWARDEN_CACHE)]
+report: [rclone-helper, report, $(MOUNTWARDEN_CACHE)]
 grace: 10m
 cache: kept
+cacheSize: {default: 10Gi, min: 64Mi, max: 4Ti}
+destination: "{{.endpoint}} {{.bucket}} {{.prefix}}"
 memory: {default: 128Mi, min: 32Mi, max: 2Gi}
 attributes:
-  endpoint: {schemes: [https, http]}
-  bucket: {pattern: "[A-Za-z0-9][A-Za-z0-9._-]{0,254}"}
-  prefix: {pattern: "[^/:]+(/[^/:]+)*", optional: true}
-  region: {pattern: "[a-z0-9-]{1,40}", default: us-east-1}
+  endpoint: {schemes: [https, http], allowPath: true}
+  bucket: {kind: bucket}
+  prefix: {kind: prefix, optional: true}
+  region: {pattern: "[A-Za-z0-9._-]{1,64}", hint: "a region's name, such as eu-west-1", default: us-east-1}
   # Off, because some servers store the marker of a folder as a file.
-  directoryMarkers: {pattern: true|false, default: "false"}
+  directoryMarkers: {kind: switch, default: "false"}
 secrets:
   accessKeyID: {}
   secretAccessKey: {}

@@ -10,17 +10,21 @@ args:
   - -onocopyapi
   # s3fs checks modes itself, and does not see supplementary groups such as fsGroup.
   - "-oallow_other,umask=0000{{with .fsGroup}},gid={{.}}{{end}}"
+  # By default it would publish the first 5 GiB of a file that is still being written.
+  - -omax_dirty_data=-1
   - -otmpdir=$(MOUNTWARDEN_CACHE)
   - "-omax_stat_cache_size={{mul .memoryMiB 200}},stat_cache_expire=10"
 env:
+  # libcurl trusts this file besides the public roots in /etc/ssl/certs.
   CURL_CA_BUNDLE: "{{.caBundle}}"
 cache: disposable
+cacheSize: {default: 10Gi, min: 256Mi, max: 4Ti}
 memory: {default: 128Mi, min: 32Mi, max: 2Gi}
 attributes:
   endpoint: {schemes: [https, http]}
-  bucket: {pattern: "[A-Za-z0-9][A-Za-z0-9._-]{0,254}"}
-  prefix: {pattern: "[^/:]+(/[^/:]+)*", optional: true}
-  region: {pattern: "[a-z0-9-]{1,40}", default: us-east-1}
+  bucket: {kind: bucket}
+  prefix: {kind: prefix, optional: true}
+  region: {pattern: "[A-Za-z0-9._-]{1,64}", hint: "a region's name, such as eu-west-1", default: us-east-1}
 # With these set s3fs looks for no others. It would use the node's role only with iam_role or ecs.
 secrets:
   accessKeyID: {env: AWS_ACCESS_KEY_ID}

@@ -7,6 +7,7 @@ args:
   - -f
   - "{{with .endpointPort}}-oport={{.}}{{end}}"
   - "-oallow_other{{with .fsGroup}},gid={{.}}{{end}}"
+  - -odcache_timeout=20
   - -oreconnect,ServerAliveInterval=15,ConnectTimeout=30
   - -ossh_command=ssh -F none -oIdentityAgent=none -oUpdateHostKeys=no
   - -oBatchMode=yes,PreferredAuthentications=publickey,IdentitiesOnly=yes,IdentityFile=$(MOUNTWARDEN_SECRETS)/privateKey
@@ -14,8 +15,8 @@ args:
 memory: {default: 64Mi, min: 16Mi, max: 1Gi}
 attributes:
   endpoint: {schemes: [ssh]}
-  user: {pattern: "[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"}
-  path: {pattern: "[^:]+", optional: true}
+  user: {pattern: "[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,127}", hint: "a login name, such as backup"}
+  path: {kind: path, optional: true}
 secrets:
   privateKey: {}
   knownHosts: {}

@@ -1,0 +1,69 @@
+// Takes up the uploads that an earlier daemon left pending.
+//
+// By itself rclone asks the store about them one by one before it mounts. And it does not tell its
+// directory cache when they arrive, so that a file which is opened just afterwards has its old size.
+
+package main
+
+import (
+	"context"
+	"errors"
+	"os"
+	"sync/atomic"
+
+	"github.com/rclone/rclone/fs"
+	remotes "github.com/rclone/rclone/fs/cache"
+	"github.com/rclone/rclone/vfs"
+	"github.com/rclone/rclone/vfs/vfscache/writeback"
+)
+
+// loader is the remote that is mounted. Until finish it finds no object, and rclone uploads nothing.
+type loader struct {
+	fs.Fs
+	isLoaded  atomic.Bool
+	transfers int
+}
+
+func newLoader(ctx context.Context, path string) (*loader, error) {
+	remote, err := fs.NewFs(ctx, path)
+	if err != nil {
+		return nil, err
+	}
+	settings := fs.GetConfig(ctx)
+	l := &loader{Fs: remote, transfers: settings.Transfers}
+	settings.Transfers = 0
+	remotes.Put(path, l)
+	return l, nil
+}
+
+func (l *loader) NewObject(ctx context.Context, name string) (fs.Object, error) {
+	if !l.isLoaded.Load() {
+		return nil, fs.ErrorObjectNotFound
+	}
+	return l.Fs.NewObject(ctx, name)
+}
+
+// finish opens and closes each pending file as an application would, and then lets the uploads begin.
+func (l *loader) finish(tree *vfs.VFS) error {
+	l.isLoaded.Store(true)
+	pending := queuedUploads()
+	err := forEach(pending, func(upload writeback.QueueInfo) error {
+		handle, err := tree.OpenFile(upload.Name, os.O_RDWR, 0)
+		// A folder of the store may hide the file. That must not keep the volume from being mounted.
+		if errors.Is(err, vfs.EROFS) || errors.Is(err, vfs.ENOENT) || errors.Is(err, vfs.EPERM) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		// A handle opens its cached file only when it is first used.
+		return errors.Join(handle.Truncate(upload.Size), handle.Close())
+	})
+	if err != nil {
+		return err
+	}
+	fs.GetConfig(context.Background()).Transfers = l.transfers
+	for _, upload := range pending {
+		schedule(upload, 0)
+	}
+	return nil
+}

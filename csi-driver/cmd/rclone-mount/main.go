@@ -1,0 +1,117 @@
+// Command rclone-mount is `rclone mount` for S3, built from rclone's own packages and with all of its
+// flags. It adds what keeps objects whole: it checks the cache that a crash has left, syncs pending files
+// to disk, and keeps renames and uploads out of each other's way.
+package main
+
+import (
+	"context"
+	"fmt"
+	"log"
+	"path/filepath"
+	"time"
+
+	"bazil.org/fuse"
+	fusefs "bazil.org/fuse/fs"
+	_ "github.com/rclone/rclone/backend/local"
+	_ "github.com/rclone/rclone/backend/s3"
+	"github.com/rclone/rclone/cmd"
+	"github.com/rclone/rclone/cmd/mountlib"
+	"github.com/rclone/rclone/fs"
+	"github.com/rclone/rclone/fs/config"
+	"github.com/rclone/rclone/lib/encoder"
+	"github.com/rclone/rclone/vfs"
+	"github.com/spf13/cobra"
+
+	"mountwarden.invalid/csi-driver/internal/vfscache"
+)
+
+// Most files are uploaded sooner, and so are never synced.
+const syncInterval = 5 * time.Second
+
+func main() {
+	// Importing rclone's file system has added its own command.
+	cmd.Root.RemoveCommand(cmd.Root.Commands()...)
+	var loader *loader
+	command := mountlib.NewMountCommand("mount", false, func(tree *vfs.VFS, target string, options *mountlib.Options) (<-chan error, func() error, error) {
+		if err := loader.finish(tree); err != nil {
+			return nil, nil, fmt.Errorf("cannot resume the uploads that are pending: %w", err)
+		}
+		return serve(tree, target, options)
+	})
+	command.PreRun = func(command *cobra.Command, args []string) {
+		cmd.CheckArgs(2, 2, command, args)
+		var err error
+		if loader, err = prepare(args[0]); err != nil {
+			fs.Fatal(nil, err.Error())
+		}
+	}
+	cmd.Main()
+}
+
+func prepare(path string) (*loader, error) {
+	ctx := context.Background()
+	store, err := openStore(ctx, path)
+	if err != nil {
+		return nil, fmt.Errorf("cannot list %s; check the endpoint, the bucket and the keys: %w", path, err)
+	}
+	loader, err := newLoader(ctx, path)
+	if err != nil {
+		return nil, err
+	}
+	if err := cache().Recover(store, cacheRoot(loader)); err != nil {
+		return nil, fmt.Errorf("cannot check the uploads that are pending: %w", err)
+	}
+	return loader, nil
+}
+
+func cache() vfscache.Cache {
+	return vfscache.Cache(config.GetCacheDir())
+}
+
+// cacheRoot is the remote's folder in the cache.
+func cacheRoot(remote fs.Info) string {
+	return filepath.Clean(encoder.OS.FromStandardPath(remote.Name() + "/" + remote.Root()))
+}
+
+func serve(tree *vfs.VFS, target string, options *mountlib.Options) (<-chan error, func() error, error) {
+	if err := mountlib.CheckAllowNonEmpty(target, options); err != nil {
+		return nil, nil, err
+	}
+	chosen := []fuse.MountOption{fuse.Subtype("rclone"), fuse.FSName(options.DeviceName), fuse.MaxReadahead(uint32(options.MaxReadAhead))}
+	for _, flag := range []struct {
+		isSet  bool
+		option fuse.MountOption
+	}{
+		{options.AllowOther, fuse.AllowOther()},
+		{options.AsyncRead, fuse.AsyncRead()},
+		{options.DefaultPermissions, fuse.DefaultPermissions()},
+		{options.WritebackCache, fuse.WritebackCache()},
+		{tree.Opt.ReadOnly, fuse.ReadOnly()},
+	} {
+		if flag.isSet {
+			chosen = append(chosen, flag.option)
+		}
+	}
+	connection, err := fuse.Mount(target, chosen...)
+	if err != nil {
+		return nil, nil, err
+	}
+	server, ended := fusefs.New(connection, nil), make(chan error, 1)
+	go func() {
+		defer connection.Close()
+		ended <- server.Serve(newFileSystem(tree, options, server))
+	}()
+	go syncPending()
+	return ended, func() error { tree.Shutdown(); return fuse.Unmount(target) }, nil
+}
+
+func syncPending() {
+	for range time.Tick(syncInterval) {
+		if len(queuedUploads()) == 0 {
+			continue
+		}
+		if err := cache().SyncClosed(); err != nil {
+			log.Printf("cannot sync the pending files, so a power cut would set them aside: %v", err)
+		}
+	}
+}

@@ -1,0 +1,92 @@
+// The store as the checks before the mount see it.
+
+package main
+
+import (
+	"context"
+	"errors"
+	"io"
+	"sync"
+	"time"
+
+	"github.com/rclone/rclone/fs"
+	"github.com/rclone/rclone/fs/fspath"
+	"github.com/rclone/rclone/fs/operations"
+	"github.com/rclone/rclone/lib/encoder"
+	"golang.org/x/sync/errgroup"
+
+	"mountwarden.invalid/csi-driver/internal/vfscache"
+)
+
+// How many objects are asked about at once.
+const parallelism = 16
+
+type store struct {
+	ctx    context.Context
+	remote fs.Fs
+}
+
+// openStore makes one request. rclone mounts without any, so a pod would start and then get only EIO.
+func openStore(ctx context.Context, path string) (store, error) {
+	// A store that is down then fails the start well before its timeout, and with the cause.
+	ctx, settings := fs.AddConfig(ctx)
+	settings.LowLevelRetries, settings.ConnectTimeout, settings.Timeout = 2, fs.Duration(15*time.Second), fs.Duration(20*time.Second)
+	parsed, err := fspath.Parse(path)
+	if err != nil {
+		return store{}, err
+	}
+	// With markers, an empty folder would look like a missing bucket.
+	remote, err := fs.NewFs(ctx, parsed.ConfigString+",directory_markers=false:"+parsed.Path)
+	if err == nil {
+		// A prefix with nothing under it costs one request, however large the bucket is.
+		_, err = remote.List(ctx, ".mountwarden-check")
+	}
+	return store{ctx, remote}, err
+}
+
+func (s store) Stat(names []string) (map[string]vfscache.Object, error) {
+	var lock sync.Mutex
+	objects := map[string]vfscache.Object{}
+	err := forEach(names, func(name string) error {
+		object, err := s.remote.NewObject(s.ctx, encoder.OS.ToStandardPath(name))
+		if errors.Is(err, fs.ErrorObjectNotFound) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		hash, hashErr := object.Hash(s.ctx, s.remote.Hashes().GetOne())
+		metadata, err := fs.GetMetadata(s.ctx, object)
+		uploaded, _ := time.Parse(time.RFC3339Nano, metadata["btime"])
+		lock.Lock()
+		defer lock.Unlock()
+		objects[name] = vfscache.Object{Size: object.Size(), ModTime: object.ModTime(s.ctx), Uploaded: uploaded, Hash: hash}
+		return errors.Join(hashErr, err)
+	})
+	return objects, err
+}
+
+func (s store) Download(name string, to io.Writer) error {
+	object, err := s.remote.NewObject(s.ctx, encoder.OS.ToStandardPath(name))
+	if err != nil {
+		return err
+	}
+	data, err := operations.Open(s.ctx, object)
+	if err != nil {
+		return err
+	}
+	defer data.Close()
+	_, err = io.Copy(to, data)
+	return err
+}
+
+// forEach begins no more after a failure.
+func forEach[T any](items []T, do func(T) error) error {
+	group, failed := errgroup.WithContext(context.Background())
+	group.SetLimit(parallelism)
+	for _, item := range items {
+		if failed.Err() == nil {
+			group.Go(func() error { return do(item) })
+		}
+	}
+	return group.Wait()
+}

@@ -1,0 +1,161 @@
+//go:build guest
+
+// Volumes mount as people write them.
+
+package profiletest
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http/httptest"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+)
+
+// The key of every volume here may use only its prefix.
+func TestAnyPrefixOrPathIsMounted(t *testing.T) {
+	each(t, bothS3+" sshfs", func(t *testing.T, profile string) {
+		for written, folder := range (texts{
+			"data/": "data", "/a//b/./\n": "a/b", "my reports": "my reports", "été 2026/報告": "été 2026/報告",
+			`-o,a=b:c"'&#%41+?*`: `-o,a=b:c"'&#%41+?*`, "$(MOUNTWARDEN_SECRETS)": "$(MOUNTWARDEN_SECRETS)",
+		}) {
+			m := newVolume(newStore(t), profile)
+			m.attributes[map[bool]string{true: "path", false: "prefix"}[profile == "sshfs"]] += "/" + written
+			m.put(folder+"/sub/old", "old")
+			m.start()
+			equal(t, "reading under "+folder, m.read("sub/old"), "old")
+			m.write("new", "new")
+			m.flush()
+			equal(t, "writing under "+folder, m.stored(folder+"/new"), "new")
+			m.kill()
+		}
+	})
+}
+
+func TestTheVeryPrefixOfAKeyIsMountedEvenIfItIsEmpty(t *testing.T) {
+	each(t, bothS3, func(t *testing.T, profile string) {
+		m := newVolume(newStore(t), profile)
+		m.put("file", "old")
+		m.attributes["prefix"], m.attributes["bucket"] = tenant, "s3://"+bucket+"/"
+		equal(t, "the file", m.start().read(strings.TrimPrefix(m.store.prefix, tenant)+"/file"), "old")
+		m.kill()
+		m.attributes["prefix"] = m.store.prefix + "/unused"
+		equal(t, "files", len(must(os.ReadDir(m.start().path("")))), 0)
+	})
+}
+
+func TestAKeyThatMayNotUseThePrefixFailsTheStart(t *testing.T) {
+	each(t, bothS3, func(t *testing.T, profile string) {
+		for _, prefix := range []string{"others", "other team"} {
+			m := newVolume(newStore(t), profile)
+			m.attributes["prefix"] = prefix
+			m.failsToStart("Access")
+		}
+	})
+}
+
+func TestAnSSHKeyIsTakenHoweverItWasPasted(t *testing.T) {
+	t.Parallel()
+	for how, change := range map[string]func(string) string{
+		"with no final newline": strings.TrimSpace,
+		"from Windows":          func(text string) string { return strings.ReplaceAll(text, "\n", "\r\n") },
+		"indented":              func(text string) string { return "\n  " + strings.ReplaceAll(text, "\n", "\n  ") },
+	} {
+		m := newVolume(newStore(t), "sshfs")
+		for key, value := range m.secrets {
+			m.secrets[key] = change(value)
+		}
+		m.attributes["endpoint"], m.attributes["path"] = "SFTP://"+sshAddress+"/", "~/"+m.store.prefix
+		m.put("file", "old")
+		equal(t, how, m.start().read("file"), "old")
+	}
+}
+
+func TestTwoHundredOpenFilesFitTheDefaultMemory(t *testing.T) {
+	each(t, bothS3+" sshfs", func(t *testing.T, profile string) {
+		m := newVolume(newStore(t), profile)
+		content := noise(3 << 20)
+		for i := range 200 {
+			m.put(fmt.Sprint("file", i), content)
+		}
+		m.start()
+		var readers sync.WaitGroup
+		for i := range 200 {
+			file := must(os.Open(m.path(fmt.Sprint("file", i))))
+			defer file.Close()
+			readers.Go(func() {
+				start := make([]byte, 256<<10)
+				if _, err := io.ReadFull(file, start); err != nil || string(start) != content[:len(start)] {
+					t.Errorf("file%d was misread: %v", i, err)
+				}
+			})
+		}
+		done, peak := make(chan bool), 0
+		go func() { readers.Wait(); close(done) }()
+		for isReading := true; isReading; {
+			select {
+			case _, isReading = <-done:
+			case <-time.After(10 * time.Millisecond):
+			}
+			peak = max(peak, m.memory("RssAnon"))
+		}
+		limit := int(m.plan.Spec.Resources.GetMemoryLimitBytes())
+		// The rest is for the kernel's buffers, and for the pages of the program.
+		if t.Logf("%d MiB", peak>>20); peak > limit*3/4 {
+			t.Errorf("the daemon took %d MiB of its %d", peak>>20, limit>>20)
+		}
+	})
+}
+
+// serveTLS gives the store a further address, and returns the certificate that vouches for it.
+func (s *store) serveTLS() (endpoint, authority string) {
+	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
+	template := &x509.Certificate{
+		Subject: pkix.Name{CommonName: rand.Text()}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
+		NotAfter: time.Now().Add(time.Hour), IsCA: true, BasicConstraintsValid: true,
+	}
+	certificate := must(x509.CreateCertificate(rand.Reader, template, template, key.Public(), key))
+	server := httptest.NewUnstartedServer(s)
+	server.Config.ErrorLog = log.New(io.Discard, "", 0)
+	server.TLS = &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{certificate}, PrivateKey: key}}}
+	server.StartTLS()
+	s.t.Cleanup(server.Close)
+	return server.URL, string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate}))
+}
+
+// A made-up CA is added to the runtime's roots, and stands for a public one.
+func TestACABundleAddsToThePublicRoots(t *testing.T) {
+	each(t, bothS3, func(t *testing.T, profile string) {
+		s := newStore(t)
+		s.put("file", "old")
+		public, publicCA := s.serveTLS()
+		private, privateCA := s.serveTLS()
+		unknown, _ := s.serveTLS()
+		for _, endpoint := range []string{public, private, unknown} {
+			m := newVolume(s, profile)
+			roots := m.root + "/etc/ssl/certs/ca-certificates.crt"
+			check(os.WriteFile(roots, append(must(os.ReadFile(roots)), publicCA...), 0o644))
+			withBundle := m.settings.Profiles[profile]
+			withBundle.CABundle = privateCA
+			m.settings.Profiles[profile], m.attributes["endpoint"] = withBundle, endpoint
+			if endpoint == unknown {
+				m.failsToStart(map[string]string{"rclone-s3": "unknown authority", "s3fs": "Unable to connect"}[profile])
+			} else {
+				equal(t, "the file", m.start().read("file"), "old")
+			}
+			m.kill()
+		}
+	})
+}

@@ -1,0 +1,130 @@
+//go:build guest
+
+// Package profiletest runs the shipped profiles' daemons from their runtimes, with the very command lines that
+// the driver plans. It plays the agent's part itself. scripts/test-profiles gives it namespaces of its own.
+package profiletest
+
+import (
+	"bytes"
+	"fmt"
+	"log"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+)
+
+// Only ever reached by a test that is about to fail.
+const patience = 60 * time.Second
+
+// The folder with the file tree of each runtime, and that of the SSH server.
+var trees = os.Getenv("MOUNTWARDEN_TREES")
+
+type texts = map[string]string
+
+func TestMain(m *testing.M) {
+	if os.Getpid() != 1 {
+		log.Fatal("these tests mount file systems; run them with scripts/test-profiles")
+	}
+	check(exec.Command("ip", "link", "set", "lo", "up").Run())
+	for _, name := range []string{"rclone", "s3fs", "sshfs", "sshd"} {
+		furnish(filepath.Join(trees, name))
+	}
+	startSeaweedFS()
+	startSSHServer()
+	os.Exit(m.Run())
+}
+
+// furnish adds what the agent gives to a runtime.
+func furnish(root string) {
+	for _, folder := range []string{"/dev", "/proc", "/tmp", "/work", "/run/bin"} {
+		check(os.MkdirAll(root+folder, 0o755))
+	}
+	for _, folder := range []string{"/dev", "/proc"} {
+		check(syscall.Mount(folder, root+folder, "", syscall.MS_BIND, ""))
+	}
+	agent := must(os.ReadFile(os.Getenv("MOUNTWARDEN_AGENT")))
+	for _, name := range []string{"fusermount", "fusermount3"} {
+		check(os.WriteFile(root+"/run/bin/"+name, agent, 0o755))
+	}
+}
+
+func check(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+func must[T any](value T, err error) T {
+	check(err)
+	return value
+}
+
+func ok(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func equal[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Errorf("%s: got %s, want %s", what, brief(got), brief(want))
+	}
+}
+
+// brief shows a long text by its runs of one byte.
+func brief(value any) string {
+	text := fmt.Sprint(value)
+	if len(text) < 200 {
+		return fmt.Sprintf("%q", text)
+	}
+	var runs []string
+	for rest := text; rest != "" && len(runs) < 6; {
+		next := strings.TrimLeft(rest, rest[:1])
+		runs, rest = append(runs, fmt.Sprintf("%d×%q", len(rest)-len(next), rest[0])), next
+	}
+	return fmt.Sprint(len(text), " bytes ", runs)
+}
+
+func eventually(condition func() bool) bool {
+	for deadline := time.Now().Add(patience); !condition(); time.Sleep(20 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			return false
+		}
+	}
+	return true
+}
+
+func waitUntil(t *testing.T, what string, condition func() bool) {
+	t.Helper()
+	if !eventually(condition) {
+		t.Fatalf("gave up waiting for %s", what)
+	}
+}
+
+// each runs a test for some profiles, beside all other tests.
+func each(t *testing.T, profiles string, test func(t *testing.T, profile string)) {
+	t.Parallel()
+	for profile := range strings.FieldsSeq(profiles) {
+		t.Run(profile, func(t *testing.T) {
+			t.Parallel()
+			test(t, profile)
+		})
+	}
+}
+
+func repeat(letter byte, count int) string {
+	return string(bytes.Repeat([]byte{letter}, count))
+}
+
+func noise(length int) string {
+	data := make([]byte, length)
+	rand.NewChaCha8([32]byte{byte(length)}).Read(data)
+	return string(data)
+}

@@ -1,0 +1,138 @@
+//go:build guest
+
+// A seeded test: the daemon is killed at random under writers, and the bucket is held to a model.
+// MOUNTWARDEN_SEED picks other writes and other moments.
+
+package profiletest
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+)
+
+const (
+	writers = 5
+	kills   = 8
+)
+
+// modelFile is what one writer knows of its own file.
+type modelFile struct {
+	name   string
+	random *rand.Rand
+	// What the file holds for its writer, if the last change went through.
+	content string
+	// The versions that the object may be: the one that it was at the start, and those closed since.
+	versions []string
+	// An append that may have been open at the kill, from its first length on.
+	appending  string
+	appendFrom int
+	changes    int
+}
+
+func (f *modelFile) allows(object string) bool {
+	isPartOfAppend := f.appending != "" && len(object) >= f.appendFrom && strings.HasPrefix(f.appending, object)
+	return isPartOfAppend || slices.Contains(f.versions, object)
+}
+
+// change makes one change in several writes, and fails once the daemon is dead.
+func (f *modelFile) change(m *mount) error {
+	f.changes++
+	data := strings.Repeat(fmt.Sprintf("%s %d,", f.name, f.changes), 1+f.random.IntN(20000))
+	path, flags, offset, next := m.path(f.name), os.O_WRONLY, 0, data
+	switch kind := f.random.IntN(4); {
+	case f.content == missing || kind == 0:
+		flags |= os.O_CREATE | os.O_TRUNC
+	case kind == 1:
+		path, flags = path+".tmp", flags|os.O_CREATE|os.O_TRUNC
+	case kind == 2:
+		offset = f.random.IntN(len(f.content))
+		next = f.content[:offset] + data + f.content[min(len(f.content), offset+len(data)):]
+	default:
+		flags, offset, next = flags|os.O_APPEND, len(f.content), f.content+data
+		f.appending, f.appendFrom = next, offset
+	}
+	file, err := os.OpenFile(path, flags, 0o666)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if _, err := file.Seek(int64(offset), 0); err != nil {
+		return err
+	}
+	for part := range slices.Chunk([]byte(data), len(data)/4+1) {
+		time.Sleep(time.Duration(f.random.IntN(40)) * time.Millisecond)
+		if _, err := file.Write(part); err != nil {
+			return err
+		}
+	}
+	// From here on it may arrive, even if the daemon dies before close has returned.
+	f.versions = append(f.versions, next)
+	if err := file.Close(); err != nil {
+		return err
+	}
+	if path != m.path(f.name) {
+		if err := os.Rename(path, m.path(f.name)); err != nil {
+			return err
+		}
+	}
+	f.content, f.appending = next, ""
+	return nil
+}
+
+func TestUnderRandomKillsEachObjectIsAVersionThatWasClosed(t *testing.T) {
+	t.Parallel()
+	seed := must(strconv.ParseUint(os.Getenv("MOUNTWARDEN_SEED"), 10, 64))
+	random := rand.New(rand.NewPCG(seed, 0))
+	m := newVolume(newStore(t), "rclone-s3")
+	m.store.hasOpaqueETags.Store(seed%2 == 1)
+	// Sooner than the profile's, so that many uploads are under way at the kills.
+	profile := m.settings.Profiles["rclone-s3"]
+	profile.Args = append(profile.Args, literal("--vfs-write-back=100ms"))
+	m.settings.Profiles["rclone-s3"] = profile
+	var files []*modelFile
+	for i := range writers {
+		files = append(files, &modelFile{name: fmt.Sprint("file", i), random: rand.New(rand.NewPCG(seed, uint64(i+1))), content: missing})
+	}
+	m.start()
+
+	for range kills {
+		m.store.delay.Store(int64(random.IntN(30)) * int64(time.Millisecond))
+		var running sync.WaitGroup
+		for _, f := range files {
+			f.versions, f.appending = []string{f.content}, ""
+			running.Go(func() {
+				for f.change(m) == nil {
+					time.Sleep(time.Duration(f.random.IntN(300)) * time.Millisecond)
+				}
+			})
+		}
+		time.Sleep(time.Duration(200+random.IntN(1300)) * time.Millisecond)
+		m.crash()
+		running.Wait()
+		m.kill()
+		if random.IntN(2) == 0 {
+			ok(t, m.begin())
+			time.Sleep(time.Duration(random.IntN(800)) * time.Millisecond)
+		}
+		m.restart()
+
+		for _, f := range files {
+			if f.content = m.stored(f.name); !f.allows(f.content) {
+				t.Fatalf("with the seed %d, %s is no version that was closed: %s", seed, f.name, brief(f.content))
+			}
+			if f.content != missing {
+				equal(t, "reading "+f.name, m.read(f.name), f.content)
+			}
+		}
+	}
+	if len(m.setAside()) == 0 || m.store.count("PUT") == 0 {
+		t.Errorf("with the seed %d, no kill met a writer", seed)
+	}
+}

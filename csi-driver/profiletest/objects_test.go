@@ -1,0 +1,66 @@
+//go:build guest
+
+// No object is harmed while the daemon runs.
+
+package profiletest
+
+import (
+	"net/http"
+	"os"
+	"strings"
+	"testing"
+)
+
+const bothS3 = "rclone-s3 s3fs"
+
+func TestAnOverwriteAndAReadWorkWhereETagsAreNoMD5(t *testing.T) {
+	each(t, bothS3, func(t *testing.T, profile string) {
+		m := newVolume(newStore(t), profile)
+		m.store.hasOpaqueETags.Store(true)
+		m.put("read", "stored")
+		m.put("small", "old")
+		m.put("large", "old")
+		// So that rclone too sends it in parts.
+		m.settings.Profiles[profile].Env["RCLONE_S3_UPLOAD_CUTOFF"] = literal("10M")
+		m.start()
+		large := noise(26 << 20)
+		equal(t, "the read", m.read("read"), "stored")
+		m.write("small", "new")
+		m.write("large", large)
+		waitUntil(t, "the uploads", func() bool { return m.stored("small") != "old" && m.stored("large") != "old" })
+		equal(t, "deletions", m.store.count(http.MethodDelete), 0)
+		m.flush()
+		equal(t, "the small object", m.stored("small"), "new")
+		equal(t, "the large object", m.stored("large"), large)
+		ok(t, os.Rename(m.path("small"), m.path("moved")))
+		equal(t, "the moved object", m.stored("moved"), "new")
+		equal(t, "uploads in parts", m.store.count(http.MethodPost) > 0, true)
+	})
+}
+
+func TestTheStoreChecksWhatItReceives(t *testing.T) {
+	each(t, bothS3, func(t *testing.T, profile string) {
+		m := mounted(t, profile)
+		m.store.corruptsUploads.Store(true)
+		os.WriteFile(m.path("file"), []byte(noise(1000)), 0o666)
+		waitUntil(t, "the upload to be refused", func() bool {
+			return m.store.count(http.MethodPut) > 0 && (profile == "s3fs" || strings.Contains(m.log(), "Failed to copy"))
+		})
+		equal(t, "the object", m.stored("file"), missing)
+	})
+}
+
+func TestAnObjectThatAnotherNodeWritesDuringAnUploadIsNotDeleted(t *testing.T) {
+	t.Parallel()
+	m := mounted(t, "rclone-s3")
+	m.store.intercept.Store(new(func(_ http.ResponseWriter, request *http.Request) bool {
+		if request.Method == http.MethodHead && m.store.count(http.MethodPut) > 0 {
+			m.store.put("file", "another node's")
+		}
+		return false
+	}))
+	m.write("file", "ours")
+	waitUntil(t, "the upload's end", func() bool { return m.store.count(http.MethodDelete) > 0 || m.report().Files == 0 })
+	equal(t, "deletions", m.store.count(http.MethodDelete), 0)
+	equal(t, "the object", m.stored("file"), "another node's")
+}

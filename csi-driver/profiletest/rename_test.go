@@ -1,0 +1,103 @@
+//go:build guest
+
+// A rename with uploads pending moves all that it names, or fails.
+
+package profiletest
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+)
+
+func (m *mount) rename(from, to string) {
+	m.Helper()
+	ok(m.T, os.Rename(m.path(from), m.path(to)))
+}
+
+func TestAFolderIsMovedWholeWhileItsUploadsAreUnderWay(t *testing.T) {
+	t.Parallel()
+	m := mounted(t, "rclone-s3")
+	m.store.delay.Store(int64(50 * time.Millisecond))
+	ok(t, os.MkdirAll(m.path("t/sub"), 0o777))
+	var want []string
+	for i := range 12 {
+		m.write(fmt.Sprintf("t/sub/%02d", i), "new")
+		want = append(want, fmt.Sprintf("u/sub/%02d", i))
+		time.Sleep(250 * time.Millisecond)
+	}
+	log := m.hold("t/zlog", os.O_CREATE, "one")
+	m.rename("t", "u")
+	must(log.WriteString("two"))
+	ok(t, log.Close())
+	ok(t, m.hold("u/sub/00", os.O_APPEND, "er").Close())
+	m.flush()
+	equal(t, "the objects", fmt.Sprint(m.store.names()), fmt.Sprint(append(want, "u/zlog")))
+	equal(t, "the files", m.stored("u/zlog")+m.stored("u/sub/00"), "onetwonewer")
+}
+
+func TestAFolderWhoseUploadsFailStaysWhereItIs(t *testing.T) {
+	t.Parallel()
+	m := mounted(t, "rclone-s3")
+	ok(t, os.Mkdir(m.path("t"), 0o777))
+	m.writePending("t/file", "new")
+	equal(t, "the rename failed", errors.Is(os.Rename(m.path("t"), m.path("u")), syscall.EIO), true)
+	// A file alone needs no store.
+	m.rename("t/file", "t/moved")
+	m.store.refusesWrites.Store(false)
+	m.flush()
+	equal(t, "the objects", fmt.Sprint(m.store.names()), "[t/moved]")
+}
+
+func TestNothingIsWrittenUnderTheOldNameThroughAFolderThatWasOpen(t *testing.T) {
+	t.Parallel()
+	m := newVolume(newStore(t), "rclone-s3")
+	m.put("t/sub/old", "old")
+	below := must(os.OpenRoot(m.start().path("t/sub")))
+	defer below.Close()
+	must(below.Stat("old"))
+	m.rename("t", "u")
+	// Each may fail.
+	below.WriteFile("old", []byte("new"), 0o666)
+	below.WriteFile("new", []byte("new"), 0o666)
+	m.flush()
+	equal(t, "under the old name", m.stored("t/sub/old")+m.stored("t/sub/new"), missing+missing)
+}
+
+func TestAPendingUploadDoesNotUndoARenameOntoItsFile(t *testing.T) {
+	t.Parallel()
+	m := newVolume(newStore(t), "rclone-s3")
+	m.put("source", "moved")
+	m.start().write("file", "replaced")
+	m.awaitClose("file")
+	m.rename("source", "file")
+	m.flush()
+	equal(t, "the object", m.stored("file"), "moved")
+	equal(t, "the file", m.read("file"), "moved")
+}
+
+func TestAFileThatIsRenamedDuringItsUploadLeavesNoObjectBehind(t *testing.T) {
+	t.Parallel()
+	m := mounted(t, "rclone-s3")
+	arrived := make(chan bool)
+	announce := sync.OnceFunc(func() {
+		close(arrived)
+		time.Sleep(time.Second)
+	})
+	m.store.intercept.Store(new(func(_ http.ResponseWriter, request *http.Request) bool {
+		if request.Method == http.MethodHead && m.store.count(http.MethodPut) > 0 {
+			announce()
+		}
+		return false
+	}))
+	m.write("temporary", "new")
+	<-arrived
+	m.rename("temporary", "file")
+	m.flush()
+	equal(t, "the objects", fmt.Sprint(m.store.names()), "[file]")
+}

@@ -1,0 +1,343 @@
+//go:build guest
+
+// A volume: the driver's plan for it, and its daemon, which a test may kill and start again.
+
+package profiletest
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"go.yaml.in/yaml/v3"
+
+	pb "mountwarden.invalid/api/mountwardenv1"
+	"mountwarden.invalid/csi-driver/internal/config"
+	"mountwarden.invalid/csi-driver/internal/vfscache"
+	"mountwarden.invalid/csi-driver/internal/volume"
+)
+
+const fuseMagic = 0x65735546
+
+type mount struct {
+	*testing.T
+	store   *store
+	profile string
+	// What the next start is planned from.
+	settings            *config.Config
+	attributes, secrets texts
+
+	plan *pb.StartRequest
+	// The runtime's tree, and the volume's folder in it.
+	root, folder string
+	daemon       *exec.Cmd
+	ended        chan error
+}
+
+func shipped() *config.Config {
+	text := "profiles:\n"
+	for _, file := range must(filepath.Glob("../../images/chart/profiles/*.yaml")) {
+		profile := strings.ReplaceAll("\n"+string(must(os.ReadFile(file))), "\n", "\n    ")
+		text += "  " + strings.TrimSuffix(filepath.Base(file), ".yaml") + ":" + profile + "\n"
+	}
+	return must(config.Parse([]byte(text)))
+}
+
+func literal(text string) (template config.Template) {
+	check(yaml.Unmarshal([]byte(text), &template))
+	return template
+}
+
+// newVolume is not mounted yet. Volumes with one store are the same volume on different nodes.
+func newVolume(s *store, profile string) *mount {
+	m := &mount{T: s.t, store: s, profile: profile, settings: shipped(), secrets: maps.Clone(tenantKey)}
+	m.attributes = texts{"endpoint": s.server.URL, "bucket": bucket, "prefix": s.prefix}
+	if profile == "sshfs" {
+		m.attributes = texts{"endpoint": "ssh://" + sshAddress, "user": "root", "path": "/work/" + s.prefix}
+		m.secrets = maps.Clone(sshKey)
+		check(os.MkdirAll(m.onSSHServer(""), 0o755))
+	}
+	m.root = filepath.Join(trees, m.settings.Profiles[profile].Runtime)
+	m.folder = strings.TrimPrefix(must(os.MkdirTemp(m.root+"/work", "")), m.root)
+	for _, name := range []string{"target", "cache", "secrets"} {
+		check(os.Mkdir(m.own(name), 0o700))
+	}
+	m.Cleanup(func() {
+		m.kill()
+		if m.Failed() {
+			m.Logf("the daemon's log:\n%s", m.log())
+		}
+	})
+	return m
+}
+
+func mounted(t *testing.T, profile string) *mount {
+	return newVolume(newStore(t), profile).start()
+}
+
+func (m *mount) own(name string) string  { return filepath.Join(m.root, m.folder, name) }
+func (m *mount) path(name string) string { return filepath.Join(m.own("target"), name) }
+func (m *mount) onSSHServer(name string) string {
+	return filepath.Join(trees, "sshd/work", m.store.prefix, name)
+}
+
+func (m *mount) log() string {
+	text, _ := os.ReadFile(m.own("log"))
+	return string(text[max(0, len(text)-4000):])
+}
+
+func (m *mount) replan() error {
+	context := texts{"profile": m.profile, "csi.storage.k8s.io/ephemeral": "false"}
+	for _, key := range []string{"pod.name", "pod.namespace", "pod.uid"} {
+		context["csi.storage.k8s.io/"+key] = "test"
+	}
+	maps.Copy(context, m.attributes)
+	request := must(volume.Parse(&csi.NodePublishVolumeRequest{
+		VolumeId: "test", TargetPath: "/test", VolumeContext: context, Secrets: m.secrets,
+		VolumeCapability: &csi.VolumeCapability{AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}}},
+	}))
+	var err error
+	if m.plan, err = (&volume.Planner{Config: m.settings}).Plan(request); err != nil {
+		return err
+	}
+	for name, value := range m.plan.Secrets {
+		check(os.WriteFile(m.own("secrets/"+name), value, 0o600))
+	}
+	return nil
+}
+
+// command is run as the agent would run it.
+func (m *mount) command(argv []string) *exec.Cmd {
+	expand := strings.NewReplacer("$$(MOUNTWARDEN_", "$(MOUNTWARDEN_", "$(MOUNTWARDEN_TARGET)", m.folder+"/target",
+		"$(MOUNTWARDEN_CACHE)", m.folder+"/cache", "$(MOUNTWARDEN_SECRETS)", m.folder+"/secrets").Replace
+	command := &exec.Cmd{
+		Path: "/usr/bin/" + argv[0], Dir: "/", SysProcAttr: &syscall.SysProcAttr{Chroot: m.root, Setpgid: true},
+		Env: []string{"PATH=/run/bin:/usr/local/bin:/usr/bin:/bin", "MOUNTWARDEN_SECRETS=" + m.folder + "/secrets"},
+	}
+	if _, err := os.Stat(m.root + "/usr/local/bin/" + argv[0]); err == nil {
+		command.Path = "/usr/local/bin/" + argv[0]
+	}
+	for _, word := range argv {
+		command.Args = append(command.Args, expand(word))
+	}
+	for name, value := range m.plan.Spec.GetProgram().Env {
+		command.Env = append(command.Env, name+"="+expand(value))
+	}
+	for name, key := range m.plan.Spec.GetProgram().SecretEnv {
+		command.Env = append(command.Env, name+"="+string(m.plan.Secrets[key]))
+	}
+	command.Stderr = must(os.OpenFile(m.own("log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600))
+	return command
+}
+
+// begin does not wait for the mount.
+func (m *mount) begin() error {
+	if err := m.replan(); err != nil {
+		return err
+	}
+	daemon, ended := m.command(m.plan.Spec.GetProgram().Argv), make(chan error, 1)
+	daemon.Stdout = daemon.Stderr
+	check(daemon.Start())
+	go func() { ended <- daemon.Wait(); close(ended) }()
+	m.daemon, m.ended = daemon, ended
+	return nil
+}
+
+func (m *mount) tryStart() (err error) {
+	if err := m.begin(); err != nil {
+		return err
+	}
+	waitUntil(m.T, "the mount", func() bool {
+		var found syscall.Statfs_t
+		if len(m.ended) > 0 {
+			err = fmt.Errorf("the daemon ended (%v): %s", <-m.ended, m.log())
+		}
+		return err != nil || syscall.Statfs(m.path(""), &found) == nil && found.Type == fuseMagic
+	})
+	return err
+}
+
+func (m *mount) start() *mount {
+	m.Helper()
+	ok(m.T, m.tryStart())
+	return m
+}
+
+func (m *mount) failsToStart(words string) {
+	m.Helper()
+	if err := m.tryStart(); err == nil || !strings.Contains(err.Error(), words) {
+		m.Fatalf("got %v, want a failure with %q", err, words)
+	}
+	m.kill()
+}
+
+// crash leaves the dead mount in place.
+func (m *mount) crash() {
+	if m.daemon != nil {
+		syscall.Kill(-m.daemon.Process.Pid, syscall.SIGKILL)
+		<-m.ended
+		m.daemon = nil
+	}
+}
+
+func (m *mount) kill() {
+	m.crash()
+	syscall.Unmount(m.path(""), syscall.MNT_DETACH)
+}
+
+// restart also waits for the uploads.
+func (m *mount) restart() {
+	m.Helper()
+	m.kill()
+	m.start().flush()
+}
+
+func (m *mount) flush() {
+	m.Helper()
+	if argv := m.plan.Spec.Stop.FlushArgv; len(argv) > 0 {
+		waitUntil(m.T, "the uploads", func() bool { return m.report().Files == 0 })
+		ok(m.T, m.command(argv).Run())
+	}
+}
+
+func (m *mount) report() (pending vfscache.Pending) {
+	check(json.Unmarshal(must(m.command(m.plan.Spec.GetProgram().ReportArgv).Output()), &pending))
+	return pending
+}
+
+// cached is the file that holds rclone's copy.
+func (m *mount) cached(name string) string {
+	return must(filepath.Glob(m.own("cache/vfs/*/" + bucket + "/" + m.store.prefix + "/" + name)))[0]
+}
+
+func noteOf(cached string) string {
+	return strings.Replace(cached, "/vfs/", "/vfsMeta/", 1)
+}
+
+// awaitClose waits until rclone has seen a close, which the kernel tells it after close has returned.
+func (m *mount) awaitClose(name string) {
+	m.Helper()
+	waitUntil(m.T, "rclone to close "+name, func() bool {
+		var note struct{ ModTime string }
+		data := m.cached(name)
+		json.Unmarshal(must(os.ReadFile(noteOf(data))), &note)
+		return note.ModTime == must(os.Stat(data)).ModTime().UTC().Format("2006-01-02T15:04:05.999999999Z")
+	})
+}
+
+// writePending writes a file that rclone cannot upload before it is killed.
+func (m *mount) writePending(name, content string) {
+	m.Helper()
+	m.store.refusesWrites.Store(true)
+	m.write(name, content)
+	m.awaitClose(name)
+}
+
+// killPending lets the next daemon upload.
+func (m *mount) killPending() {
+	m.kill()
+	m.store.refusesWrites.Store(false)
+}
+
+// cutPower makes the cache one of an earlier boot.
+func (m *mount) cutPower() {
+	m.killPending()
+	check(os.Rename(must(filepath.Glob(m.own("cache/boot/*")))[0], m.own("cache/boot/earlier")))
+}
+
+// setAside gives each file's content by REASON/NAME.
+func (m *mount) setAside() texts {
+	files := texts{}
+	err := filepath.WalkDir(m.own("cache/set-aside"), func(file string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			_, name, _ := strings.Cut(strings.TrimPrefix(file, m.own("cache/set-aside")+"/"), "/")
+			files[strings.Replace(name, bucket+"/"+m.store.prefix+"/", "", 1)] = string(must(os.ReadFile(file)))
+		}
+		return err
+	})
+	if !errors.Is(err, fs.ErrNotExist) {
+		check(err)
+	}
+	return files
+}
+
+func (m *mount) hasSetAside(want texts) {
+	m.Helper()
+	found := m.setAside()
+	for name := range want {
+		equal(m.T, "the set-aside file "+name, found[name], want[name])
+	}
+	for name := range found {
+		if _, isWanted := want[name]; !isWanted {
+			m.Errorf("%s was set aside", name)
+		}
+	}
+}
+
+func (m *mount) write(name, content string) {
+	m.Helper()
+	ok(m.T, os.WriteFile(m.path(name), []byte(content), 0o666))
+}
+
+func (m *mount) read(name string) string {
+	content, err := os.ReadFile(m.path(name))
+	if err != nil {
+		return err.Error()
+	}
+	return string(content)
+}
+
+// hold writes to a file, and leaves it open.
+func (m *mount) hold(name string, flags int, content string) *os.File {
+	m.Helper()
+	// Another test's child would have the file too, and rclone would see its close amid the write.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	return m.open(name, flags, content)
+}
+
+func (m *mount) open(name string, flags int, content string) *os.File {
+	m.Helper()
+	file, err := os.OpenFile(m.path(name), os.O_WRONLY|flags, 0o666)
+	ok(m.T, err)
+	m.Cleanup(func() { file.Close() })
+	must(file.WriteString(content))
+	return file
+}
+
+// stored is what the server has.
+func (m *mount) stored(name string) string {
+	if m.profile != "sshfs" {
+		return m.store.get(name)
+	}
+	if content, err := os.ReadFile(m.onSSHServer(name)); err == nil {
+		return string(content)
+	}
+	return missing
+}
+
+// put is another client's write.
+func (m *mount) put(name, content string) {
+	if m.profile != "sshfs" {
+		m.store.put(name, content)
+		return
+	}
+	check(os.MkdirAll(filepath.Dir(m.onSSHServer(name)), 0o755))
+	check(os.WriteFile(m.onSSHServer(name), []byte(content), 0o644))
+}
+
+// memory is a field of the daemon's status, in bytes.
+func (m *mount) memory(field string) (bytes int) {
+	_, rest, _ := strings.Cut(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/status", m.daemon.Process.Pid)))), field+":")
+	must(fmt.Sscan(rest, &bytes))
+	return bytes << 10
+}
