@@ -22,9 +22,11 @@ test:
 	cargo test --locked
 	cd api/go && go test ./...
 	cd csi-driver && go test ./...
+	scripts/test-profiles
 	vm-tests/run
 
 test-all: test
+	vm-tests/run upgrade
 	vm-tests/run slow
 	vm-tests/run soak
 	vm-tests/run peers-systemd

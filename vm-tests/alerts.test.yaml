@@ -99,3 +99,43 @@ tests:
         exp_alerts:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations: {summary: "New mounts on bad will soon be refused. Raise its budget."}
+  - interval: 1m
+    input_series:
+      - {series: 'mountwarden_unit_upload_waiting_seconds{instance="bad", unit="a"}', values: 0+60x70}
+      - {series: 'mountwarden_unit_pending_upload_files{instance="bad", unit="b"}', values: 1x70}
+      - {series: 'mountwarden_unit_upload_waiting_seconds{instance="busy", unit="a"}', values: 3x70}
+      - {series: 'mountwarden_unit_pending_upload_files{instance="busy", unit="a"}', values: 5x30 0 5x40}
+    alert_rule_test:
+      - alertname: MountwardenUploadsPending
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {instance: bad, unit: a, severity: warning}
+            exp_annotations: {summary: "a on bad has long had files that only this node holds. See its logs."}
+          - exp_labels: {instance: bad, unit: b, severity: warning}
+            exp_annotations: {summary: "b on bad has long had files that only this node holds. See its logs."}
+  - interval: 1m
+    input_series:
+      - {series: 'mountwarden_unit_set_aside_files{instance="bad", unit="a"}', values: 0 1x20}
+      - {series: 'mountwarden_unit_set_aside_files{instance="cleared", unit="a"}', values: 1 0x20}
+      - {series: 'mountwarden_left_over_caches{instance="bad"}', values: 1x20}
+      - {series: 'mountwarden_left_over_caches{instance="taken-over"}', values: 1x10 0x10}
+      - {series: 'mountwarden_unit_cache_used_bytes{instance="bad", unit="a"}', values: 95x20}
+      - {series: 'mountwarden_unit_cache_size_bytes{instance="bad", unit="a"}', values: 100x20}
+      - {series: 'mountwarden_unit_cache_used_bytes{instance="good", unit="a"}', values: 50x20}
+      - {series: 'mountwarden_unit_cache_size_bytes{instance="good", unit="a"}', values: 100x20}
+    alert_rule_test:
+      - alertname: MountwardenFilesSetAside
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, unit: a, severity: critical}
+            exp_annotations: {summary: "a on bad has files that it will not upload. Run mountwarden set-aside list."}
+      - alertname: MountwardenCacheLeftOver
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations: {summary: "bad may hold the only copy of files that no daemon is uploading. Run mountwarden cache list."}
+      - alertname: MountwardenCacheNearlyFull
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, unit: a, severity: warning}
+            exp_annotations: {summary: "The cache of a on bad is nearly full. Raise its size, or see why it does not upload."}

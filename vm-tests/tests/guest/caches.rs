@@ -36,7 +36,7 @@ fn a_cache_is_private_measured_and_removed_only_after_a_flush_or_if_disposable()
     }
 
     let listed = node.cli("cache list -o json").json();
-    let expected = serde_json::json!({ "name": "failed", "owner": "root", "path": folders[2], "used_bytes": 1 << 20, "left_over": true });
+    let expected = serde_json::json!({ "name": "failed", "owner": "root", "path": folders[2], "used_bytes": 1 << 20, "left_over": true, "set_aside_files": 0, "labels": {} });
     assert_eq!((listed.as_array().unwrap().len(), &listed[0]), (2, &expected));
     for name in ["failed", "unflushed", "unflushed"] {
         node.cli(&format!("cache prune {name}")).succeeds();
@@ -102,4 +102,80 @@ fn a_failed_start_leaves_its_cache_only_if_that_has_a_file() {
     }
     let listed = node.cli("cache list -o json").json();
     assert_eq!((listed.as_array().unwrap().len(), &listed[0]["name"]), (1, &json!("file")));
+}
+
+#[test]
+fn a_new_unit_takes_over_the_left_over_cache_that_has_its_id_or_a_former_name() {
+    let mut node = Node::new();
+    let write = |folder: &str, text: &str| fs::write(format!("{folder}/file"), text).unwrap();
+    write(&mount(&node, "first", "--cache-id photos"), "the only copy");
+    write(&mount(&node, "beside", "--cache-id photos"), "beside");
+    assert_eq!(names(CACHES).len(), 2, "a cache that is in use was taken");
+    write(&mount(&node, "unnamed", ""), "of no ID");
+    node.stop("beside");
+    node.cli("cache prune beside").succeeds();
+    node.reboot();
+
+    mount(&node, "stranger", "--cache-id videos --flush true");
+    node.stop_cleanly("stranger");
+    assert_eq!(read(format!("{}/file", mount(&node, "second", "--cache-id photos"))), "the only copy");
+    let mut request = node.volume("heir").request("");
+    let Some(v1::spec::Source::Program(program)) = &mut request.spec.as_mut().unwrap().source else {
+        panic!()
+    };
+    program.cache = Some(v1::Cache { former_units: vec!["unnamed".into()], ..Default::default() });
+    node.start(request).unwrap();
+    let listed = node.cli("cache list -o json").json();
+    let listed: Vec<_> = listed
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|cache| {
+            format!(
+                "{} {}: {}",
+                cache["name"],
+                cache["left_over"],
+                read(format!("{}/file", cache["path"].as_str().unwrap()))
+            )
+        })
+        .collect();
+    assert_eq!(listed, [r#""heir" false: of no ID"#, r#""second" false: the only copy"#]);
+}
+
+#[test]
+fn set_aside_files_outlast_a_flush_and_are_listed_exported_and_removed_only_on_request() {
+    let node = Node::with("--probe-interval 200ms");
+    let folder = mount(&node, "a", "--flush true");
+    let long = "d".repeat(200);
+    sh(&format!(
+        "cd {folder}; mkdir -p set-aside/{long}; cp file 'set-aside/{long}/été 1'; echo two > set-aside/two
+         ln -s /etc/passwd set-aside/link; ln -s /etc set-aside/folder"
+    ));
+    node.wait("a", "to count them", |unit| unit.cache.is_some_and(|cache| cache.set_aside_files == 2));
+    assert_contains(node.cli("status a").succeeds(), "2 files; see `mountwarden set-aside list`");
+    node.stop_cleanly("a");
+    assert_eq!(names(&folder), ["set-aside"]);
+
+    let file =
+        |path: &str, size: u64| json!({ "name": "a", "owner": "root", "path": path, "size_bytes": size });
+    let listed = json!([file(&format!("{long}/été 1"), 1 << 20), file("two", 4)]);
+    assert_eq!(node.cli("set-aside list -o json").json(), listed);
+    sh("cd /var/scratch; mkdir out; mountwarden set-aside export a | tar -x -C out");
+    let exported = "/var/scratch/out/root/a/set-aside";
+    assert_eq!(
+        (names(exported), read(format!("{exported}/two"))),
+        (vec![long.clone(), "two".into()], "two".into())
+    );
+    assert!(fs::read(format!("{exported}/{long}/été 1")).unwrap() == noise(1 << 20));
+    node.cli("set-aside export other").fails(Code::NotFound);
+
+    // The next unit has them again, and a reader that leaves early costs no helper.
+    mount(&node, "a", "--flush true");
+    assert_contains(sh("mountwarden set-aside export --whole-cache | tar -t"), "root/a/file\n");
+    sh("mountwarden set-aside export | head -c 1");
+    node.stop_cleanly("a");
+    assert_eq!(node.cli("set-aside list a -o json").json(), listed);
+    node.cli("set-aside remove a").succeeds();
+    assert_eq!(names(CACHES), [""; 0]);
+    node.assert_empty();
 }

@@ -171,6 +171,68 @@ fn nfs_is_mounted_by_name_with_no_program_and_through_its_helper() {
 }
 
 #[test]
+fn nfs_takes_the_newest_version_that_is_served_and_the_options_of_mount_nfs() {
+    let node = Node::new();
+    let version_with = |source: &str, options: &str| {
+        mount(&node, &format!("nfs --source {source} --options={options}")).succeeds();
+        let made = the_mount_at(&node.directory("a"));
+        fs::write(format!("{}/file", made.point), options).unwrap();
+        assert_eq!(read(format!("{}/file", Nfs::EXPORT)), options);
+        node.stop_cleanly("a");
+        made.super_options.split(',').find_map(|option| option.strip_prefix("vers=")).unwrap().to_owned()
+    };
+    let server = Nfs::start();
+    let cases = [
+        ("", "4.2"),
+        ("nfsvers=4", "4.2"),
+        ("vers=4,minorversion=1", "4.1"),
+        ("bg,retry=0,nonesuch,sloppy", "4.2"),
+    ];
+    for (options, version) in cases {
+        assert_eq!(version_with("localhost:/", options), version, "{options}");
+    }
+    assert_contains(
+        mount(&node, "nfs --source localhost:/ --options nonesuch").fails(Code::FailedPrecondition),
+        "nonesuch",
+    );
+    drop(server);
+
+    let _server = Nfs::start_version_3();
+    let source = format!("localhost:{}", Nfs::EXPORT);
+    for options in ["", "hard,mounthost=localhost,nolock"] {
+        assert_eq!(version_with(&source, options), "3");
+    }
+    for what in [format!("nfs4 --source {source}"), format!("nfs --source {source} --options vers=4")] {
+        assert_contains(mount(&node, &what).fails(Code::FailedPrecondition), "not supported");
+    }
+    node.assert_nothing_runs();
+}
+
+#[test]
+fn a_disk_and_a_directory_are_given_to_a_group_through_no_link_and_no_other_mount() {
+    let mut node = Node::stopped(&format!("--source-root {SOURCES} --source-root /dev/loop7"));
+    let tree = format!("{SOURCES}/tree");
+    sh(&format!(
+        "mkdir -p {tree}/sub {tree}/mounted; cd {tree}; touch sub/file ../outside; chmod 4700 sub/file; ln -s ../outside link
+         modprobe loop; truncate -s 16M ../disk; mke2fs -qt ext4 -d . ../disk; losetup /dev/loop7 ../disk"
+    ));
+    mount_tmpfs(&format!("{tree}/mounted"), c"mode=700");
+    node.serve();
+    for what in ["ext4 --source /dev/loop7".to_owned(), format!("directory --source {tree}")] {
+        mount(&node, &format!("{what} --owning-group 2000")).succeeds();
+        let pod = "setpriv --reuid=1000 --regid=1000 --groups=2000";
+        let shown = sh(&format!(
+            "cd {}; {pod} sh -ec 'echo more >> sub/file; touch sub/new'; stat -c '%g %a' . sub/file; stat -c %g sub/new",
+            node.directory("a")
+        ));
+        assert_eq!(shown, "2000 2775\n2000 760\n2000\n");
+        node.stop_cleanly("a");
+    }
+    assert_eq!(sh(&format!("losetup -d /dev/loop7; stat -c %g {SOURCES}/outside {tree}/mounted")), "0\n0\n");
+    mount(&node, "tmpfs --source tmpfs --owning-group 2000").fails(Code::InvalidArgument);
+}
+
+#[test]
 fn a_mount_call_that_hangs_blocks_nothing_else_and_ends_at_its_deadline() {
     let node = Node::new();
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();

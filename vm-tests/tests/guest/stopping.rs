@@ -104,7 +104,7 @@ fn a_flush_that_fails_hangs_or_cannot_run_makes_the_stop_forced() {
         node.assert_empty();
     }
     let crash = format!("sh -c 'test -e {}; sleep 1000'", volume.path("!exit=7"));
-    let mut mount = node.command(&volume.mount_words("--grace 1h --flush"));
+    let mut mount = node.command(&volume.mount_words("--grace 1h --restart no --flush"));
     Ran::of(mount.args([&crash, "--"]).args(volume.daemon("").split_whitespace())).succeeds();
     assert_contains(node.stop("a").1, "was cut short, because the daemon exited with code 7");
     node.mount("a", "--flush true --restart no", "").tell("exit=1");

@@ -32,7 +32,11 @@ fn the_charts_values_reach_the_agent_and_an_uninstall_leaves_nothing() {
 
     let volume = Volume { target: "/var/scratch/kubelet/a".into(), ..node.volume("a") };
     fs::create_dir_all(&volume.target).unwrap();
-    node.cli(&volume.words("--cache --label volume=photos", "")).succeeds();
+    let mut mount =
+        node.command(&volume.mount_words("--cache --cache-size 1Gi --label volume=photos --report"));
+    let report = r#"echo '{"pending_files": 0}'"#;
+    Ran::of(mount.args([report, "--"]).args(volume.daemon("").split_whitespace())).succeeds();
+    node.wait("a", "its report", |unit| unit.uploads.is_some());
     let metrics = Metrics::scrape(&format!("{NODE_ADDRESS}:9746"));
     assert_eq!(metrics.get(r#"unit_ready{unit="a",owner="root",label_volume="photos"}"#), Some(1.0));
     assert_eq!(http("GET", "http://127.0.0.1:9746/metrics", ""), None);

@@ -118,12 +118,18 @@ fn after_an_oom_kill_the_same_pod_reads_again_and_its_deletion_loses_no_pending_
     example.delete();
 
     let name = pod.unit(node).name;
+    let mut unfinished = fs::File::create(format!("{}/sub/file", pod.target())).unwrap();
+    std::io::Write::write_all(&mut unfinished, b"half").unwrap();
     fs::write(format!("{}/memory.max", cgroup_of(node.pid(&name))), "0").unwrap();
     let unit = await_some("the next run", || {
         node.find(&name).filter(|unit| unit.run == 2 && unit.state() == v1::State::Ready)
     });
     assert_eq!((unit.last_ending.unwrap().reason(), unit.last_repair.unwrap().failed), (v1::Reason::Oom, 0));
     assert_eq!((pod.sh("cat /data/sub/file /sub/file").as_str(), pod.restarts()), ("below\nbelow", 0));
+    drop(unfinished);
+    let export = "kubectl exec -n kube-system ds/mountwarden -- mountwarden set-aside export";
+    assert_eq!(sh(&format!("{export} | tar -xO --wildcards '*/not-closed/bucket/sub/file'")), "half");
+    node.cli(&format!("set-aside remove {name}")).succeeds();
 
     let held = uploads.write().unwrap();
     let sums =
@@ -137,6 +143,24 @@ fn after_an_oom_kill_the_same_pod_reads_again_and_its_deletion_loses_no_pending_
     drop(held);
     pod.delete();
     assert_eq!(sh(&format!("cd {}; md5sum late*", s3.bucket)).trim_end(), sums);
+    assert_no_volume_is_left(node);
+}
+
+/// The reboot is simulated: kubelet, the pod's processes and its mount go, and only kubelet comes back.
+#[test]
+fn a_publish_that_fails_after_a_reboot_does_not_leave_its_pod_terminating() {
+    let mut s3 = S3::start();
+    let Cluster { node } = &with_driver();
+    let pod = apply_bucket("bucket", &s3.url(), &[]).ready();
+    let (cgroup, unit) = (pod.cgroup(), pod.unit(node).name);
+    restart_kubelet(|| {
+        kill_cgroup(&cgroup);
+        node.stop_cleanly(&unit);
+        s3.go_down();
+    });
+    pod.await_warning("check the endpoint, the bucket and the keys");
+    pod.delete();
+    await_that("the last attempt to end", || units(node).is_empty());
     assert_no_volume_is_left(node);
 }
 

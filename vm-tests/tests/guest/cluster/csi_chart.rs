@@ -135,5 +135,17 @@ fn a_storage_node_uses_its_own_directory_or_fails_and_other_nodes_use_nfs() {
     );
     Pod::delete_all(&[local, away, here]);
     assert_eq!(sh(&format!("cd {SOURCES}/data; cat file; stat -c %g . file")), "local\n0\n0\n");
+
+    let asks = format!("{SOURCES}/data\n      applyFSGroup: \"true\"");
+    let source = ("/var/mnt/kubernetes-local/data", asks.as_str());
+    let names = [": local\n", ": local}"].map(|name| (name, name.replace("local", "owned")));
+    let renames = names.iter().map(|(old, new)| (*old, new.as_str()));
+    let owner = apply_example(
+        "local",
+        &renames.chain([source, ("storage-1", "guest"), fs_group]).collect::<Vec<_>>(),
+    )
+    .ready();
+    assert_eq!(owner.sh("echo more >> /data/file; touch /data/new; stat -c %g /data/new"), "2000");
+    owner.delete();
     assert_no_volume_is_left(node);
 }

@@ -92,6 +92,16 @@ pub fn set_taints(taints: Value) {
     api("PATCH", "/api/v1/nodes/guest", json!({ "spec": { "taints": taints } }));
 }
 
+/// The new kubelet stays for the tests that follow.
+pub fn restart_kubelet(meanwhile: impl FnOnce()) {
+    let pid: u32 = sh("pgrep -x kubelet").trim().parse().unwrap();
+    let words = command_line(pid).join(" ");
+    signal(pid, Signal::KILL);
+    wait_until("kubelet to end", || !is_alive(pid));
+    meanwhile();
+    sh(&format!("cd /var/cluster; setsid -f {words} >> kubelet.log 2>&1"));
+}
+
 pub struct Cluster {
     pub node: Node,
 }

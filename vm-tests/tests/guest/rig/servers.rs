@@ -52,9 +52,13 @@ impl S3 {
         Self { server, bucket: format!("{root}/bucket"), address, scheme: "http" }
     }
 
+    pub fn go_down(&mut self) {
+        self.server = None;
+    }
+
     /// Restarts it with another pair of keys.
     pub fn accept_only(&mut self, keys: [&str; 2]) {
-        drop(self.server.take());
+        self.go_down();
         *self = Self::start_at(self.address.clone(), keys, "");
     }
 
@@ -114,34 +118,45 @@ fn relay(mut from: TcpStream, mut to: TcpStream, bytes_per_second: u32, gate: Ar
 }
 
 /// The kernel's NFS server, exporting one folder to loopback.
-pub struct Nfs(Process);
+pub struct Nfs(Vec<Process>);
 
 impl Nfs {
     pub const EXPORT: &str = "/var/scratch/export";
 
     pub fn start() -> Self {
+        let server = Self::start_with(Vec::new(), "-N3", "-V4");
+        sh("echo Y > /proc/fs/nfsd/v4_end_grace");
+        server
+    }
+
+    pub fn start_version_3() -> Self {
+        sh("mkdir -p /run/rpcbind");
+        Self::start_with(vec![listening(Command::new("rpcbind").arg("-f"), "127.0.0.1:111")], "-N4", "-V3")
+    }
+
+    fn start_with(mut services: Vec<Process>, without: &str, with: &str) -> Self {
         mount_tmpfs(Self::EXPORT, c"");
         sh(&format!(
             "modprobe nfsd; mount -t nfsd none /proc/fs/nfsd; exportfs -o rw,fsid=0,no_root_squash,insecure 127.0.0.1:{}",
             Self::EXPORT
         ));
-        let mountd = Process::spawn(
-            Command::new("rpc.mountd").args(["--foreground", "-N2", "-N3"]).stderr(Stdio::null()),
-        );
-        sh(
-            "rpc.nfsd --host 127.0.0.1 -N3 --grace-time 10 --lease-time 10 2; echo Y > /proc/fs/nfsd/v4_end_grace",
-        );
-        Self(mountd)
+        let has_rpcbind = !services.is_empty();
+        services.push(Process::spawn(
+            Command::new("rpc.mountd").args(["--foreground", "-N2", without]).stderr(Stdio::null()),
+        ));
+        wait_until("mountd", || !has_rpcbind || sh("rpcinfo -p").contains("mountd"));
+        sh(&format!("rpc.nfsd --host 127.0.0.1 {without} {with} --grace-time 10 --lease-time 10 2"));
+        Self(services)
     }
 }
 
 impl Drop for Nfs {
     fn drop(&mut self) {
         // A client whose server has gone could not be unmounted.
-        for mount in mounts().iter().rev().filter(|mount| mount.kind.starts_with("nfs4")) {
+        for mount in mounts().iter().rev().filter(|mount| matches!(mount.kind.as_str(), "nfs" | "nfs4")) {
             let _ = rustix::mount::unmount(&mount.point, rustix::mount::UnmountFlags::DETACH);
         }
-        let _ = self.0.0.kill();
+        drop(self.0.pop());
         sh("rpc.nfsd 0; exportfs -ua; umount -l /proc/fs/nfsd");
     }
 }
