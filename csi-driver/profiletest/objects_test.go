@@ -64,3 +64,21 @@ func TestAnObjectThatAnotherNodeWritesDuringAnUploadIsNotDeleted(t *testing.T) {
 	equal(t, "deletions", m.store.count(http.MethodDelete), 0)
 	equal(t, "the object", m.stored("file"), "another node's")
 }
+
+func TestAChangeArrivesThoughTheStoreFailedAtItsClose(t *testing.T) {
+	t.Parallel()
+	m := newVolume(newStore(t), "rclone-s3")
+	m.put("log", old)
+	file := m.start().hold("log", os.O_APPEND, "more")
+	m.store.intercept.Store(new(func(reply http.ResponseWriter, _ *http.Request) bool {
+		reply.WriteHeader(http.StatusForbidden)
+		return true
+	}))
+	ok(t, file.Close())
+	waitUntil(t, "the download to fail", func() bool {
+		return strings.Contains(m.log(), "cannot download the rest") || strings.Contains(m.log(), "failed to download missing")
+	})
+	m.store.intercept.Store(nil)
+	m.flush()
+	equal(t, "the object", m.stored("log"), old+"more")
+}

@@ -39,11 +39,6 @@ type (
 	}
 )
 
-type handle struct {
-	*mount.FileHandle
-	file file
-}
-
 func newFileSystem(tree *vfs.VFS, options *mountlib.Options, server *fusefs.Server) *fileSystem {
 	return &fileSystem{FS: mount.NewFS(tree, options), server: server, locks: newPathLocks()}
 }
@@ -59,7 +54,7 @@ func (s *fileSystem) wrap(node fusefs.Node, err error) (fusefs.Node, error) {
 	case *mount.File:
 		return file{inner, s}, err
 	}
-	return node, err
+	return node, forCaller(err)
 }
 
 func (s *fileSystem) hasWriter(matches func(*vfs.File) bool) bool {
@@ -143,13 +138,17 @@ func (f file) Open(ctx context.Context, request *fuse.OpenRequest, reply *fuse.O
 	defer unlock()
 	opened, err := f.File.Open(ctx, request, reply)
 	if err != nil {
-		return nil, err
+		return nil, forCaller(err)
 	}
 	return f.track(opened, !request.Flags.IsReadOnly()), nil
 }
 
+func (f file) inCache() string {
+	return path.Join(cacheRoot(f.Fs()), encoder.OS.FromStandardPath(f.CachePath()))
+}
+
 func (f file) track(inner fusefs.Handle, mayWrite bool) *handle {
-	opened := &handle{inner.(*mount.FileHandle), f}
+	opened := &handle{FileHandle: inner.(*mount.FileHandle), file: f, mayWrite: mayWrite}
 	if mayWrite {
 		f.system.writers.Store(opened, true)
 	}
@@ -165,14 +164,8 @@ func (f file) Setattr(ctx context.Context, request *fuse.SetattrRequest, reply *
 	err := f.File.Setattr(ctx, request, reply)
 	// rclone saves a new time just as it saves a close.
 	if (request.Valid.Mtime() || request.Valid.MtimeNow()) && f.system.hasWriter(isThis) {
-		cache().MarkOpen(path.Join(cacheRoot(f.Fs()), encoder.OS.FromStandardPath(f.CachePath())))
+		cache().MarkOpen(f.inCache())
 	}
-	return err
+	return forCaller(err)
 }
 
-// A close may download the rest of the file, and queues its upload.
-func (h *handle) Release(ctx context.Context, request *fuse.ReleaseRequest) error {
-	defer h.file.system.locks.use(h.file.Path)()
-	defer h.file.system.writers.Delete(h)
-	return h.FileHandle.Release(ctx, request)
-}

@@ -69,7 +69,13 @@ func (e entry) isClosed() bool {
 	return e.note.Size == 0 || len(e.note.Rs) > 0 && e.note.Rs[0].Pos == 0 && e.note.Rs[0].Size >= e.note.Size
 }
 
-// MarkOpen keeps a file, given as REMOTE/ROOT/NAME, from passing for closed until rclone does close it.
+// IsChanged says whether a file, given as REMOTE/ROOT/NAME, has data that is not known to be uploaded.
+func (c Cache) IsChanged(path string) bool {
+	e, _ := c.read(path)
+	return e.data != nil && !e.isClean()
+}
+
+// MarkOpen keeps such a file from passing for closed until rclone does close it.
 func (c Cache) MarkOpen(path string) {
 	if e, err := c.read(path); err == nil && e.isClosed() {
 		os.Chtimes(e.dataFile(), time.Time{}, e.note.ModTime.Add(time.Nanosecond))

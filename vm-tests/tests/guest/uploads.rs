@@ -40,17 +40,16 @@ fn a_daemon_that_is_down_at_its_stop_is_started_again_and_flushed() {
         if !options.is_empty() {
             node.wait_state("a", v1::State::Failed);
         }
-        let unbind = format!("unbind --target {}", node.directory("bind"));
+        let unbind = format!("unbind --target {}/bind", Node::ROOT);
         let first = node.begin(&unbind);
         let run = node.wait_state("a", v1::State::Stopping).run;
         node.wait("a", "to be tried again", |unit| unit.run > run);
         node.kill_agent();
         drop(first);
         node.serve();
-        let last = node.begin(&unbind);
-        wait_until("the call", || read(format!("/proc/{}/wchan", last.pid())).contains("poll"));
-        let run = node.unit("a").run;
-        node.wait("a", "to be tried again", |unit| unit.run > run);
+        let calls = || read(Node::LOG).matches("Unbind").count();
+        let (before, last) = (calls(), node.begin(&unbind));
+        wait_until("the call", || calls() > before);
         volume.close_gate();
         assert_flushed(&node, &volume, last);
     }
