@@ -117,6 +117,8 @@ tests:
     input_series:
       - {series: 'mountwarden_unit_set_aside_files{instance="bad", unit="a"}', values: 0 1x20}
       - {series: 'mountwarden_unit_set_aside_files{instance="cleared", unit="a"}', values: 1 0x20}
+      - {series: 'mountwarden_unit_report_failing{instance="bad", unit="a"}', values: 1x20}
+      - {series: 'mountwarden_unit_report_failing{instance="once", unit="a"}', values: 0x18 1 1}
       - {series: 'mountwarden_left_over_caches{instance="bad"}', values: 1x20}
       - {series: 'mountwarden_left_over_caches{instance="taken-over"}', values: 1x10 0x10}
       - {series: 'mountwarden_unit_cache_used_bytes{instance="bad", unit="a"}', values: 95x20}
@@ -124,6 +126,11 @@ tests:
       - {series: 'mountwarden_unit_cache_used_bytes{instance="good", unit="a"}', values: 50x20}
       - {series: 'mountwarden_unit_cache_size_bytes{instance="good", unit="a"}', values: 100x20}
     alert_rule_test:
+      - alertname: MountwardenUploadsUnknown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, unit: a, severity: warning}
+            exp_annotations: {summary: "a on bad does not say what it has yet to upload. See its status."}
       - alertname: MountwardenFilesSetAside
         eval_time: 20m
         exp_alerts:

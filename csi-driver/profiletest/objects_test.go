@@ -76,7 +76,7 @@ func TestAChangeArrivesThoughTheStoreFailedAtItsClose(t *testing.T) {
 	}))
 	ok(t, file.Close())
 	waitUntil(t, "the download to fail", func() bool {
-		return strings.Contains(m.log(), "cannot download the rest") || strings.Contains(m.log(), "failed to download missing")
+		return strings.Contains(m.log(), "will try again") || strings.Contains(m.log(), "failed to download missing")
 	})
 	m.store.intercept.Store(nil)
 	m.flush()

@@ -112,6 +112,8 @@ pub enum Job {
     ListSetAside { caches: Vec<(Key, CacheDir)> },
     /// `()`. It is passed the socket to write the tar to.
     ExportSetAside { caches: Vec<(Key, CacheDir)>, whole_cache: bool },
+    /// `()`.
+    RemoveSetAside { cache: CacheDir },
     /// `()`. The folder may be a cache.
     Delete { folder: PathBuf },
 }
@@ -144,7 +146,7 @@ impl Job {
             Bind { .. } => Lane::Bind,
             SetLimits { .. } | EnforceCacheSize { .. } => Lane::Limits,
             Unpack { .. } | Delete { .. } | MeasureCache { .. } | KeepOnlySetAside { .. } => Lane::Files,
-            ListSetAside { .. } | ExportSetAside { .. } => Lane::Files,
+            ListSetAside { .. } | ExportSetAside { .. } | RemoveSetAside { .. } => Lane::Files,
             Prepare { .. } | Locate { .. } | Claim { .. } | Unmount { .. } | Unbind { .. } => Lane::Change,
             Cover { .. } | Uncover { .. } | Settle { .. } | Release { .. } => Lane::Change,
             Guard { .. } | Unguard { .. } | MountFuse { .. } | MountForSidecar { .. } => Lane::Change,
@@ -215,6 +217,7 @@ impl Job {
                 let output = UnixStream::from(descriptor()?.try_clone_to_owned()?);
                 to_value(set_aside::export(&caches, whole_cache, output)?)
             }
+            Self::RemoveSetAside { cache } => to_value(trees::delete(&cache.set_aside())?),
             Self::Delete { folder } => {
                 // A limit that is left behind harms nothing.
                 let _ = caches::lift_quota(&CacheDir(folder.clone()));

@@ -36,9 +36,12 @@ pub fn make(mount: &KernelMount, common: &[(&str, Option<&str>)], given: Vec<Par
         mount_addresses.iter().flatten().take(1).map(|address| ("mountaddr", Some(address.as_str()))),
     );
 
-    let host = options.value("addr").or(mount.nfs_host()).context("the source names no server")?;
+    let addresses = match options.value("addr") {
+        Some(address) => vec![address.to_owned()],
+        None => addresses_of(mount.nfs_host().context("the source names no server")?, options.transport())?,
+    };
     let mut failures: Vec<(Errno, String)> = Vec::new();
-    for address in addresses_of(host, options.transport())? {
+    for address in addresses {
         for version in &options.versions {
             let chosen = [("addr", Some(address.as_str())), ("vers", Some(version.as_str()))];
             let error = match Place::new_mount("nfs", parameters.iter().copied().chain(chosen)) {

@@ -113,10 +113,6 @@ impl Supervisor {
         self.check_fits(owner, request, self.admitted(|_| true).1)
     }
 
-    pub(super) fn is_over_budget(&self) -> bool {
-        self.admitted(|_| true).1 > self.node.budget()
-    }
-
     fn check_fits(&self, owner: &Owner, request: u64, requested: u64) -> Result<(), Refusal> {
         let check = |budget: u64, requested: u64, rule: String| {
             let left = budget.saturating_sub(requested);

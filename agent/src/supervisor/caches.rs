@@ -1,12 +1,17 @@
 //! Cache folders. One may hold the only copy of a file, so the agent keeps it unless it knows better.
 
 use super::keeper_link::Output;
+use super::supervised::Supervised;
 use super::{Node, Record, Supervisor};
 use crate::helper::{CacheUsage, Job, Listing};
 use crate::layout::{CacheDir, CacheLabel, UnitId};
+use crate::linux::files;
 use crate::unit::{Code, Grant, Key, Refusal};
 use anyhow::{Context, Result};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use std::io::ErrorKind::NotFound;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;
 
@@ -38,9 +43,12 @@ impl Supervisor {
         Ok(folders)
     }
 
-    /// The caches that no unit is using, for whoever must not wait for them to be measured.
+    /// The caches that no daemon is uploading, with those that a drain had to leave.
     pub fn left_over_caches(&self) -> usize {
-        self.node.data_dir.stored_caches().iter().filter(|(cache, _)| !self.is_in_use(cache)).count()
+        let is_left = |cache: &CacheDir| {
+            self.user_of(cache).is_none_or(|unit| unit.read(|unit| unit.life.is_at_rest()))
+        };
+        self.node.data_dir.stored_caches().iter().filter(|(cache, _)| is_left(cache)).count()
     }
 
     pub async fn prune_cache(&self, key: &Key) -> Result<(), Refusal> {
@@ -54,7 +62,9 @@ impl Supervisor {
             return Err(Code::FailedPrecondition
                 .because("a record that is set aside may use it; see `mountwarden info`"));
         }
-        Ok(self.node.discard(&cache.0).await.map_err(anyhow::Error::from)??)
+        self.node.discard(&cache.0).await.map_err(anyhow::Error::from)??;
+        self.measure_again(key);
+        Ok(())
     }
 
     pub async fn list_set_aside(&self, grant: &Grant, key: Option<&Key>) -> Result<Listing, Refusal> {
@@ -76,15 +86,23 @@ impl Supervisor {
     /// A left-over cache that holds nothing else goes too.
     pub async fn remove_set_aside(&self, key: &Key) -> Result<(), Refusal> {
         let cache = self.require_cache(key)?;
-        self.node.keeper.ask::<()>(&cache, &Job::Delete { folder: cache.set_aside() }).await?;
+        self.node.keeper.ask::<()>(&cache, &Job::RemoveSetAside { cache: cache.clone() }).await?;
         let is_empty = self.node.measure(&cache).await?.files == 0;
         if is_empty && !self.is_in_use(&cache) && self.has_unread_records.get() != Some(&true) {
             self.node.discard(&cache.0).await.map_err(anyhow::Error::from)??;
         }
+        self.measure_again(key);
         Ok(())
     }
 
-    /// Gives a new unit the left-over cache that belongs to the same thing, unless its name has one.
+    /// Nothing watches a unit that is at rest.
+    fn measure_again(&self, key: &Key) {
+        if let Some(unit) = self.find(key) {
+            unit.uploads.follow(&unit, unit.read(|record| record.life.phase));
+        }
+    }
+
+    /// Gives a new unit the left-over cache that belongs to the same thing, unless its own has files to upload.
     pub(super) fn take_over_cache(&self, record: &Record) -> Result<()> {
         let Some(wanted) =
             record.spec.cache().filter(|cache| cache.id.is_some() || !cache.former_units.is_empty())
@@ -92,21 +110,32 @@ impl Supervisor {
             return Ok(());
         };
         let own = self.node.data_dir.cache(&record.key);
-        if own.0.exists() || self.has_unread_records.get() == Some(&true) {
+        // One that was emptied down to its set-aside files has nothing to upload.
+        let is_emptied = |cache: &CacheDir| files::list(&cache.files()) == [cache.set_aside()];
+        let has_own = own.0.exists();
+        if has_own && !is_emptied(&own) || self.has_unread_records.get() == Some(&true) {
             return Ok(());
         }
         let mut caches = self.node.data_dir.stored_caches();
         caches.retain(|(cache, CacheLabel { key, id, .. })| {
             let is_same = id.is_some() && *id == wanted.id || wanted.former_units.contains(&key.name);
-            is_same && key.owner == record.key.owner && !self.is_in_use(cache)
+            is_same
+                && key.owner == record.key.owner
+                && !self.is_in_use(cache)
+                && !(has_own && is_emptied(cache))
         });
-        // One that was emptied down to its set-aside files has nothing to upload, and comes last.
-        let is_emptied = |cache: &CacheDir| crate::linux::files::list(&cache.files()) == [cache.set_aside()];
         let Some((cache, label)) = caches.iter().min_by_key(|(cache, _)| is_emptied(cache)) else {
             return Ok(());
         };
         tracing::info!(unit = %record.key.name, from = %label.key.name, "taking over a left-over cache");
-        std::fs::rename(&cache.0, &own.0).with_context(|| format!("cannot take over the cache {:?}", cache.0))
+        let how = if has_own { RenameFlags::EXCHANGE } else { RenameFlags::empty() };
+        renameat_with(CWD, &cache.0, CWD, &own.0, how)
+            .with_context(|| format!("cannot take over the cache {:?}", cache.0))?;
+        if has_own {
+            // The set-aside files go by the former unit's name from now on.
+            files::replace_durably(&cache.label(), &serde_json::to_vec(label)?)?;
+        }
+        Ok(())
     }
 
     fn visible_caches(&self, grant: &Grant) -> Vec<(CacheDir, CacheLabel)> {
@@ -137,11 +166,15 @@ impl Supervisor {
     }
 
     fn is_in_use(&self, cache: &CacheDir) -> bool {
+        self.user_of(cache).is_some()
+    }
+
+    fn user_of(&self, cache: &CacheDir) -> Option<Arc<Supervised>> {
         let is_its = |key: &Key| self.node.data_dir.cache(key) == *cache;
         let uses = |record: &Record| record.spec.cache().is_some() && !record.life.is_over();
         match cache.read_label().filter(|label| is_its(&label.key)) {
-            Some(label) => self.find(&label.key).is_some_and(|unit| unit.read(uses)),
-            None => self.first(|record| uses(record) && is_its(&record.key)).is_some(),
+            Some(label) => self.find(&label.key).filter(|unit| unit.read(uses)),
+            None => self.first(|record| uses(record) && is_its(&record.key)),
         }
     }
 }
@@ -152,8 +185,9 @@ pub(super) async fn release(node: &Node, record: &Record) {
     let is_uploaded = record.life.flushed && record.life.forced.is_none();
     // Nothing says that the files are unimportant just because they could not be counted in time.
     let count = async || timeout(DELETION_WAIT, node.measure(&cache)).await.ok()?.ok();
+    let has_set_aside = std::fs::remove_dir(cache.set_aside()).is_err_and(|error| error.kind() != NotFound);
     let is_spent = wanted.disposable
-        || is_uploaded && !cache.set_aside().exists()
+        || is_uploaded && !has_set_aside
         || count()
             .await
             .is_some_and(|usage| if is_uploaded { usage.set_aside_files } else { usage.files } == 0);

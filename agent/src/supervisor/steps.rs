@@ -75,7 +75,11 @@ impl Supervised {
         sleep(period / 2).await;
         loop {
             let now = fingerprint().await;
-            if now == before || self.count_pending().boxed().await == Some(0) {
+            let last_known =
+                |record: &Record| record.backlog.uploads.as_ref().map_or(0, |last| last.pending.files);
+            if now == before
+                || self.count_pending().boxed().await.unwrap_or_else(|| self.read(last_known)) == 0
+            {
                 return;
             }
             before = now;
@@ -197,10 +201,6 @@ impl Supervised {
             sleep(record.life.restart_delay(&record.spec)).await;
             while record.spec.sidecar().is_some() && self.greet(record, None, Awaited::Return).await.is_err()
             {
-                sleep(STUCK_RETRY).await;
-            }
-            // A unit that had failed has given up its share of the budget.
-            while is_stopping && self.supervisor.is_over_budget() {
                 sleep(STUCK_RETRY).await;
             }
         };

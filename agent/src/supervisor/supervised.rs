@@ -183,6 +183,10 @@ impl Supervised {
         if record.life.ending != old.life.ending {
             record.ended_at = Some(SystemTime::now());
         }
+        // A failed unit has given up its share of the budget, and the run for its flush gets none.
+        if old.life.is_over() && record.life.phase == Phase::BackingOff {
+            record.limits.memory_request = 0;
+        }
         if record.life.run != old.life.run {
             record.log_offset =
                 std::fs::metadata(self.node().run_dir.log(record.id)).map_or(0, |log| log.len());

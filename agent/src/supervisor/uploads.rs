@@ -52,8 +52,12 @@ pub struct Pending {
 
 impl Backlog {
     /// `None` if that is not known.
+    pub fn pending(&self) -> Option<Pending> {
+        self.uploads.as_ref().filter(|uploads| uploads.problem.is_none()).map(|uploads| uploads.pending)
+    }
+
     pub fn pending_files(&self) -> Option<u64> {
-        self.uploads.as_ref().filter(|uploads| uploads.problem.is_none()).map(|uploads| uploads.pending.files)
+        self.pending().map(|pending| pending.files)
     }
 
     pub fn cache_fingerprint(&self) -> Option<u64> {
@@ -69,14 +73,14 @@ pub struct UploadMonitor {
 }
 
 impl UploadMonitor {
-    /// Watches the unit from its first start until it is released or at rest.
+    /// Watches the unit while it is under way, and looks once more when it is at rest.
     pub fn follow(&self, unit: &Arc<Supervised>, phase: Phase) {
         let has_backlog = unit.read(|record| record.spec.cache().is_some() || record.spec.report().is_some());
         let mut task = lock(&self.task);
         let is_watching = task.as_ref().is_some_and(|task| !task.is_finished());
         match phase {
             Phase::Releasing | Phase::Gone => task.take().iter().for_each(AbortHandle::abort),
-            _ if is_watching || !has_backlog || phase == Phase::Idle => {}
+            _ if is_watching || !has_backlog => {}
             _ => *task = Some(tokio::spawn(watch(Arc::clone(unit))).abort_handle()),
         }
     }
@@ -90,7 +94,11 @@ impl UploadMonitor {
             backlog.cache =
                 node.measure_with_run(&node.data_dir.cache(&record.key), record.cgroup.clone()).await.ok();
         }
-        if let Some(argv) = record.spec.report() {
+        if record.life.is_at_rest() && record.life.mount.is_none() {
+            // No command may run once the unit is released, so its last answer stands while the files do.
+            let has_files = backlog.cache.is_some_and(|usage| usage.files > usage.set_aside_files);
+            backlog.uploads = record.backlog.uploads.filter(|_| has_files);
+        } else if let Some(argv) = record.spec.report() {
             let is_unchanged =
                 backlog.cache.is_some() && backlog.cache_fingerprint() == record.backlog.cache_fingerprint();
             let is_idle = is_unchanged && record.backlog.pending_files() == Some(0);

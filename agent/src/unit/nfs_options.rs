@@ -34,13 +34,14 @@ impl NfsOptions {
                 (_, value) => options.parameters.push((name, value)),
             }
         }
-        let needs_version_3 = options.transport().is_some_and(|transport| transport.starts_with("udp"))
-            || OF_MOUNT_SERVICE.iter().any(|name| options.value(name).is_some());
+        let needs_version_3 = options.transport().is_some_and(|transport| transport.starts_with("udp"));
+        let prefers_version_3 = OF_MOUNT_SERVICE.iter().any(|name| options.value(name).is_some());
         options.versions = match (version.as_deref(), minor) {
             (None | Some("4"), Some(minor)) => vec![format!("4.{minor}")],
             (Some("4"), None) => NEWEST_FIRST[..3].iter().map(ToString::to_string).collect(),
             (Some(version), _) => vec![version.to_owned()],
             (None, None) if needs_version_3 => vec!["3".to_owned()],
+            (None, None) if prefers_version_3 => ["3", "4.2", "4.1", "4.0"].map(str::to_owned).into(),
             (None, None) => NEWEST_FIRST.map(str::to_owned).into(),
         };
         options
@@ -79,7 +80,7 @@ mod tests {
             ("nfs", "vers=4,minorversion=1", "4.1"),
             ("nfs", "minorversion=0", "4.0"),
             ("nfs", "vers=4.1, vers=3", "3"),
-            ("nfs", "mountport=20048", "3"),
+            ("nfs", "mountport=20048", "3 4.2 4.1 4.0"),
             ("nfs", "udp", "3"),
         ] {
             assert_eq!(options(kind, text).versions.join(" "), versions, "{kind} {text}");

@@ -6,25 +6,52 @@ import (
 	"context"
 	"errors"
 	"io"
-	"os"
+	"sync/atomic"
 	"syscall"
 	"time"
 
 	"bazil.org/fuse"
 	"github.com/rclone/rclone/cmd/mount"
 	"github.com/rclone/rclone/fs"
+	rclonecache "github.com/rclone/rclone/vfs/vfscache"
+
+	"mountwarden.invalid/csi-driver/internal/vfscache"
 )
 
 const maxRetryDelay = 30 * time.Second
 
+// handle is an open file that goes through the cache.
 type handle struct {
 	*mount.FileHandle
 	file     file
+	item     *rclonecache.Item
 	mayWrite bool
+
+	hasWritten, replacesObject, ranOutOfRoom, isClosing atomic.Bool
+}
+
+// openItem does what rclone puts off until the handle's first use. No rename moves an item that is not open.
+func (h *handle) openItem() error {
+	_, err := h.Seek(0, io.SeekEnd)
+	return err
+}
+
+// hasLostData is true once rclone has dropped the item, because its object changed while it was open.
+// What is written to it then would never be uploaded.
+func (h *handle) hasLostData() bool {
+	return !h.item.Exists() && !vfscache.IsDetached(h.item.GetName())
 }
 
 func (h *handle) Write(ctx context.Context, request *fuse.WriteRequest, reply *fuse.WriteResponse) error {
-	return forCaller(h.FileHandle.Write(ctx, request, reply))
+	err := forCaller(h.FileHandle.Write(ctx, request, reply))
+	h.ranOutOfRoom.Store(err == syscall.ENOSPC)
+	if err == nil && !h.hasWritten.Load() {
+		if h.hasLostData() {
+			return syscall.ESTALE
+		}
+		h.hasWritten.Store(true)
+	}
+	return err
 }
 
 // forCaller names a full cache, for which rclone gives EIO.
@@ -38,30 +65,36 @@ func forCaller(err error) error {
 // Release has no caller who waits. At the last close rclone downloads the rest of a changed file, and
 // tries that only once: after a failure it never uploads the file, and deletes it at the next open.
 func (h *handle) Release(ctx context.Context, request *fuse.ReleaseRequest) error {
+	h.isClosing.Store(true)
 	for delay := time.Second; h.mayWrite; delay = min(2*delay, maxRetryDelay) {
-		err := h.file.downloadRest()
+		err := h.prepareUpload()
 		if err == nil {
 			break
 		}
-		fs.Errorf(h.file.Path(), "cannot download the rest of a changed file, and will try again: %v", err)
+		fs.Errorf(h.file.Path(), "cannot make a changed file ready for its upload, and will try again: %v", err)
 		time.Sleep(delay)
 	}
 	defer h.file.system.locks.use(h.file.Path)()
-	defer h.file.system.writers.Delete(h)
+	defer h.file.system.handles.Delete(h)
 	return h.FileHandle.Release(ctx, request)
 }
 
-// downloadRest does nothing for a file that is new, unchanged or deleted.
-func (f file) downloadRest() error {
-	object := f.DirEntry()
-	if object == nil || !cache().IsChanged(f.inCache()) {
+// prepareUpload makes a changed file whole, or sets it aside. Only its last writer does that, and no
+// other may open it meanwhile: a download would take a write that is under way for a hole.
+func (h *handle) prepareUpload() error {
+	system := h.file.system
+	defer system.locks.exclude(func() (string, string) { return h.item.GetName(), h.item.GetName() })()
+	name := h.item.GetName()
+	others := system.findHandles(func(other *handle) bool { return other.item == h.item && other.mayWrite && !other.isClosing.Load() })
+	if len(others) > 0 || !h.item.IsDirty() || !h.item.Exists() {
 		return nil
 	}
-	// While the file is in the cache, a reader goes through that.
-	reader, err := f.File.File.Open(os.O_RDONLY)
-	if err != nil {
-		return err
+	if h.replacesObject.Load() && h.ranOutOfRoom.Load() {
+		return system.setAside(name, vfscache.CacheFull)
 	}
-	_, err = io.CopyBuffer(struct{ io.Writer }{io.Discard}, io.NewSectionReader(reader, 0, object.Size()), make([]byte, 256<<10))
-	return errors.Join(err, reader.Close())
+	err := system.downloadRest(h.item)
+	if err == errObjectChanged {
+		return system.setAside(name, vfscache.ObjectChanged)
+	}
+	return err
 }

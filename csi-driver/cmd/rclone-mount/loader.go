@@ -8,6 +8,7 @@ package main
 import (
 	"context"
 	"errors"
+	"io"
 	"os"
 	"sync/atomic"
 
@@ -32,6 +33,9 @@ func newLoader(ctx context.Context, path string) (*loader, error) {
 	settings := fs.GetConfig(ctx)
 	l := &loader{Fs: remote, transfers: settings.Transfers}
 	settings.Transfers = 0
+	if features := remote.Features(); features.DirMove == nil {
+		features.DirMove = moveFolder
+	}
 	remotes.Put(path, l)
 	return l, nil
 }
@@ -56,7 +60,8 @@ func (l *loader) finish(tree *vfs.VFS) error {
 			return err
 		}
 		// A handle opens its cached file only when it is first used.
-		return errors.Join(handle.Truncate(upload.Size), handle.Close())
+		_, err = handle.Seek(0, io.SeekEnd)
+		return errors.Join(err, handle.Close())
 	})
 	if err != nil {
 		return err

@@ -10,22 +10,22 @@ import (
 type pathLocks struct {
 	mutex   sync.Mutex
 	changed *sync.Cond
-	// What renames hold or wait for, each with all that is below it; and what other calls hold.
-	renamed, used map[string]int
+	// What renames and downloads hold or wait for, each with all that is below it; and what other calls hold.
+	excluded, used map[string]int
 }
 
 func newPathLocks() *pathLocks {
-	l := &pathLocks{renamed: map[string]int{}, used: map[string]int{}}
+	l := &pathLocks{excluded: map[string]int{}, used: map[string]int{}}
 	l.changed = sync.NewCond(&l.mutex)
 	return l
 }
 
-// use waits until no rename is moving a path. It asks for the path anew after each wait.
+// use waits until nobody has a path to itself. It asks for the path anew after each wait.
 func (l *pathLocks) use(path func() string) (unlock func()) {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
 	for {
-		if now := path(); !overlap(l.renamed, now) {
+		if now := path(); !overlap(l.excluded, now) {
 			l.used[now]++
 			return func() { l.release(l.used, now) }
 		}
@@ -33,21 +33,21 @@ func (l *pathLocks) use(path func() string) (unlock func()) {
 	}
 }
 
-// rename waits until it has both paths to itself. New calls on them wait behind it.
-func (l *pathLocks) rename(paths func() (from, to string)) (unlock func()) {
+// exclude waits until it has both paths to itself. New calls on them wait behind it.
+func (l *pathLocks) exclude(paths func() (from, to string)) (unlock func()) {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
 	from, to := paths()
-	for overlap(l.renamed, from, to) {
+	for overlap(l.excluded, from, to) {
 		l.changed.Wait()
 		from, to = paths()
 	}
-	l.renamed[from]++
-	l.renamed[to]++
+	l.excluded[from]++
+	l.excluded[to]++
 	for overlap(l.used, from, to) {
 		l.changed.Wait()
 	}
-	return func() { l.release(l.renamed, from, to) }
+	return func() { l.release(l.excluded, from, to) }
 }
 
 func (l *pathLocks) release(held map[string]int, paths ...string) {

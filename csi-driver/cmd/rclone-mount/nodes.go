@@ -4,6 +4,9 @@ package main
 
 import (
 	"context"
+	"errors"
+	"io"
+	"os"
 	"path"
 	"sync"
 	"sync/atomic"
@@ -13,16 +16,17 @@ import (
 	fusefs "bazil.org/fuse/fs"
 	"github.com/rclone/rclone/cmd/mount"
 	"github.com/rclone/rclone/cmd/mountlib"
-	"github.com/rclone/rclone/lib/encoder"
 	"github.com/rclone/rclone/vfs"
+	rclonecache "github.com/rclone/rclone/vfs/vfscache"
 )
 
 type fileSystem struct {
 	*mount.FS
 	server *fusefs.Server
 	locks  *pathLocks
-	// Of *handle: those that may write.
-	writers sync.Map
+	items  *rclonecache.Cache
+	// Of *handle.
+	handles sync.Map
 	// Only then can the kernel hold a node that rclone has forgotten under its old path.
 	hasRenamedFolder atomic.Bool
 }
@@ -40,7 +44,7 @@ type (
 )
 
 func newFileSystem(tree *vfs.VFS, options *mountlib.Options, server *fusefs.Server) *fileSystem {
-	return &fileSystem{FS: mount.NewFS(tree, options), server: server, locks: newPathLocks()}
+	return &fileSystem{FS: mount.NewFS(tree, options), server: server, locks: newPathLocks(), items: itemsOf(tree)}
 }
 
 func (s *fileSystem) Root() (fusefs.Node, error) {
@@ -57,13 +61,17 @@ func (s *fileSystem) wrap(node fusefs.Node, err error) (fusefs.Node, error) {
 	return node, forCaller(err)
 }
 
-func (s *fileSystem) hasWriter(matches func(*vfs.File) bool) bool {
-	for writer := range s.writers.Range {
-		if matches(writer.(*handle).file.File.File) {
-			return true
+func (s *fileSystem) findHandles(matches func(*handle) bool) (found []*handle) {
+	for opened := range s.handles.Range {
+		if h := opened.(*handle); matches(h) {
+			found = append(found, h)
 		}
 	}
-	return false
+	return found
+}
+
+func (s *fileSystem) writers(matches func(*vfs.File) bool) []*handle {
+	return s.findHandles(func(h *handle) bool { return h.mayWrite && matches(h.file.File.File) })
 }
 
 // change locks a path against renames. It fails for a node that a folder's rename has left behind, which
@@ -126,7 +134,17 @@ func (d folder) Create(ctx context.Context, request *fuse.CreateRequest, reply *
 }
 
 func (d folder) Remove(ctx context.Context, request *fuse.RemoveRequest) error {
-	_, err := d.add(request.Name, func() (fusefs.Node, error) { return nil, d.Dir.Remove(ctx, request) })
+	_, err := d.add(request.Name, func() (fusefs.Node, error) {
+		name := path.Join(d.Path(), request.Name)
+		isOpen, err := d.system.openItems(name)
+		if isOpen && err == nil {
+			err = d.system.forget(name)
+		}
+		if err != nil {
+			return nil, err
+		}
+		return nil, d.Dir.Remove(ctx, request)
+	})
 	return err
 }
 
@@ -136,36 +154,64 @@ func (f file) Open(ctx context.Context, request *fuse.OpenRequest, reply *fuse.O
 		return nil, err
 	}
 	defer unlock()
+	mayWrite := !request.Flags.IsReadOnly()
+	if mayWrite && f.system.items != nil && f.system.items.InUse(f.CachePath()) {
+		if err := f.forgetStaleItem(); err != nil {
+			return nil, forCaller(err)
+		}
+	}
 	opened, err := f.File.Open(ctx, request, reply)
 	if err != nil {
 		return nil, forCaller(err)
 	}
-	return f.track(opened, !request.Flags.IsReadOnly()), nil
+	return f.track(opened, mayWrite), nil
 }
 
-func (f file) inCache() string {
-	return path.Join(cacheRoot(f.Fs()), encoder.OS.FromStandardPath(f.CachePath()))
-}
-
-func (f file) track(inner fusefs.Handle, mayWrite bool) *handle {
-	opened := &handle{FileHandle: inner.(*mount.FileHandle), file: f, mayWrite: mayWrite}
-	if mayWrite {
-		f.system.writers.Store(opened, true)
+// forgetStaleItem keeps a writer from sharing an item with readers of an object that has changed since.
+func (f file) forgetStaleItem() error {
+	item := f.system.items.Item(f.CachePath())
+	if item.IsDirty() {
+		return nil
 	}
+	// An open is where rclone compares the two, and drops the item's data.
+	probe, err := f.File.File.Open(os.O_RDONLY)
+	if err != nil {
+		return err
+	}
+	_, err = probe.Seek(0, io.SeekEnd)
+	if err = errors.Join(err, probe.Close()); err != nil || item.Exists() {
+		return err
+	}
+	return f.system.forget(f.CachePath())
+}
+
+func (f file) track(inner fusefs.Handle, mayWrite bool) fusefs.Handle {
+	opened := &handle{FileHandle: inner.(*mount.FileHandle), file: f, mayWrite: mayWrite}
+	if _, isCached := opened.Handle.(*vfs.RWFileHandle); !isCached {
+		return inner
+	}
+	opened.item = f.system.items.Item(f.CachePath())
+	f.system.handles.Store(opened, true)
 	return opened
 }
 
 func (f file) Setattr(ctx context.Context, request *fuse.SetattrRequest, reply *fuse.SetattrResponse) error {
-	isThis := func(other *vfs.File) bool { return other == f.File.File }
 	defer f.system.locks.use(f.Path)()
-	if f.system.hasRenamedFolder.Load() && !f.system.hasWriter(isThis) && f.system.isLeftBehind(f.File.File) {
+	writers := f.system.writers(func(other *vfs.File) bool { return other == f.File.File })
+	if f.system.hasRenamedFolder.Load() && len(writers) == 0 && f.system.isLeftBehind(f.File.File) {
 		return syscall.ESTALE
+	}
+	// An open with O_TRUNC comes here. If the cache fills up, the file must not replace its object.
+	if request.Valid.Size() && request.Size == 0 && f.DirEntry() != nil && len(writers) == 1 {
+		if err := cache().ReserveSetAside(); err != nil {
+			return forCaller(err)
+		}
+		writers[0].replacesObject.Store(true)
 	}
 	err := f.File.Setattr(ctx, request, reply)
 	// rclone saves a new time just as it saves a close.
-	if (request.Valid.Mtime() || request.Valid.MtimeNow()) && f.system.hasWriter(isThis) {
-		cache().MarkOpen(f.inCache())
+	if (request.Valid.Mtime() || request.Valid.MtimeNow()) && len(writers) > 0 {
+		cache().MarkOpen(f.system.inCache(f.CachePath()))
 	}
 	return forCaller(err)
 }
-

@@ -54,15 +54,20 @@ func (s store) Stat(names []string) (map[string]vfscache.Object, error) {
 		} else if err != nil {
 			return err
 		}
-		hash, hashErr := object.Hash(s.ctx, s.remote.Hashes().GetOne())
-		metadata, err := fs.GetMetadata(s.ctx, object)
-		uploaded, _ := time.Parse(time.RFC3339Nano, metadata["btime"])
+		found, err := describe(s.ctx, object)
 		lock.Lock()
 		defer lock.Unlock()
-		objects[name] = vfscache.Object{Size: object.Size(), ModTime: object.ModTime(s.ctx), Uploaded: uploaded, Hash: hash}
-		return errors.Join(hashErr, err)
+		objects[name] = found
+		return err
 	})
 	return objects, err
+}
+
+func describe(ctx context.Context, object fs.Object) (vfscache.Object, error) {
+	hash, hashErr := object.Hash(ctx, object.Fs().Hashes().GetOne())
+	metadata, err := fs.GetMetadata(ctx, object)
+	uploaded, _ := time.Parse(time.RFC3339Nano, metadata["btime"])
+	return vfscache.Object{Size: object.Size(), ModTime: object.ModTime(ctx), Uploaded: uploaded, Hash: hash}, errors.Join(hashErr, err)
 }
 
 func (s store) Download(name string, to io.Writer) error {

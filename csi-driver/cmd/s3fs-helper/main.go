@@ -32,8 +32,10 @@ func main() {
 	if bucket, prefix, _ := strings.Cut(source, ":/"); s3.Escape(prefix) == prefix {
 		argv = append(argv, "-ocompat_dir")
 	} else if err := markFolder(bucket, prefix, options); err != nil {
-		log.Fatalf("cannot mark the prefix %q as a folder (%v); check the endpoint, the bucket and the keys. "+
+		log.Printf("cannot mark the prefix %q as a folder (%v). If s3fs fails too, check the endpoint, the bucket and the keys. "+
 			"With a key that may not write, make the empty object %q first", prefix, err, prefix+"/")
+		// Some stores take the prefix as it is.
+		argv = append(argv, "-ocompat_dir")
 	}
 	log.Fatal(syscall.Exec(s3fs, argv, os.Environ()))
 }

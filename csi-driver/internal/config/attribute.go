@@ -61,6 +61,7 @@ func (a Attribute) check() error {
 
 // admit returns the value as the daemon wants it. Errors leave it out, since it may be a URL with a password.
 func (a Attribute) admit(value string, inline bool) (clean string, err error) {
+	given := value
 	switch {
 	case len(value) > maxValueBytes:
 		return "", fmt.Errorf("is longer than %d bytes", maxValueBytes)
@@ -80,10 +81,16 @@ func (a Attribute) admit(value string, inline bool) (clean string, err error) {
 	case !harmless.MatchString(value) || slices.Contains(strings.Split(value, "/"), ".."):
 		return "", errors.New("use only letters, digits and _/.:@+=-, with none of .:@+=- first and no .. in a path")
 	}
-	if matches, _ := regexp.MatchString(`^(?:`+a.Pattern+`)$`, value); a.Pattern != "" && !matches {
+	// An operator's pattern may want a slash that the kind takes away.
+	if a.Pattern != "" && !a.matches(value) && !a.matches(given) {
 		return "", errors.New(a.remedy())
 	}
 	return value, nil
+}
+
+func (a Attribute) matches(value string) bool {
+	matches, _ := regexp.MatchString(`^(?:`+a.Pattern+`)$`, value)
+	return matches
 }
 
 func (a Attribute) remedy() string {

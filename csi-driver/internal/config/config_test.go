@@ -21,6 +21,15 @@ func TestFilesFromAnyEditorAreRead(t *testing.T) {
 	}
 }
 
+func TestAPatternMayWantTheSlashThatAPrefixLoses(t *testing.T) {
+	attribute := Attribute{Kind: "prefix", Pattern: "team/.*"}
+	for given, want := range map[string]string{"team/": "team", "/team/a/": "team/a", "other/": "", "team/../other": ""} {
+		if found, _ := attribute.admit(given, false); found != want {
+			t.Errorf("%q: got %q, want %q", given, found, want)
+		}
+	}
+}
+
 func TestNullsTakeThingsAway(t *testing.T) {
 	config, err := Parse([]byte(`{inlineEndpoints: [null], profiles: {p: {program: d, memory: {default: 8Mi},
 		args: [null, "{{.to}}"], env: {A: null}, attributes: {to: {schemes: [http]}}}}}`))

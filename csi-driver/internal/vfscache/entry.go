@@ -5,6 +5,7 @@
 package vfscache
 
 import (
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"io/fs"
@@ -12,12 +13,15 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 )
 
 const (
 	dataFolder = "vfs"
 	noteFolder = "vfsMeta"
+
+	detachedPrefix = ".mountwarden-detached-"
 )
 
 // Cache is the folder that rclone's --cache-dir names.
@@ -69,10 +73,19 @@ func (e entry) isClosed() bool {
 	return e.note.Size == 0 || len(e.note.Rs) > 0 && e.note.Rs[0].Pos == 0 && e.note.Rs[0].Size >= e.note.Size
 }
 
-// IsChanged says whether a file, given as REMOTE/ROOT/NAME, has data that is not known to be uploaded.
-func (c Cache) IsChanged(path string) bool {
-	e, _ := c.read(path)
-	return e.data != nil && !e.isClean()
+// DetachedName is a new name for a file that was deleted or replaced while it is open.
+func DetachedName() string {
+	return detachedPrefix + rand.Text()
+}
+
+// IsDetached says whether a path ends with such a name.
+func IsDetached(path string) bool {
+	return strings.HasPrefix(filepath.Base(path), detachedPrefix)
+}
+
+// Remove deletes the data and the note of a file, given as REMOTE/ROOT/NAME.
+func (c Cache) Remove(path string) error {
+	return entry{cache: c, path: path}.remove()
 }
 
 // MarkOpen keeps such a file from passing for closed until rclone does close it.

@@ -23,7 +23,7 @@ type Pending struct {
 // Pending counts every file that is not known to be uploaded.
 func (c Cache) Pending() (pending Pending, err error) {
 	err = c.each(func(e entry) error {
-		if !e.isClean() {
+		if !e.isClean() && (e.data != nil || !IsDetached(e.path)) {
 			pending.Files++
 			pending.Example = e.path
 			if e.isClosed() {

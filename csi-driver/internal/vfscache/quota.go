@@ -14,7 +14,8 @@ import (
 
 // The kernel's struct fsxattr, and the two calls that take it.
 type fileAttributes struct {
-	_       [3]uint32
+	flags   uint32
+	_       [2]uint32
 	project uint32
 	_       [3]uint32
 }
@@ -22,6 +23,8 @@ type fileAttributes struct {
 const (
 	getAttributes = 0x801c581f
 	setAttributes = 0x401c5820
+	// A folder with this flag takes no file of another project.
+	inheritsProject = 0x200
 )
 
 // exemptNotesFromQuota puts the notes in project 0, which has no limit and which new notes inherit.
@@ -34,22 +37,35 @@ func (c Cache) exemptNotesFromQuota() error {
 		if err != nil {
 			return err
 		}
-		file, err := os.Open(path)
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		var attributes fileAttributes
-		if attributes.ioctl(file, getAttributes) != nil {
-			// This file system has no projects.
-			return fs.SkipAll
-		}
-		if attributes.project == 0 {
-			return nil
-		}
-		attributes.project = 0
-		return attributes.ioctl(file, setAttributes)
+		return leaveProject(path, 0)
 	})
+}
+
+// exemptFolderFromQuota lets folders be made in it at no cost. Files that are moved there still count.
+func exemptFolderFromQuota(folder string) error {
+	if err := leaveProject(folder, inheritsProject); err != fs.SkipAll {
+		return err
+	}
+	return nil
+}
+
+// leaveProject returns fs.SkipAll on a file system that has no projects.
+func leaveProject(path string, flagsToClear uint32) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	var attributes fileAttributes
+	if attributes.ioctl(file, getAttributes) != nil {
+		return fs.SkipAll
+	}
+	if attributes.project == 0 {
+		return nil
+	}
+	attributes.project = 0
+	attributes.flags &^= flagsToClear
+	return attributes.ioctl(file, setAttributes)
 }
 
 func (a *fileAttributes) ioctl(file *os.File, request uintptr) error {

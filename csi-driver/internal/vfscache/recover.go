@@ -30,20 +30,7 @@ type Object struct {
 	Hash     string
 }
 
-// Why a file is set aside. Each is the name of a folder.
-type reason string
-
 const (
-	notClosed        reason = "not-closed"
-	damaged          reason = "damaged"
-	notSynced        reason = "not-synced"
-	objectChanged    reason = "object-changed"
-	otherDestination reason = "other-destination"
-)
-
-const (
-	// The agent counts and exports what is here.
-	setAsideFolder = "set-aside"
 	objectsPerStat = 256
 	// Stores give times in whole seconds, by a clock of their own.
 	clockMargin = 3 * time.Second
@@ -69,7 +56,7 @@ func (c Cache) Recover(store Store, folder string) error {
 		return err
 	}
 	remote, root, _ := strings.Cut(folder, "/")
-	r := recovery{c, store, remote, root, time.Now().UTC().Format("20060102T150405.000Z"), rebooted}
+	r := recovery{c, store, remote, root, newBatch(), rebooted}
 	candidates, err := r.triage()
 	if err == nil {
 		err = r.compareWithStore(candidates)
@@ -92,7 +79,7 @@ func (r recovery) triage() (candidates []entry, err error) {
 	var orphans []entry
 	for _, e := range entries {
 		r.showProgress()
-		var why reason
+		var why Reason
 		switch {
 		case e.data == nil:
 			orphans = append(orphans, e)
@@ -100,6 +87,8 @@ func (r recovery) triage() (candidates []entry, err error) {
 		case e.isClean() && !(notesMayLie && e.wasWrittenAfterItsNote()):
 			// Its data may have changed just before the note would have, and must not be built on.
 			err = e.remove()
+		case IsDetached(e.path):
+			why = ObjectChanged
 		case e.isClosed():
 			if why, err = r.checkWhole(e); why == "" {
 				candidates = append(candidates, e)
@@ -115,7 +104,7 @@ func (r recovery) triage() (candidates []entry, err error) {
 			why = notClosed
 		}
 		if err == nil && why != "" {
-			err = r.setAside(e, why)
+			err = e.setAside(r.batch, why)
 		}
 		if err != nil {
 			return nil, err
@@ -136,7 +125,7 @@ func (e entry) wasWrittenAfterItsNote() bool {
 }
 
 // checkWhole gives no reason for a closed file whose data can be trusted.
-func (r recovery) checkWhole(e entry) (reason, error) {
+func (r recovery) checkWhole(e entry) (Reason, error) {
 	sum := e.storedChecksum()
 	if sum == "" && r.rebooted {
 		return notSynced, nil
@@ -174,17 +163,17 @@ func (r recovery) compareWithStore(candidates []entry) error {
 func (r recovery) settle(e entry, objects map[string]Object) error {
 	name, isOurs := e.nameBelow(r.root)
 	if !isOurs {
-		return r.setAside(e, otherDestination)
+		return e.setAside(r.batch, otherDestination)
 	}
 	object, isStored := objects[name]
 	if !e.mayReplace(object, isStored) {
-		return r.setAside(e, objectChanged)
+		return e.setAside(r.batch, ObjectChanged)
 	}
 	if !e.isClosed() {
 		if isAppend, err := r.completeAppend(e, name, object); err != nil {
 			return fmt.Errorf("cannot complete %q: %w", e.path, err)
 		} else if !isAppend {
-			return r.setAside(e, notClosed)
+			return e.setAside(r.batch, notClosed)
 		}
 	}
 
@@ -194,7 +183,7 @@ func (r recovery) settle(e entry, objects map[string]Object) error {
 		return nil
 	}
 	if exists(moved.dataFile()) {
-		return r.setAside(e, objectChanged)
+		return e.setAside(r.batch, ObjectChanged)
 	}
 	if err := moved.saveNote(); err != nil {
 		return err
@@ -233,25 +222,18 @@ func (e entry) mayReplace(object Object, isStored bool) bool {
 	return !object.Uploaded.IsZero() && object.Uploaded.Add(clockMargin).Before(e.note.ATime)
 }
 
+// BeganAs says whether an open file, given as REMOTE/ROOT/NAME, is a copy of this version of its object.
+func (c Cache) BeganAs(path string, object Object) bool {
+	e, _ := c.read(path)
+	// rclone may be saving the note just now.
+	return e.note == nil || object.matches(e.note.Fingerprint)
+}
+
 // A fingerprint is SIZE[,TIME][,HASH]. A hash decides, since `touch` changes the time alone.
 func (o Object) matches(fingerprint string) bool {
 	parts := slices.DeleteFunc(strings.Split(fingerprint, ","), func(part string) bool { return part == "" })
 	known := []string{o.Hash, o.ModTime.UTC().String(), o.Uploaded.UTC().String()}
 	return len(parts) > 1 && parts[0] == strconv.FormatInt(o.Size, 10) && slices.Contains(known, parts[len(parts)-1])
-}
-
-func (r recovery) setAside(e entry, why reason) error {
-	place := filepath.Join(setAsideFolder, r.batch, string(why), e.withoutRemote())
-	to := filepath.Join(string(r.cache), place)
-	// The same file may have been left under two of the remote's names.
-	for exists(to) {
-		to += "~"
-	}
-	if err := move(e.dataFile(), to); err != nil {
-		return fmt.Errorf("cannot set %q aside: %w", e.path, err)
-	}
-	log.Printf("%q is not uploaded, but kept as %q; see `mountwarden set-aside list`", e.withoutRemote(), place)
-	return e.remove()
 }
 
 // The agent gives a start more time for as long as its cache changes.

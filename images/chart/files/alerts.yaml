@@ -56,6 +56,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.unit }} on {{ $labels.instance }} has long had files that only this node holds. See its logs."
+      - alert: MountwardenUploadsUnknown
+        expr: mountwarden_unit_report_failing == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.unit }} on {{ $labels.instance }} does not say what it has yet to upload. See its status."
       - alert: MountwardenFilesSetAside
         expr: mountwarden_unit_set_aside_files > 0
         labels: {severity: critical}

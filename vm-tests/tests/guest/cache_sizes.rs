@@ -64,10 +64,8 @@ fn without_project_quotas_a_cache_is_measured_with_its_nameless_files_and_says_s
     assert_contains(node.cli("status a").succeeds(), "of 1Mi, not enforced");
 }
 
-#[test]
-fn rclone_loses_no_pending_file_in_a_full_cache_even_through_a_crash() {
-    let node = node_on(XFS, ",prjquota");
-    let s3 = S3::start();
+/// It uploads only when it is flushed.
+fn mount_rclone(node: &Node, s3: &S3) -> String {
     sh("mkdir -p /usr/libexec/mountwarden; ln -sf /payload/rclone-mount /usr/libexec/mountwarden/rclone");
     let (target, helper) = (node.directory("a"), "/payload/rclone-helper");
     let options = format!("--cache --cache-size 8Mi --memory 256Mi --expand {}", s3.rclone_options());
@@ -79,6 +77,27 @@ fn rclone_loses_no_pending_file_in_a_full_cache_even_through_a_crash() {
     );
     Ran::of(mount.args(["--flush", &flush, "--report", &report, "--"]).args(daemon.split_whitespace()))
         .succeeds();
+    target
+}
+
+#[test]
+fn an_overwrite_that_fills_the_cache_is_set_aside_and_leaves_its_object() {
+    let node = node_on(XFS, ",prjquota");
+    let s3 = S3::start();
+    let object = format!("{}/file", s3.bucket);
+    fs::write(&object, "old").unwrap();
+    let file = format!("{}/file", mount_rclone(&node, &s3));
+    assert_eq!(fs::write(file, vec![1; 9 << 20]).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
+    node.stop_cleanly("a");
+    assert!(read(object) == "old");
+    assert_contains(node.cli("set-aside list").succeeds(), "/cache-full/bucket/file");
+}
+
+#[test]
+fn rclone_loses_no_pending_file_in_a_full_cache_even_through_a_crash() {
+    let node = node_on(XFS, ",prjquota");
+    let s3 = S3::start();
+    let target = mount_rclone(&node, &s3);
     let closed: Vec<String> = (0..5).map(|index| format!("closed-{index}")).collect();
     closed.iter().for_each(|name| fs::write(format!("{target}/{name}"), name).unwrap());
     let mut open = fs::File::create(format!("{target}/open")).unwrap();

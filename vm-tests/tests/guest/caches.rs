@@ -143,6 +143,20 @@ fn a_new_unit_takes_over_the_left_over_cache_that_has_its_id_or_a_former_name() 
 }
 
 #[test]
+fn set_aside_files_keep_no_unit_from_a_left_over_cache() {
+    let node = Node::new();
+    let folder = mount(&node, "a", "--cache-id photos --flush true");
+    sh(&format!("cd {folder}; mkdir set-aside; mv file set-aside"));
+    fs::write(format!("{}/file", mount(&node, "b", "--cache-id photos")), "the only copy").unwrap();
+    node.stop_cleanly("a");
+    node.stop("b");
+
+    assert_eq!(read(format!("{}/file", mount(&node, "a", "--cache-id photos"))), "the only copy");
+    let listed = json!([{ "name": "b", "owner": "root", "path": "file", "size_bytes": 1 << 20 }]);
+    assert_eq!(node.cli("set-aside list -o json").json(), listed);
+}
+
+#[test]
 fn set_aside_files_outlast_a_flush_and_are_listed_exported_and_removed_only_on_request() {
     let node = Node::with("--probe-interval 200ms");
     let folder = mount(&node, "a", "--flush true");

@@ -63,7 +63,8 @@ fn start_units_of_every_kind(node: &Node) -> Vec<String> {
     let starts = vec![
         node.volume("daemon")
             .words(&format!("--bind {} --secret key=@/var/scratch/key", node.directory("bind")), ""),
-        node.volume("user").words("--user 1000", "--fusermount"),
+        node.volume("user")
+            .shared_words(&format!("--user 1000 --bind {}", node.directory("user")), "--fusermount"),
         format!(
             "{} --runtime testfs --cache --cache-size 1Gi --expand -- /testfs $(MOUNTWARDEN_TARGET) $(MOUNTWARDEN_CACHE)",
             at("runtime")

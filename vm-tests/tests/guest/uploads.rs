@@ -94,8 +94,9 @@ fn a_start_that_works_through_pending_uploads_outlasts_its_timeout_and_no_other_
     let node = Node::new();
     let volume = node.volume("a");
     let work = "for step in $(seq 30); do echo $step > $(MOUNTWARDEN_CACHE)/file; sleep 0.4; done";
-    for (pending, before, mounts) in [(5, work, true), (0, work, false), (5, "sleep 1000", false)] {
-        fs::write(REPORT, json!({ "pending_files": pending }).to_string()).unwrap();
+    let cases = [("5", work, true), ("0", work, false), ("unknown", work, false), ("5", "sleep 1000", false)];
+    for (pending, before, mounts) in cases {
+        fs::write(REPORT, format!(r#"{{"pending_files": {pending}}}"#)).unwrap();
         let script = format!("{before}; exec {}", volume.daemon(""));
         let ran = mount_reporting(&node, &volume, "--start-timeout 4s", &script);
         assert_eq!(ran.code, Some(if mounts { 0 } else { Code::DeadlineExceeded as i32 }), "{ran:?}");
@@ -143,6 +144,12 @@ fn pending_uploads_show_in_status_and_metrics_and_so_does_a_report_that_fails() 
     await_problem("must print JSON");
     fs::remove_file(REPORT).unwrap();
     await_problem("exited with code 1");
+    let metrics = Metrics::scrape(&address);
+    assert_eq!(
+        ["pending_upload_files", "report_failing"].map(|name| metrics.of_unit("a", name)),
+        [None, Some(1.0)]
+    );
+    assert_contains(node.cli("list").succeeds(), " ? ");
     // A command that hangs holds up no stop.
     sh(&format!("mkfifo {REPORT}"));
     wait_until("a report", || node.run_cgroups().iter().any(|cgroup| cgroup.ends_with("-report")));

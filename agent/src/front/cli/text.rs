@@ -51,7 +51,10 @@ pub fn list(units: &[v1::Unit]) -> String {
             Some(unit.run.to_string()),
             memory(unit),
             cpu_limit,
-            unit.uploads.as_ref().map(|uploads| uploads.pending_files.to_string()),
+            unit.uploads.as_ref().map(|uploads| match uploads.problem.as_str() {
+                "" => uploads.pending_files.to_string(),
+                _ => "?".to_owned(),
+            }),
             reason,
             target,
         ];
@@ -135,7 +138,7 @@ fn cache_usage(cache: &v1::CacheUsage) -> String {
     let used = show_bytes(cache.used_bytes);
     match cache.size_bytes.map(show_bytes) {
         Some(size) if cache.enforced => format!("{used} of {size}"),
-        Some(size) => format!("{used} of {size}, not enforced: its file system has no project quotas"),
+        Some(size) => format!("{used} of {size}, not enforced: it has no project quota"),
         None => used,
     }
 }

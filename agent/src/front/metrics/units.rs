@@ -12,7 +12,7 @@ use std::fmt;
 type Reading = fn(&Sample) -> Option<f64>;
 
 #[rustfmt::skip]
-const METRICS: [(&str, MetricType, &str, Reading); 24] = [
+const METRICS: [(&str, MetricType, &str, Reading); 25] = [
     ("ready", Gauge, "Whether it is up, and its mount answers", |unit| Some(unit.status?.is_ready?.into())),
     ("degraded", Gauge, "Whether its health is degraded", |unit| Some(unit.status?.is_degraded.into())),
     ("binds", Gauge, "The further places where its mount shows", |unit| Some(unit.status?.binds as f64)),
@@ -30,9 +30,10 @@ const METRICS: [(&str, MetricType, &str, Reading); 24] = [
     ("cpu_throttled_seconds", Counter, "The time that this run was held at its CPU quota", |unit| seconds(unit.run.as_ref()?.usage.cpu_throttled_micros)),
     ("cpu_pressure_seconds", Counter, "The time in which some of this run waited for a CPU", |unit| seconds(unit.run.as_ref()?.cpu_wait?)),
     ("memory_pressure_seconds", Counter, "The time in which some of this run waited for memory", |unit| seconds(unit.run.as_ref()?.memory_wait?)),
-    ("pending_upload_files", Gauge, "The files that it has yet to upload", |unit| Some(unit.backlog.uploads.as_ref()?.pending.files as f64)),
-    ("pending_upload_bytes", Gauge, "The size of those files", |unit| Some(unit.backlog.uploads.as_ref()?.pending.bytes as f64)),
-    ("upload_waiting_seconds", Gauge, "How long the oldest of them has been ready for its upload", |unit| Some(unit.backlog.uploads.as_ref()?.pending.waiting_seconds as f64)),
+    ("pending_upload_files", Gauge, "The files that it has yet to upload", |unit| Some(unit.backlog.pending()?.files as f64)),
+    ("pending_upload_bytes", Gauge, "The size of those files", |unit| Some(unit.backlog.pending()?.bytes as f64)),
+    ("upload_waiting_seconds", Gauge, "How long the oldest of them has been ready for its upload", |unit| Some(unit.backlog.pending()?.waiting_seconds as f64)),
+    ("report_failing", Gauge, "Whether its report command gave no answer", |unit| Some(unit.backlog.uploads.as_ref()?.problem.is_some().into())),
     ("set_aside_files", Gauge, "The files that it could neither upload nor delete", |unit| Some(unit.backlog.cache?.set_aside_files as f64)),
     ("cache_used_bytes", Gauge, "The disk space that its cache takes", |unit| Some(unit.backlog.cache?.used_bytes as f64)),
     ("cache_size_bytes", Gauge, "The size of its cache", |unit| Some(unit.cache_size? as f64)),

@@ -4,9 +4,11 @@ package conformance
 
 import (
 	"strings"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "mountwarden.invalid/api/mountwardenv1"
 )
@@ -167,7 +169,9 @@ func failure(r rig) {
 }
 
 func missedFlush(r rig) {
-	r.ok(r.start("a", sharedAt(r.at("1")), func(q *pb.StartRequest) { q.Spec.Stop.FlushArgv = []string{"true"} }))
+	r.ok(r.start("a", sharedAt(r.at("1")), func(q *pb.StartRequest) {
+		q.Spec.Stop.FlushArgv, q.Spec.Stop.Grace = []string{"true"}, durationpb.New(3*time.Second)
+	}))
 	r.Crash("a")
 	r.shows("STOP_OUTCOME_FORCED []", r.unbind("1").GetOutcome(), r.list(nil))
 }
