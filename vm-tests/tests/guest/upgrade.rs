@@ -84,6 +84,12 @@ fn start_units_of_every_kind(node: &Node) -> Vec<String> {
     starts
 }
 
+fn start_sidecar(node: &Node) -> Process {
+    let Volume { store, target, .. } = node.volume("served");
+    let path = format!("{}:/usr/local/bin:/usr/bin:/bin", node.directory("empty-dir"));
+    Process::spawn(Command::new("rclone").args(["mount", &store, &target, "--config="]).env("PATH", path))
+}
+
 fn apply_with_prefix(name: &str, s3: &S3) -> Pod {
     let (names, prefix) = (renamed(name), format!("memory: 128Mi\n      prefix: {name}"));
     let renames = names.iter().map(|(old, new)| (*old, new.as_str()));
@@ -109,6 +115,9 @@ fn all_that_the_release_started_is_adopted_and_its_pending_upload_arrives() {
     let Cluster { node } = &Cluster::empty();
     install_release();
     let starts = start_units_of_every_kind(node);
+    let sidecar = start_sidecar(node);
+    let served = || read(format!("{}/sidecar/name", Node::ROOT));
+    assert_eq!(served(), "served");
     let pods = [
         apply_with_prefix("live", &s3),
         apply_with_prefix("pending", &s3),
@@ -145,6 +154,7 @@ fn all_that_the_release_started_is_adopted_and_its_pending_upload_arrives() {
     node.cli("set-aside list").succeeds();
     writer.assert_advances();
     writer.finish(&records);
+    assert_eq!(served(), "served");
     assert_eq!((running(), &old_cli("info -o json").json()["warnings"]), (before, &json!([])));
     assert!(has_fields(&node.cli("status daemon -o json").json(), &status));
     let now = series();
@@ -173,5 +183,6 @@ fn all_that_the_release_started_is_adopted_and_its_pending_upload_arrives() {
     for unit in units(node) {
         assert_contains(old_cli(&format!("stop {}", unit.name)).succeeds(), "clean");
     }
+    drop(sidecar);
     assert_no_volume_is_left(node);
 }
