@@ -18,7 +18,7 @@ fn tables_and_json_agree_with_the_kernel() {
     let [header, row] = list.lines().map(words).collect::<Vec<_>>().try_into().unwrap();
     assert_eq!(
         (&header[..3], &row[..3], &row[4..]),
-        (&["NAME", "STATE", "RUN"][..], &["a", "ready", "1"][..], &["500m", "-", &volume.target][..])
+        (&["NAME", "STATE", "RUN"][..], &["a", "ready", "1"][..], &["500m", "-", "-", &volume.target][..])
     );
     assert!(row[3].starts_with('2') && row[3].ends_with("Mi/64Mi"), "{list}");
 
