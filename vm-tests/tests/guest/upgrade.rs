@@ -87,7 +87,9 @@ fn start_units_of_every_kind(node: &Node) -> Vec<String> {
 fn start_sidecar(node: &Node) -> Process {
     let Volume { store, target, .. } = node.volume("served");
     let path = format!("{}:/usr/local/bin:/usr/bin:/bin", node.directory("empty-dir"));
-    Process::spawn(Command::new("rclone").args(["mount", &store, &target, "--config="]).env("PATH", path))
+    // With capabilities it would mount by itself.
+    let words = format!("--bounding-set=-all rclone mount {store} {target} --config=");
+    Process::spawn(Command::new("setpriv").args(words.split_whitespace()).env("PATH", path))
 }
 
 fn apply_with_prefix(name: &str, s3: &S3) -> Pod {
