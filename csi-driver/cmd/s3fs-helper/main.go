@@ -18,7 +18,11 @@ import (
 	"mountwarden.invalid/csi-driver/internal/s3"
 )
 
-const s3fs = "/usr/bin/s3fs"
+const (
+	s3fs = "/usr/bin/s3fs"
+	// Version 1.90, which does not ask the store about a bucket's root.
+	olderS3fs = "/usr/libexec/mountwarden/s3fs-1.90"
+)
 
 func main() {
 	log.SetFlags(0)
@@ -29,7 +33,11 @@ func main() {
 	if options["ensure_diskfree"] == "" && options["free_space_ratio"] == "" {
 		argv = append(argv, "-oensure_diskfree=10")
 	}
-	if bucket, prefix, _ := strings.Cut(source, ":/"); s3.Escape(prefix) == prefix {
+	bucket, prefix, _ := strings.Cut(source, ":/")
+	if bucket != "" && prefix == "" && hasRootObject(bucket, options) {
+		log.Fatal(syscall.Exec(olderS3fs, argv, os.Environ()))
+	}
+	if s3.Escape(prefix) == prefix {
 		argv = append(argv, "-ocompat_dir")
 	} else if err := markFolder(bucket, prefix, options); err != nil {
 		log.Printf("cannot mark the prefix %q as a folder (%v). If s3fs fails too, check the endpoint, the bucket and the keys. "+
@@ -57,13 +65,27 @@ func parse(args []string) (source string, options map[string]string) {
 	return source, options
 }
 
-func markFolder(bucket, prefix string, options map[string]string) error {
+// hasRootObject is true of stores that answer for the key "/" as for the bucket. Newer versions of s3fs
+// then take the root for a file, and the mount gives EIO.
+func hasRootObject(bucket string, options map[string]string) bool {
+	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second)
+	defer cancel()
+	client := newClient(options)
+	reply, err := client.Do(ctx, http.MethodHead, bucket+"//", nil, nil)
+	return err == nil && reply.Status == http.StatusOK
+}
+
+func newClient(options map[string]string) s3.Client {
 	// Go trusts this file besides the system's folder of roots.
 	os.Setenv("SSL_CERT_FILE", os.Getenv("CURL_CA_BUNDLE"))
-	client := s3.Client{
+	return s3.Client{
 		Endpoint: cmp.Or(options["url"], "https://s3.amazonaws.com"), Region: cmp.Or(options["endpoint"], "us-east-1"),
 		KeyID: os.Getenv("AWS_ACCESS_KEY_ID"), Key: os.Getenv("AWS_SECRET_ACCESS_KEY"), Token: os.Getenv("AWS_SESSION_TOKEN"),
 	}
+}
+
+func markFolder(bucket, prefix string, options map[string]string) error {
+	client := newClient(options)
 	ctx, cancel := context.WithTimeout(context.Background(), 40*time.Second)
 	defer cancel()
 	marker := bucket + "/" + strings.TrimSuffix(prefix, "/") + "/"
