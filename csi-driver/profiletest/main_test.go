@@ -41,7 +41,7 @@ func TestMain(m *testing.M) {
 
 // furnish adds what the agent gives to a runtime.
 func furnish(root string) {
-	for _, folder := range []string{"/dev", "/proc", "/tmp", "/work", "/run/bin"} {
+	for _, folder := range []string{"/dev", "/proc", "/tmp", "/scratch", "/run/bin"} {
 		check(os.MkdirAll(root+folder, 0o755))
 	}
 	for _, folder := range []string{"/dev", "/proc"} {

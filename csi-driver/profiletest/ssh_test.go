@@ -24,7 +24,7 @@ func startSSHServer() {
 			SysProcAttr: &syscall.SysProcAttr{Chroot: root}}
 	}
 	check(os.MkdirAll(root+"/run/sshd", 0o755))
-	check(os.WriteFile(root+"/etc/passwd", []byte("root:x:0:0::/work:/bin/dash\nsshd:x:1:1::/:/bin/dash\n"), 0o644))
+	check(os.WriteFile(root+"/etc/passwd", []byte("root:x:0:0::/scratch:/bin/dash\nsshd:x:1:1::/:/bin/dash\n"), 0o644))
 	for _, key := range []string{"/tmp/host", "/tmp/user"} {
 		check(run("/usr/bin/ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key).Run())
 	}

@@ -62,12 +62,12 @@ func newVolume(s *store, profile string) *mount {
 	m := &mount{T: s.t, store: s, profile: profile, settings: shipped(), secrets: maps.Clone(tenantKey)}
 	m.attributes = texts{"endpoint": s.server.URL, "bucket": bucket, "prefix": s.prefix}
 	if profile == "sshfs" {
-		m.attributes = texts{"endpoint": "ssh://" + sshAddress, "user": "root", "path": "/work/" + s.prefix}
+		m.attributes = texts{"endpoint": "ssh://" + sshAddress, "user": "root", "path": "/scratch/" + s.prefix}
 		m.secrets = maps.Clone(sshKey)
 		check(os.MkdirAll(m.onSSHServer(""), 0o755))
 	}
 	m.root = filepath.Join(trees, m.settings.Profiles[profile].Runtime)
-	m.folder = strings.TrimPrefix(must(os.MkdirTemp(m.root+"/work", "")), m.root)
+	m.folder = strings.TrimPrefix(must(os.MkdirTemp(m.root+"/scratch", "")), m.root)
 	for _, name := range []string{"target", "cache", "secrets"} {
 		check(os.Mkdir(m.own(name), 0o700))
 	}
@@ -87,7 +87,7 @@ func mounted(t *testing.T, profile string) *mount {
 func (m *mount) own(name string) string  { return filepath.Join(m.root, m.folder, name) }
 func (m *mount) path(name string) string { return filepath.Join(m.own("target"), name) }
 func (m *mount) onSSHServer(name string) string {
-	return filepath.Join(trees, "sshd/work", m.store.prefix, name)
+	return filepath.Join(trees, "sshd/scratch", m.store.prefix, name)
 }
 
 func (m *mount) log() string {
