@@ -1,7 +1,9 @@
 //! Where the agent keeps things. The supervisor, the keeper and helpers all find them here.
 
 use crate::linux::files;
+use crate::linux::shortage::is_shortage;
 use crate::unit::{Digest, Key, Labels, Owner};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -14,6 +16,8 @@ pub const SIDECAR_PROGRAM: &str = "mountwarden";
 pub const FUSERMOUNT_NAMES: [&str; 2] = ["fusermount", "fusermount3"];
 /// The subfolder of a cache for what its daemon may neither upload nor delete.
 pub const SET_ASIDE: &str = "set-aside";
+/// The name of the agent's own cgroup, under `kubepods` and under a pod's.
+pub const CGROUP: &str = "mountwarden";
 pub const DEFAULT_RUN_DIR: &str = "/run/mountwarden";
 
 /// Generated, so that no caller's text is ever part of a path or of a cgroup's name.
@@ -213,9 +217,10 @@ impl DataDir {
     }
 
     /// The caches that are not being deleted.
-    pub fn stored_caches(&self) -> Vec<(CacheDir, CacheLabel)> {
-        let caches = files::list(&self.caches()).into_iter().filter(|cache| cache.extension().is_none());
-        caches.map(CacheDir).filter_map(|cache| cache.read_label().map(|label| (cache, label))).collect()
+    pub fn stored_caches(&self) -> Result<Vec<(CacheDir, CacheLabel)>> {
+        let caches = files::try_list(&self.caches())?.into_iter().filter(|cache| cache.extension().is_none());
+        let labelled = |cache: CacheDir| Ok(cache.read_label()?.map(|label| (cache, label)));
+        caches.map(CacheDir).map(labelled).filter_map(Result::transpose).collect()
     }
 
     /// Goes by the unit's name, so that the same unit gets it back.
@@ -262,12 +267,18 @@ impl CacheDir {
         self.files().join(SET_ASIDE)
     }
 
-    pub fn label(&self) -> PathBuf {
-        self.0.join("unit.json")
+    /// `None` if it is missing or damaged, which must not hide the other caches.
+    pub fn read_label(&self) -> Result<Option<CacheLabel>> {
+        files::read_json(&self.label())
+            .or_else(|error| if is_shortage(&error) { Err(error) } else { Ok(None) })
     }
 
-    pub fn read_label(&self) -> Option<CacheLabel> {
-        files::read_json(&self.label())
+    pub fn write_label(&self, label: &CacheLabel) -> Result<()> {
+        files::replace_durably(&self.label(), &serde_json::to_vec(label)?)
+    }
+
+    fn label(&self) -> PathBuf {
+        self.0.join("unit.json")
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::pins::Pins;
 use super::probe::{Answer, Presence, ask, locate, top};
-use super::target::{Site, is_fuse, make_directory, remove_directory};
+use super::target::{Site, is_fuse, make_directory, remove_directory, unmount_if_moved};
 use crate::linux::mount::Place;
 use crate::linux::mount_table::Propagation;
 use crate::unit::{Bound, MountId};
@@ -25,7 +25,7 @@ pub fn make(
     ensure!(!has_daemon || ask(&source, mount)? != Answer::Dead, "the unit's mount is dead");
     let devices = devices(site, Some(mount))?;
     let pins = Pins::at(&site.pins);
-    let interrupted: Option<PathBuf> = pins.interrupted_swap();
+    let interrupted: Option<PathBuf> = pins.interrupted_swap(None)?;
     let make = |bound: &Bound| {
         let was_swapping = interrupted.as_ref() == Some(&bound.path);
         let stale = match (top(&bound.path)?, bound.mount) {
@@ -49,7 +49,7 @@ pub fn make(
         super::ensure_wanted(supervisor)?;
         match stale {
             Some(stale) if clone.attach_beneath(&stale) => stale.detach()?,
-            Some(stale) => pins.during_swap(&bound.path, || clone.replace(stale, &bound.path))?,
+            Some(stale) => pins.during_swap(None, &bound.path, || clone.replace(stale, &bound.path))?,
             None => {
                 if bound.bind.create {
                     make_directory(&bound.path)?;
@@ -63,7 +63,7 @@ pub fn make(
         .iter()
         .map(|bound| make(bound).map_err(|error| format!("cannot bind {:?}: {error:#}", bound.path)))
         .collect();
-    interrupted.map_or(Ok(()), |_| pins.end_swap()).map(|()| made)
+    interrupted.map_or(Ok(()), |_| pins.end_swap(None)).map(|()| made)
 }
 
 /// Tries them all, and fails with the first that remains.
@@ -81,6 +81,7 @@ pub fn remove(site: &Site, mount: Option<MountId>, binds: &[Bound]) -> Result<()
             }
             place.detach()?;
         }
+        bound.mount.map_or(Ok(()), unmount_if_moved)?;
         if bound.bind.create {
             remove_directory(&bound.path);
         }
@@ -95,7 +96,7 @@ pub fn remove(site: &Site, mount: Option<MountId>, binds: &[Bound]) -> Result<()
 
 /// The device numbers that are known to be the unit's, because it still holds them.
 fn devices(site: &Site, mount: Option<MountId>) -> Result<Vec<u64>> {
-    let mut devices: Vec<u64> = Pins::at(&site.pins).open().into_keys().collect();
+    let mut devices: Vec<u64> = Pins::at(&site.pins).devices()?.into_iter().collect();
     if let Some(mount) = mount
         && locate(&site.target, mount)?.0 != Presence::Gone
     {

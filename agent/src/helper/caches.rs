@@ -38,19 +38,17 @@ pub fn prepare(cache: &CacheDir, label: &CacheLabel, user: Option<User>, size: O
     // A daemon that is not root passes through these.
     let mut parents = cache.0.parent().into_iter().chain([&*cache.0]);
     parents.try_for_each(|folder| files::make_folder(folder, 0o711))?;
-    let stored = cache.read_label();
+    let stored = cache.read_label()?;
     if stored.as_ref() != Some(label) {
-        let written = files::replace_durably(&cache.label(), &serde_json::to_vec(label)?);
+        let written = cache.write_label(label);
         // A full disk must not keep a daemon from uploading what has filled it.
         if stored.is_none() {
             written?;
         }
     }
     files::make_folder(&cache.files(), 0o700)?;
-    let User { uid, gid } = user.unwrap_or(User { uid: 0, gid: 0 });
-    std::os::unix::fs::lchown(cache.files(), Some(uid), Some(gid))?;
-
     let top = open_files(cache)?;
+    give_to(&top, user).context("cannot give the cache to the daemon's user")?;
     match size {
         Some(size) => Project::create(&top)?.map_or(Ok(()), |project| {
             let room = project.used_bytes().saturating_add(START_ROOM);
@@ -58,6 +56,15 @@ pub fn prepare(cache: &CacheDir, label: &CacheLabel, user: Option<User>, size: O
         }),
         None => lift_quota(cache),
     }
+}
+
+/// The cache may be from a daemon of another user. The top comes last, so that the work can be cut short.
+fn give_to(top: &File, user: Option<User>) -> Result<()> {
+    let User { uid, gid } = user.unwrap_or(User { uid: 0, gid: 0 });
+    if user.is_some() && top.metadata()?.uid() != uid {
+        tree::walk(top, |entry| entry.chown(uid, gid))?;
+    }
+    Ok(std::os::unix::fs::fchown(top, Some(uid), Some(gid))?)
 }
 
 /// Takes away the room that `prepare` gave to the start.
@@ -92,25 +99,23 @@ pub fn measure(cache: &CacheDir, run: Option<&Cgroup>) -> Result<CacheUsage> {
         usage.set_aside_files += u64::from(is_set_aside(entry));
         Ok(())
     })?;
-    usage.used_bytes += run.map_or(0, |run| deleted_but_open(cache, run));
+    usage.used_bytes += run.map_or(Ok(0), |run| deleted_but_open(cache, run))?;
     let quota_bytes = Project::of(&top).and_then(|project| project.limit_bytes());
     Ok(CacheUsage { quota_bytes, fingerprint: hasher.finish(), ..usage })
 }
 
 /// The bytes of temporary files that have no name, which are all that s3fs keeps.
-fn deleted_but_open(cache: &CacheDir, run: &Cgroup) -> u64 {
-    let descriptors =
-        run.pids().into_iter().flat_map(|pid| files::list(format!("/proc/{}/fd", pid.as_raw_pid()).as_ref()));
+fn deleted_but_open(cache: &CacheDir, run: &Cgroup) -> Result<u64> {
     // By path first, since a file elsewhere may be on a mount that hangs.
     let is_in_cache = |descriptor: &PathBuf| {
         descriptor
             .read_link()
             .is_ok_and(|file| file.starts_with(cache.files()) || file.starts_with(inside::CACHE))
     };
-    let deleted = descriptors.filter(is_in_cache).filter_map(|descriptor| descriptor.metadata().ok());
+    let deleted = run.open_files()?.filter(is_in_cache).filter_map(|descriptor| descriptor.metadata().ok());
     let blocks: HashMap<u64, u64> =
         deleted.filter(|file| file.nlink() == 0).map(|file| (file.ino(), file.blocks())).collect();
-    blocks.values().sum::<u64>() * 512
+    Ok(blocks.values().sum::<u64>() * 512)
 }
 
 pub fn is_set_aside(entry: &tree::Entry<'_>) -> bool {
@@ -120,7 +125,7 @@ pub fn is_set_aside(entry: &tree::Entry<'_>) -> bool {
 
 /// Deletes all but the set-aside files.
 pub fn keep_only_set_aside(cache: &CacheDir) -> Result<()> {
-    for path in files::list(&cache.files()).iter().filter(|path| !path.ends_with(SET_ASIDE)) {
+    for path in files::try_list(&cache.files())?.iter().filter(|path| !path.ends_with(SET_ASIDE)) {
         if path.symlink_metadata()?.is_dir() { trees::delete(path)? } else { files::remove(path)? }
     }
     Ok(())

@@ -1,11 +1,18 @@
 //! Finds the mount namespaces that hold a mount, and the volumes that are nested inside it there.
 
+use super::pins::{Held, Pins};
+use crate::linux::fuse::Connection;
 use crate::linux::mount::Place;
 use crate::linux::mount_table::{self, Entry, Propagation, Settings};
 use crate::linux::namespace::{Host, Namespace};
+use crate::linux::path_bytes;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
+
+/// The most copies of a volume that one consumer may have, and the most mounts that may be nested in each.
+pub const MAX_MOUNTS: usize = 256;
 
 /// A mount somewhere below a consumer's copy of the dead mount.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,9 +21,11 @@ pub struct Nested {
     /// The mount ID and device of that copy, and the path from it. The kernel reuses the other two
     /// numbers at once, but the device is pinned.
     pub under: (u64, u64),
+    #[serde(with = "path_bytes")]
     pub path: PathBuf,
     pub id: u64,
     pub device: u64,
+    #[serde(with = "path_bytes")]
     pub root: PathBuf,
     pub settings: Settings,
     pub origin: Option<Origin>,
@@ -26,8 +35,10 @@ pub struct Nested {
 /// fetched from here.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
+    #[serde(with = "path_bytes")]
     point: PathBuf,
     id: u64,
+    #[serde(with = "path_bytes")]
     root: PathBuf,
 }
 
@@ -38,45 +49,106 @@ pub fn holders(device: u64) -> Result<Vec<String>> {
     if is_disk && mount_table::read()?.iter().any(|entry| entry.device == device) {
         return Ok(Vec::new());
     }
-    let host = Host::here()?;
-    let mut holders = Vec::new();
+    let (host, mut holders) = (Host::here()?, Vec::new());
+    let is_its = |entry: &Entry| entry.device == device && (is_disk || entry.is_fuse());
     host.for_each_namespace(|namespace| {
-        let table = host.table_of(namespace).unwrap_or_default();
-        if let Some(entry) = table.iter().find(|entry| entry.device == device && (is_disk || entry.is_fuse()))
-        {
-            holders.push(format!("{} at {:?}", namespace.label, entry.point));
-        }
-    });
+        let table = host.table_of(namespace, is_its).unwrap_or_default();
+        holders.extend(table.into_iter().find(is_its).map(|entry| describe(&namespace.label, &entry.point)));
+    })?;
     Ok(holders)
 }
 
-/// What the kernel will soon forget about the mounts of `device`: all that is nested in them, and
-/// which are slaves, since a slave turns private when its master goes. A slave is given as nested in itself.
-pub fn survey(device: u64) -> Result<Vec<Nested>> {
-    let (host, host_table) = (Host::here()?, mount_table::read()?);
-    let mut found = Vec::new();
+/// A tenant chooses the path, and its length.
+pub fn describe(label: &str, point: &Path) -> String {
+    format!("{label} at {}", format!("{point:?}").chars().take(300).collect::<String>())
+}
+
+/// Pins the mount of a connection that only consumers still hold.
+pub fn pin_from_consumer(pins: &Pins<'_>, device: u64, connection: &Connection) -> Result<()> {
+    let (host, mut found) = (Host::here()?, None);
     host.for_each_namespace(|namespace| {
-        let table = host.table_of(namespace).unwrap_or_default();
-        for entry in table.iter().filter(|entry| entry.device == device) {
-            let family = family_of(entry, namespace, &table, &host_table);
-            found.extend(
+        if found.is_none() {
+            let table = host.table_of(namespace, |entry| entry.device == device).unwrap_or_default();
+            let clone = |entry: &Entry| {
+                let place = Place::open_cached(&entry.point).ok()?;
+                (place.facts().ok()?.device == device).then(|| place.clone_mount().ok())?
+            };
+            let mut mounts = table.iter().filter(|entry| entry.device == device).take(MAX_MOUNTS);
+            found = host.visit(namespace, || Ok(mounts.find_map(clone))).ok().flatten();
+        }
+    })?;
+    // While the connection lasts, its number cannot be another's.
+    match found {
+        Some(clone) if connection.is_held()? => {
+            pins.pin_copy(device, &clone).and_then(|()| survey(pins, None))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Which pinned mounts some consumer holds. One whose table cannot be read may hold any.
+pub fn held(pins: &Pins<'_>) -> Result<Held> {
+    let (host, dead, mut held) = (Host::here()?, pins.devices()?, Held::default());
+    if dead.is_empty() {
+        return Ok(held);
+    }
+    let is_dead = |entry: &Entry| dead.contains(&entry.device) && !pins.is_pin(&entry.point);
+    host.for_each_namespace(|namespace| {
+        let devices: BTreeSet<u64> = match host.table_of(namespace, is_dead) {
+            Ok(table) => table.into_iter().filter(is_dead).map(|entry| entry.device).collect(),
+            Err(_) => dead.clone(),
+        };
+        held.namespaces.extend((!devices.is_empty()).then_some(namespace.inode));
+        held.devices.extend(devices);
+    })?;
+    Ok(held)
+}
+
+/// Notes what the kernel will soon forget about the mounts of the pins and of `cover`: all that is nested
+/// in them, and which are slaves, since a slave turns private when its master goes. A slave is given as
+/// nested in itself. One consumer's trouble leaves only that consumer out.
+pub fn survey(pins: &Pins<'_>, cover: Option<u64>) -> Result<()> {
+    let (host, host_table, mut dead) = (Host::here()?, mount_table::read()?, pins.devices()?);
+    dead.extend(cover);
+    let is_dead = |entry: &Entry| dead.contains(&entry.device) && !pins.is_pin(&entry.point);
+    let note = |namespace: &Namespace| {
+        let table = host.table_of(namespace, is_dead)?;
+        let (children, mut seen) = (mount_table::children(&table), Vec::new());
+        for entry in table.iter().filter(|entry| is_dead(entry)) {
+            let family = family_of(entry, namespace.inode, &children, &host_table)?;
+            seen.extend(
                 family.into_iter().skip(usize::from(entry.settings.propagation != Propagation::Slave)),
             );
+            ensure!(seen.len() <= 4 * MAX_MOUNTS, "there are too many");
         }
-    });
-    Ok(found)
+        let has_nested = seen.iter().any(|nested| nested.id != nested.under.0);
+        pins.remember(namespace.inode, seen).or_else(|error| if has_nested { Err(error) } else { Ok(()) })
+    };
+    let mut result = Ok(());
+    host.for_each_namespace(|namespace| match note(namespace) {
+        Err(error) if crate::linux::shortage::is_shortage(&error) => result = Err(error),
+        Err(error) => _ = pins.give_up_on(namespace.inode, &error),
+        Ok(()) => {}
+    })?;
+    result
 }
 
 /// `outer` and the mounts below it, parents first.
-pub fn family_of(outer: &Entry, namespace: &Namespace, table: &[Entry], host_table: &[Entry]) -> Vec<Nested> {
+pub fn family_of(
+    outer: &Entry,
+    namespace: u64,
+    children: &HashMap<u64, Vec<&Entry>>,
+    host_table: &[Entry],
+) -> Result<Vec<Nested>> {
     let mut family = vec![outer];
     let mut next = 0;
     while let Some(&parent) = family.get(next) {
-        family.extend(table.iter().filter(|entry| entry.parent == parent.id && entry.id != parent.id));
+        family.extend(children.get(&parent.id).into_iter().flatten());
+        ensure!(family.len() <= MAX_MOUNTS + 1, "more than {MAX_MOUNTS} mounts are nested in it");
         next += 1;
     }
     let describe = |entry: &Entry| Nested {
-        namespace: namespace.inode,
+        namespace,
         under: (outer.id, outer.device),
         path: entry.point.strip_prefix(&outer.point).unwrap_or(&entry.point).to_owned(),
         id: entry.id,
@@ -90,13 +162,14 @@ pub fn family_of(outer: &Entry, namespace: &Namespace, table: &[Entry], host_tab
             .max_by_key(|origin| origin.root.as_os_str().len())
             .map(|origin| Origin { point: origin.point.clone(), id: origin.id, root: origin.root.clone() }),
     };
-    family.iter().copied().map(describe).collect()
+    Ok(family.iter().copied().map(describe).collect())
 }
 
 impl Nested {
     /// Opens its files on the host, if the mount that showed them there is still the same.
     pub fn open_origin(&self) -> Result<Place> {
         let origin = self.origin.as_ref().context("the host does not show it")?;
+        ensure!(!self.settings.is_id_mapped(), "it has an ID map, which a new mount would lack");
         let mount = Place::open(&origin.point)?;
         let place = mount.beneath(self.root.strip_prefix(&origin.root).unwrap_or(Path::new("")))?;
         let facts = place.facts()?;

@@ -31,7 +31,9 @@ pub fn discover(
             // `mount --bind` makes a FUSE mount too, of another's daemon.
             if is_fuse()
                 && matches!(ask(&aside, mount)?, Answer::Alive(_))
-                && run.has_open(fuse::DEVICE.as_ref())
+                && run
+                    .open_files()?
+                    .any(|file| file.read_link().is_ok_and(|file| file.as_os_str() == fuse::DEVICE))
                 && let Some((_, place)) = top(target)?.filter(|(still, _)| *still == mount)
             {
                 place.restrict(flags)?;

@@ -26,14 +26,6 @@ pub fn is_raised(journal: &Path) -> bool {
     journal.exists()
 }
 
-/// Marks a restart of a target that needs no guard, because no one else knows of it.
-pub fn waive(journal: &Path) -> Result<()> {
-    files::replace_durably(
-        journal,
-        &serde_json::to_vec(&Entry { directory: None, mount_point: PathBuf::new() })?,
-    )
-}
-
 pub fn raise(target: &Path, journal: &Path) -> Result<()> {
     let raise = || {
         let directory = bare_directory(target)?.context("it is gone")?;
@@ -62,7 +54,7 @@ pub fn lift(journal: &Path) -> Result<bool> {
     if !is_raised(journal) {
         return Ok(true);
     }
-    let Some(Entry { directory: Some(target), mount_point }) = files::read_json(journal) else {
+    let Some(Entry { directory: Some(target), mount_point }) = files::read_json(journal)? else {
         return files::remove(journal).map(|()| true);
     };
     if let Some(directory) = bare_directory(&target)?

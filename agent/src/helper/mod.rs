@@ -1,6 +1,8 @@
 //! Helpers: forks of the keeper that each do one thing that could block for long, or for ever.
 //! The supervisor can abandon a helper, which it could not do with a thread of its own.
 
+mod abandonment;
+mod archive;
 mod binds;
 mod caches;
 mod consumers;
@@ -16,25 +18,33 @@ mod resolve;
 mod runtime;
 mod set_aside;
 mod sidecar;
+mod stale;
 mod target;
 mod trees;
 mod turn;
 
 pub use caches::CacheUsage;
+pub use pins::Held;
 pub use probe::{Answer, Presence, SLOW_PROBE, Statistics, Stopover};
+pub use repair::Outcome;
 pub use resolve::{Resolved, Role};
-pub use set_aside::Listing;
+pub use runtime::Unpacked;
+pub use set_aside::{Chosen, Listing};
 pub use sidecar::{Awaited, FuseReply, FuseRequest, mount_fuse};
+pub use stale::{Found, Fresh, Review};
 pub use target::{Covering, Making, Site, Uncovering};
 pub use turn::Turn;
 
 use crate::keeper::protocol::{read_work, reply};
 use crate::layout::{CacheDir, CacheLabel};
 use crate::linux::cgroup::Cgroup;
-use crate::linux::limits;
-use crate::unit::{Bound, Digest, Key, Limits, MountId, Sidecar, Source, User};
-use anyhow::{Context, Result, ensure};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use crate::linux::fuse::Connection;
+use crate::linux::{files, limits};
+use crate::unit::{Bound, Consumer, Digest, Limits, MountId, Sidecar, Source, User};
+use abandonment::{ensure_wanted, killably};
+use anyhow::{Context, Result};
+use pins::Pins;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::mount::MountFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
@@ -47,6 +57,8 @@ use std::time::Duration;
 /// Each names its result. `flags` are the bits of the `MountFlags` that the policy forces.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Job {
+    /// `()`: shows that helpers are being answered.
+    Nothing,
     /// `Resolved`: what a caller's path leads to.
     Resolve { path: PathBuf, role: Role, roots: Vec<PathBuf> },
     /// `()`: makes the directories that a run needs.
@@ -85,23 +97,29 @@ pub enum Job {
     /// `Vec<String>`: the consumers that hold a device.
     Holders { device: u64 },
     /// `Covering`.
-    Cover { site: Site, mount: Option<MountId>, is_drivers: bool },
+    Cover { site: Site, mount: Option<MountId>, binds: Vec<Bound>, is_drivers: bool },
     /// `Uncovering`.
     Uncover { site: Site, mount: Option<MountId> },
-    /// `(RepairReport, Vec<u64>)`.
-    Repair { site: Site, mount: MountId },
+    /// `()`. It is passed the connection, which only consumers still hold.
+    PinFromConsumer { site: Site, device: u64 },
+    /// `Found`.
+    FindConsumers { site: Site, mount: MountId },
+    /// `Outcome`.
+    Repair { site: Site, fresh: Fresh, consumer: Consumer },
+    /// `Review`.
+    Review { site: Site },
     /// `()`. `None` keeps every pin.
-    Settle { site: Site, still_held: Option<Vec<u64>> },
+    Settle { site: Site, still_held: Option<Held> },
     /// `()`.
-    Release { site: Site, mount: Option<MountId>, binds: Vec<Bound> },
+    Release { site: Site, mount: Option<MountId>, binds: Vec<Bound>, may_return: bool },
     /// `()`.
     Guard { directory: PathBuf, journal: PathBuf },
     /// `bool`: whether the flag that a journal entry names could be reached.
     Unguard { journal: PathBuf },
     /// `()`. Lowering a memory limit waits for the kernel to write pages back.
     SetLimits { cgroup: Cgroup, limits: Limits },
-    /// `Result<(), String>`: the inner error is the archive's fault. The archive is the job's input.
-    Unpack { folder: PathBuf, digest: Digest },
+    /// `Unpacked`. The archive is the job's input.
+    Unpack { folder: PathBuf, digest: Option<Digest>, max_bytes: u64 },
     /// `CacheUsage`.
     MeasureCache { cache: CacheDir, run: Option<Cgroup> },
     /// `()`.
@@ -109,9 +127,9 @@ pub enum Job {
     /// `()`.
     KeepOnlySetAside { cache: CacheDir },
     /// `Listing`.
-    ListSetAside { caches: Vec<(Key, CacheDir)> },
-    /// `()`. It is passed the socket to write the tar to.
-    ExportSetAside { caches: Vec<(Key, CacheDir)>, whole_cache: bool },
+    ListSetAside { caches: Chosen },
+    /// `Vec<String>`: the problems. It is passed the socket to write the tar to.
+    ExportSetAside { caches: Chosen, whole_cache: bool },
     /// `()`.
     RemoveSetAside { cache: CacheDir },
     /// `()`. The folder may be a cache.
@@ -138,25 +156,44 @@ impl Job {
     pub fn lane(&self) -> Lane {
         use Job::*;
         match self {
-            Resolve { .. } => Lane::Resolve,
+            Nothing | Resolve { .. } => Lane::Resolve,
             AwaitMount { .. } | Mount { .. } | Discover { .. } => Lane::Await,
             Greet { .. } => Lane::Greet,
             Probe { .. } | Sweep { .. } => Lane::Probe,
-            Holders { .. } | Repair { .. } => Lane::Survey,
+            Holders { .. } | FindConsumers { .. } | Repair { .. } | Review { .. } => Lane::Survey,
             Bind { .. } => Lane::Bind,
             SetLimits { .. } | EnforceCacheSize { .. } => Lane::Limits,
             Unpack { .. } | Delete { .. } | MeasureCache { .. } | KeepOnlySetAside { .. } => Lane::Files,
             ListSetAside { .. } | ExportSetAside { .. } | RemoveSetAside { .. } => Lane::Files,
             Prepare { .. } | Locate { .. } | Claim { .. } | Unmount { .. } | Unbind { .. } => Lane::Change,
-            Cover { .. } | Uncover { .. } | Settle { .. } | Release { .. } => Lane::Change,
+            Cover { .. } | Uncover { .. } | Settle { .. } | Release { .. } | PinFromConsumer { .. } => {
+                Lane::Change
+            }
             Guard { .. } | Unguard { .. } | MountFuse { .. } | MountForSidecar { .. } => Lane::Change,
         }
+    }
+
+    pub fn name(&self) -> String {
+        format!("{self:?}").chars().take_while(char::is_ascii_alphabetic).collect()
+    }
+
+    /// Whether it may be killed at any point. The others change what the next job must find in order.
+    fn is_killable(&self) -> bool {
+        matches!(self.lane(), Lane::Resolve | Lane::Survey)
+            || matches!(self, Self::MeasureCache { .. } | Self::ListSetAside { .. })
+    }
+
+    /// Whether a tenant chooses how much it reads. If memory runs out, it must be killed before any daemon.
+    fn reads_tenants_input(&self) -> bool {
+        matches!(self.lane(), Lane::Survey | Lane::Files)
+            || matches!(self, Self::Cover { .. } | Self::PinFromConsumer { .. })
     }
 
     fn run(self, channel: &UnixStream, input: impl BufRead, passed: Option<BorrowedFd<'_>>) -> Result<Value> {
         let descriptor = || passed.context("the job came without its descriptor");
         let forced = MountFlags::from_bits_retain;
         Ok(match self {
+            Self::Nothing => to_value(()),
             Self::Resolve { path, role, roots } => to_value(resolve::resolve(&path, role, &roots)?),
             Self::Prepare { site, cache, cache_size, user } => {
                 site.iter().try_for_each(Site::make)?;
@@ -197,18 +234,28 @@ impl Job {
             }
             Self::Unbind { site, mount, binds } => to_value(binds::remove(&site, mount, &binds)?),
             Self::Holders { device } => to_value(consumers::holders(device)?),
-            Self::Cover { site, mount, is_drivers } => to_value(site.cover(mount, is_drivers)?),
+            Self::Cover { site, mount, binds, is_drivers } => {
+                to_value(site.cover(mount, &binds, is_drivers)?)
+            }
             Self::Uncover { site, mount } => to_value(site.uncover(mount)?),
-            Self::Repair { site, mount } => to_value(repair::repair(&site, mount)?),
-            Self::Settle { site, still_held } => to_value(site.settle(still_held.as_deref())?),
-            Self::Release { site, mount, binds } => {
+            Self::PinFromConsumer { site, device } => {
+                let connection = Connection::from(descriptor()?.try_clone_to_owned()?);
+                to_value(consumers::pin_from_consumer(&Pins::at(&site.pins), device, &connection)?)
+            }
+            Self::FindConsumers { site, mount } => to_value(stale::find(&Pins::at(&site.pins), mount)?),
+            Self::Repair { site, fresh, consumer } => to_value(repair::repair(&site, &fresh, &consumer)?),
+            Self::Review { site } => to_value(stale::review(&Pins::at(&site.pins))?),
+            Self::Settle { site, still_held } => to_value(site.settle(still_held.as_ref())?),
+            Self::Release { site, mount, binds, may_return } => {
                 binds::remove(&site, mount, &binds)?;
-                to_value(site.release(mount)?)
+                to_value(site.release(mount, may_return)?)
             }
             Self::Guard { directory, journal } => to_value(guard::raise(&directory, &journal)?),
             Self::Unguard { journal } => to_value(guard::lift(&journal)?),
             Self::SetLimits { cgroup, limits } => to_value(set_limits(&cgroup, &limits)?),
-            Self::Unpack { folder, digest } => to_value(runtime::unpack(input, &folder, &digest)?),
+            Self::Unpack { folder, digest, max_bytes } => {
+                to_value(runtime::unpack(input, &folder, digest.as_ref(), max_bytes)?)
+            }
             Self::MeasureCache { cache, run } => to_value(caches::measure(&cache, run.as_ref())?),
             Self::EnforceCacheSize { cache, size } => to_value(caches::enforce_size(&cache, size)?),
             Self::KeepOnlySetAside { cache } => to_value(caches::keep_only_set_aside(&cache)?),
@@ -234,7 +281,14 @@ pub fn run(channel: &UnixStream, passed: Option<BorrowedFd<'_>>) -> i32 {
         rustix::stdio::dup2_stdin(channel)?;
         crate::linux::namespace::work_from_proc()?;
         let mut input = BufReader::new(channel);
-        read_work::<Job>(&mut input)?.run(channel, input, passed)
+        let job: Job = read_work(&mut input)?;
+        if job.reads_tenants_input() {
+            files::set("/proc/self/oom_score_adj", "1000")?;
+        }
+        match job.is_killable() {
+            true => killably(channel, || job.run(channel, input, passed)),
+            false => job.run(channel, input, passed),
+        }
     };
     reply(channel, work());
     0
@@ -255,11 +309,4 @@ fn await_change(table: &std::fs::File, supervisor: &UnixStream) -> Result<()> {
     let mut waits = [PollFd::new(table, PollFlags::PRI), PollFd::new(supervisor, PollFlags::RDHUP)];
     rustix::io::retry_on_intr(|| poll(&mut waits, None))?;
     ensure_wanted(supervisor)
-}
-
-/// A helper that was abandoned while it waited must not mount anything when it wakes.
-fn ensure_wanted(supervisor: &UnixStream) -> Result<()> {
-    let hung_up = poll(&mut [PollFd::new(supervisor, PollFlags::RDHUP)], Some(&Timespec::default()))?;
-    ensure!(hung_up == 0, "the supervisor stopped waiting");
-    Ok(())
 }

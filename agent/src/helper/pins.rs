@@ -10,13 +10,27 @@ use crate::linux::files;
 use crate::linux::mount::Place;
 use crate::linux::mount_table::Propagation;
 use crate::unit::MountId;
-use anyhow::{Context, Result};
-use serde::{Serialize, de::DeserializeOwned};
-use std::collections::BTreeMap;
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+
+/// Ends the name of a pin that was taken from a bind or a consumer, and so may show only a part.
+const COPY: &str = "copy";
+/// What the notes on one consumer may take of the tmpfs.
+const MAX_NOTE_BYTES: usize = 1 << 20;
+/// 0.1.0 kept the nested mounts of all consumers in one note.
+const SHARED_NESTED_NOTE: &str = "nested.json";
 
 /// A folder with one pin for each device, named by its number, and notes for the repair.
 pub struct Pins<'a>(&'a Path);
+
+/// The dead mounts that are still held, and the namespaces that hold them.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Held {
+    pub devices: BTreeSet<u64>,
+    pub namespaces: BTreeSet<u64>,
+}
 
 impl<'a> Pins<'a> {
     pub fn at(folder: &'a Path) -> Self {
@@ -24,25 +38,41 @@ impl<'a> Pins<'a> {
     }
 
     pub fn pin(&self, device: u64, dead: &Place) -> Result<()> {
-        if self.holds(device) {
+        self.attach(device, "", &dead.clone_mount()?)
+    }
+
+    /// Pins a clone of a bind, or of a consumer's mount.
+    pub fn pin_copy(&self, device: u64, clone: &Place) -> Result<()> {
+        self.attach(device, COPY, clone)
+    }
+
+    fn attach(&self, device: u64, extension: &str, clone: &Place) -> Result<()> {
+        if self.devices()?.contains(&device) {
             return Ok(());
         }
-        let pin = dead.clone_mount()?;
-        pin.set_propagation(Propagation::Private)?;
-        pin.attach(&self.make_point(&device.to_string())?)
+        clone.set_propagation(Propagation::Private)?;
+        clone.attach(&self.make_point(&self.0.join(device.to_string()).with_extension(extension))?)
     }
 
-    pub fn holds(&self, device: u64) -> bool {
-        self.open().contains_key(&device)
+    pub fn devices(&self) -> Result<BTreeSet<u64>> {
+        Ok(self.open()?.into_iter().map(|(_, device, _)| device).collect())
     }
 
-    /// The pins by device. An open pin holds its number even after it has been released.
-    pub fn open(&self) -> BTreeMap<u64, Place> {
-        let pins = files::list(self.0).into_iter().filter_map(|path| {
-            let (pin, place) = top(&path).ok()??;
-            (files::name(&path) == pin.device.to_string()).then_some((pin.device, place))
-        });
-        pins.collect()
+    /// A pin that shows all of its volume, as the target did.
+    pub fn any_whole(&self) -> Result<Option<Place>> {
+        Ok(self.open()?.into_iter().find(|(path, ..)| path.extension().is_none()).map(|(.., place)| place))
+    }
+
+    fn open(&self) -> Result<Vec<(PathBuf, u64, Place)>> {
+        let mut pins = Vec::new();
+        for path in files::try_list(self.0)? {
+            if let Some(device) = device_of(&path)
+                && let Some((_, place)) = top(&path)?.filter(|(pin, _)| pin.device == device)
+            {
+                pins.push((path, device, place));
+            }
+        }
+        Ok(pins)
     }
 
     /// Whether a mount point is a pin of any unit, as a namespace that copied the host's shows it.
@@ -50,21 +80,22 @@ impl<'a> Pins<'a> {
         self.0.parent().is_some_and(|all| point.starts_with(all))
     }
 
-    /// An empty place to mount on, out of everyone's sight.
-    pub fn make_point(&self, name: &str) -> Result<Place> {
-        let path = self.0.join(name);
-        remove(&path)?;
+    /// An empty place, out of everyone's sight, on which to put a consumer's new mounts together.
+    pub fn make_assembly_point(&self, namespace: u64) -> Result<(PathBuf, Place)> {
+        let path = self.note("assembly", namespace);
+        self.make_point(&path).map(|place| (path, place))
+    }
+
+    fn make_point(&self, path: &Path) -> Result<Place> {
+        remove(path)?;
         files::make_folder(self.0, 0o700)?;
-        files::make_folder(&path, 0o700)?;
-        Place::open(&path).with_context(|| format!("cannot open {path:?}"))
+        files::make_folder(path, 0o700)?;
+        Place::open(path).with_context(|| format!("cannot open {path:?}"))
     }
 
     /// Noted before the placeholder is attached, so that the next helper knows it for the unit's.
     pub fn note_placeholder(&self, mount: MountId) -> Result<()> {
-        files::make_folder(self.0, 0o700)?;
-        remove(&self.placeholder_note())?;
-        // A short link takes no page, so this works while a flood of logs fills the file system.
-        Ok(std::os::unix::fs::symlink(serde_json::to_string(&mount)?, self.placeholder_note())?)
+        self.write_short(&self.placeholder_note(), &serde_json::to_string(&mount)?)
     }
 
     pub fn placeholder(&self) -> Option<MountId> {
@@ -73,63 +104,102 @@ impl<'a> Pins<'a> {
 
     /// Runs a swap that leaves its place bare for an instant. If the helper is killed then, the next
     /// finds the note. A swap is still worth making when there is no room for one.
-    pub fn during_swap(&self, note: &impl Serialize, swap: impl FnOnce() -> Result<()>) -> Result<()> {
-        let write = || {
-            files::make_folder(self.0, 0o700)?;
-            files::replace(&self.swap_note(), &serde_json::to_vec(note)?)
-        };
-        let _ = write();
-        swap().and_then(|()| self.end_swap())
+    pub fn during_swap(
+        &self,
+        namespace: Option<u64>,
+        note: &impl Serialize,
+        swap: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let _ = self.write(&self.swap_note(namespace), note);
+        swap().and_then(|()| self.end_swap(namespace))
     }
 
-    pub fn interrupted_swap<T: DeserializeOwned>(&self) -> Option<T> {
-        files::read_json(&self.swap_note())
+    /// The swap of a bind has no namespace.
+    pub fn interrupted_swap<T: DeserializeOwned>(&self, namespace: Option<u64>) -> Result<Option<T>> {
+        files::read_json(&self.swap_note(namespace))
     }
 
-    pub fn end_swap(&self) -> Result<()> {
-        files::remove(&self.swap_note())?;
+    pub fn end_swap(&self, namespace: Option<u64>) -> Result<()> {
+        files::remove(&self.swap_note(namespace))?;
         // Unless it holds pins.
         let _ = files::remove_folder(self.0);
         Ok(())
     }
 
-    /// Adds to what is known of nested mounts. What was seen earlier is not forgotten.
-    pub fn remember(&self, seen: Vec<Nested>) -> Result<()> {
-        let mut known = self.remembered();
+    /// Adds to what is known of a consumer's nested mounts. What was seen earlier is not forgotten.
+    pub fn remember(&self, namespace: u64, seen: Vec<Nested>) -> Result<()> {
+        let mut known = self.remembered(namespace)?;
         let new: Vec<Nested> = seen.into_iter().filter(|nested| !known.contains(nested)).collect();
         if new.is_empty() {
             return Ok(());
         }
         known.extend(new);
-        files::make_folder(self.0, 0o700)?;
-        files::replace(&self.nested_note(), &serde_json::to_vec(&known)?)
+        self.write(&self.note("nested", namespace), &known)
     }
 
-    pub fn remembered(&self) -> Vec<Nested> {
-        files::read_json(&self.nested_note()).unwrap_or_default()
+    /// A consumer whose nested mounts are not all known must be left alone: one of them may hide something.
+    pub fn give_up_on(&self, namespace: u64, why: &anyhow::Error) -> Result<()> {
+        let why: String = why.root_cause().to_string().chars().take(100).collect();
+        self.write_short(&self.note("unknown", namespace), &why)
     }
 
-    /// Removes all pins but those of `keep`, and with the last one the notes.
-    pub fn release(&self, keep: &[u64]) -> Result<()> {
-        let mut needed: Vec<PathBuf> = keep.iter().map(|device| self.0.join(device.to_string())).collect();
-        if !needed.is_empty() {
-            needed.push(self.nested_note());
+    pub fn remembered(&self, namespace: u64) -> Result<Vec<Nested>> {
+        if let Ok(why) = std::fs::read_link(self.note("unknown", namespace)) {
+            anyhow::bail!("the mounts that are nested in it could not be noted: {}", why.display());
         }
-        files::list(self.0).iter().filter(|path| !needed.contains(path)).try_for_each(|path| remove(path))?;
+        let own = files::read_json::<Vec<Nested>>(&self.note("nested", namespace))?;
+        let known =
+            own.map_or_else(|| files::read_json(&self.0.join(SHARED_NESTED_NOTE)), |own| Ok(Some(own)))?;
+        Ok(known.into_iter().flatten().filter(|nested| nested.namespace == namespace).collect())
+    }
+
+    /// Removes all but the pins and notes that the next repair needs.
+    pub fn release(&self, held: &Held) -> Result<()> {
+        let kinds = ["nested", "unknown", "swap"];
+        let notes: BTreeSet<PathBuf> = held
+            .namespaces
+            .iter()
+            .flat_map(|namespace| kinds.map(|kind| self.note(kind, *namespace)))
+            .collect();
+        let is_needed = |path: &Path| match device_of(path) {
+            Some(device) => held.devices.contains(&device),
+            None => notes.contains(path) || !notes.is_empty() && path.ends_with(SHARED_NESTED_NOTE),
+        };
+        let (needed, spent): (Vec<PathBuf>, _) =
+            files::try_list(self.0)?.into_iter().partition(|path| is_needed(path));
+        spent.iter().try_for_each(|path| remove(path))?;
         if needed.is_empty() { files::remove_folder(self.0) } else { Ok(()) }
+    }
+
+    fn write(&self, path: &Path, note: &impl Serialize) -> Result<()> {
+        let bytes = serde_json::to_vec(note)?;
+        ensure!(bytes.len() <= MAX_NOTE_BYTES, "their names are too long");
+        files::make_folder(self.0, 0o700)?;
+        files::replace(path, &bytes)
+    }
+
+    /// A short link takes no page, so this works while a flood of logs fills the file system.
+    fn write_short(&self, path: &Path, text: &str) -> Result<()> {
+        files::make_folder(self.0, 0o700)?;
+        remove(path)?;
+        Ok(std::os::unix::fs::symlink(text, path)?)
     }
 
     fn placeholder_note(&self) -> PathBuf {
         self.0.join("placeholder")
     }
 
-    fn swap_note(&self) -> PathBuf {
-        self.0.join("swap.json")
+    fn swap_note(&self, namespace: Option<u64>) -> PathBuf {
+        namespace.map_or_else(|| self.0.join("swap.json"), |namespace| self.note("swap", namespace))
     }
 
-    fn nested_note(&self) -> PathBuf {
-        self.0.join("nested.json")
+    fn note(&self, kind: &str, namespace: u64) -> PathBuf {
+        self.0.join(format!("{kind}-{namespace}"))
     }
+}
+
+fn device_of(pin: &Path) -> Option<u64> {
+    pin.file_stem()?.to_str()?.parse().ok()
 }
 
 fn remove(path: &Path) -> Result<()> {

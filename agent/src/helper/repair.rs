@@ -1,232 +1,217 @@
-//! Swaps a unit's new mount into every namespace that still holds a dead one.
+//! Swaps a unit's new mount into one namespace that still holds a dead one.
 //!
 //! A remount on the host does not reach a running container. So for each stale mount a replacement
-//! is built on the host, with the same subdirectory, flags and nested volumes, and is then put in
-//! its place from inside the container's namespace. A consumer is repaired whole or left as it is.
+//! is built on the host, with the same subdirectory, flags, locks and nested volumes, and is then put in
+//! its place from inside the container's namespace. A mount is replaced whole or left as it is.
+//!
+//! The way to a stale mount may lead through another volume that hangs. While the helper is on that way it
+//! holds neither the namespace nor the new mount, so that both can end.
 
-use super::consumers::{Nested, family_of};
+use super::abandonment::to_the_end;
+use super::consumers::{MAX_MOUNTS, Nested, describe, family_of};
 use super::pins::Pins;
 use super::probe::locate;
+use super::stale::{Fresh, Staleness, Swap, interrupted_swap};
 use super::target::Site;
 use crate::linux::mount::Place;
 use crate::linux::mount_table::{self, Entry, Propagation, Settings};
-use crate::linux::namespace::{Host, Namespace};
-use crate::unit::{MountId, RepairReport, mount_options};
+use crate::linux::namespace::{self, Host, Namespace};
+use crate::linux::packets::shortened;
+use crate::linux::shortage::is_shortage;
+use crate::unit::{Consumer, mount_options};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-/// A swap that is under way. The kernel reuses a namespace's inode at once, but not its first pid.
-#[derive(Serialize, Deserialize)]
-struct Swap {
-    namespace: (u64, String),
-    stale: Entry,
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Outcome {
+    Repaired,
+    /// It has ended, or propagation has repaired it.
+    Untouched,
+    Failed(String),
 }
 
 struct Repair<'a> {
     host: Host,
-    host_table: Vec<Entry>,
+    consumer: &'a Consumer,
+    target: &'a Path,
     pins: Pins<'a>,
-    /// The pinned devices. No other number can be trusted.
-    dead: BTreeMap<u64, Place>,
-    /// The device and path of the directory under the target, which a container that started
-    /// during the restart holds instead of the volume.
-    bare: (u64, PathBuf),
-    fresh: Place,
-    fresh_device: u64,
-    remembered: Vec<Nested>,
+    fresh: &'a Fresh,
 }
 
-/// Also returns the dead devices that some consumer still holds.
-pub fn repair(site: &Site, mount: MountId) -> Result<(RepairReport, Vec<u64>)> {
-    let fresh = locate(&site.target, mount)?.1.context("the new mount is gone")?;
-    let (pins, host_table) = (Pins::at(&site.pins), mount_table::read()?);
-    let repair = Repair {
-        host: Host::here()?,
-        dead: pins.open(),
-        bare: directory_under(mount, &host_table).context("the new mount is gone")?,
-        remembered: pins.remembered(),
-        fresh_device: mount.device,
-        host_table,
-        pins,
-        fresh,
-    };
-
-    let mut report = RepairReport::default();
-    let mut still_held = Vec::new();
-    if let Some(Swap { namespace: (inode, label), stale }) = repair.pins.interrupted_swap() {
-        repair.host.for_each_namespace(|namespace| {
-            if (namespace.inode, &namespace.label) == (inode, &label)
-                && let Err(error) = repair.finish(namespace, &stale)
-            {
-                report.failures.push(format!("{label} at {:?}: {error:#}", stale.point));
-            }
-        });
+pub fn repair(site: &Site, fresh: &Fresh, consumer: &Consumer) -> Result<Outcome> {
+    let repair =
+        Repair { host: Host::here()?, consumer, target: &site.target, pins: Pins::at(&site.pins), fresh };
+    match repair.swap_all() {
+        Ok(0) => Ok(Outcome::Untouched),
+        Ok(_) => Ok(Outcome::Repaired),
+        Err(_) if repair.host.reopen(consumer)?.is_none() => Ok(Outcome::Untouched),
+        Err(error) if is_shortage(&error) => Err(error),
+        Err(error) => Ok(Outcome::Failed(shortened(format!("{error:#}")))),
     }
-    let mut tend = |namespace: &Namespace| {
-        let results = repair.namespace(namespace);
-        let mut failures = Vec::new();
-        for (entry, error) in
-            results.iter().filter_map(|(entry, result)| Some((entry, result.as_ref().err()?)))
-        {
-            still_held.extend(repair.dead.contains_key(&entry.device).then_some(entry.device));
-            failures.push(format!("{} at {:?}: {error:#}", namespace.label, entry.point));
-        }
-        report.repaired += u32::from(failures.is_empty() && !results.is_empty());
-        report.failures.extend(failures.into_iter().take(1));
-    };
-    // The way to a consumer's mount may lead through another that hangs, so such consumers go last.
-    let mut postponed = Vec::new();
-    repair.host.for_each_namespace(|namespace| {
-        if repair.is_within_reach(namespace) { tend(namespace) } else { postponed.push(namespace.inode) }
-    });
-    if !postponed.is_empty() {
-        repair.host.for_each_namespace(|namespace| {
-            if postponed.contains(&namespace.inode) {
-                tend(namespace);
-            }
-        });
-    }
-    Ok((report, still_held))
-}
-
-fn directory_under(mount: MountId, table: &[Entry]) -> Option<(u64, PathBuf)> {
-    let entry = table.iter().find(|entry| entry.id == mount.id)?;
-    let parent = table.iter().find(|parent| parent.id == entry.parent)?;
-    Some((parent.device, parent.root.join(entry.point.strip_prefix(&parent.point).ok()?)))
 }
 
 impl Repair<'_> {
-    /// Tries each stale mount once. The table is read anew each time, because a swap takes nested
-    /// mounts with it and may propagate.
-    fn namespace(&self, namespace: &Namespace) -> Vec<(Entry, Result<()>)> {
-        let mut results: Vec<(Entry, Result<()>)> = Vec::new();
-        loop {
-            let table = self.host.table_of(namespace).unwrap_or_default();
-            let untried = |entry: &&Entry| results.iter().all(|(tried, _)| tried != *entry);
-            let stale = table.iter().filter(|entry| self.is_stale(entry, &table)).filter(untried);
-            let Some(entry) = stale.min_by_key(|entry| entry.point.as_os_str().len()) else { return results };
-            results.push((entry.clone(), self.swap(namespace, entry, &table)));
+    /// Tries each stale mount once, and returns how many there were or the first failure. The table is
+    /// read anew each time, because a swap takes nested mounts with it and may propagate.
+    fn swap_all(&self) -> Result<usize> {
+        let (label, mut tried, mut result) = (&self.consumer.label, Vec::new(), Ok(()));
+        if let Some(stale) = interrupted_swap(&self.pins, self.consumer)? {
+            result = self.finish(&stale).with_context(|| describe(label, &stale.point));
+            tried.push(stale);
         }
-    }
-
-    fn is_within_reach(&self, namespace: &Namespace) -> bool {
-        let table = self.host.table_of(namespace).unwrap_or_default();
-        let mut stale = table.iter().filter(|entry| self.is_stale(entry, &table));
-        stale.all(|entry| self.host.visit(namespace, || Ok(Place::open_cached(&entry.point)?)).is_ok())
-    }
-
-    fn is_stale(&self, entry: &Entry, table: &[Entry]) -> bool {
-        // Propagation has already put the new mount on top of it.
-        let healed = || {
-            table.iter().any(|top| {
-                top.parent == entry.id && top.point == entry.point && top.device == self.fresh_device
-            })
-        };
-        self.subpath(entry.device, &entry.root).is_some() && !self.pins.is_pin(&entry.point) && !healed()
-    }
-
-    /// The part of the volume that a mount was meant to show, if it is a stale one.
-    fn subpath<'a>(&self, device: u64, root: &'a Path) -> Option<&'a Path> {
-        if self.dead.contains_key(&device) {
-            return Some(root);
+        while let Some((stale, table)) = self.next_stale(&tried).with_context(|| label.clone())? {
+            result = result.and(self.swap(&stale, &table).with_context(|| describe(label, &stale.point)));
+            tried.push(stale);
         }
-        root.strip_prefix(&self.bare.1).ok().filter(|_| device == self.bare.0)
+        result.map(|()| tried.len())
     }
 
-    fn swap(&self, namespace: &Namespace, stale: &Entry, table: &[Entry]) -> Result<()> {
-        let open_stale = || {
-            let place = Place::open(&stale.point).context("cannot reach it")?;
-            ensure!(place.facts()?.mount_id == stale.id, "another mount hides it");
-            Ok(place)
-        };
-        let old = self.host.visit(namespace, open_stale)?;
+    /// Those come first that can be reached with no question to any daemon.
+    fn next_stale(&self, tried: &[Entry]) -> Result<Option<(Entry, Vec<Entry>)>> {
+        let (namespace, staleness) = (self.namespace()?, Staleness::now(&self.pins, self.fresh)?);
+        let table = self.host.table_of(&namespace, |entry| staleness.is_stale(entry))?;
+        let mut stale = staleness.in_sight(&table);
+        ensure!(
+            self.host.is(&namespace) || stale.len() <= MAX_MOUNTS && tried.len() <= 2 * MAX_MOUNTS,
+            "it has more than {MAX_MOUNTS} mounts of the volume"
+        );
+        stale.retain(|entry| !tried.contains(entry));
+        let cached =
+            self.visit(|| Ok(stale.iter().find(|entry| Place::open_cached(&entry.point).is_ok())))?;
+        let next = cached.or(stale.first()).map(|entry| (*entry).clone());
+        Ok(next.map(|next| (next, table)))
+    }
+
+    fn swap(&self, stale: &Entry, table: &[Entry]) -> Result<()> {
+        let old = self.reach(&stale.point)?;
+        let facts = old.facts()?;
+        ensure!((facts.mount_id, facts.device) == (stale.id, stale.device), "another mount hides it");
         // A helper that was killed in mid-swap has left the replacement in place, underneath.
         let half_done = table.iter().any(|under| {
-            under.id == stale.parent && under.point == stale.point && under.device == self.fresh_device
+            under.id == stale.parent && under.point == stale.point && under.device == self.fresh.mount.device
         });
-        if half_done {
-            return self.host.visit(namespace, || old.detach());
+        let is_locked = self.visit(|| Ok(old.is_locked()))?;
+        if half_done && !is_locked {
+            return self.visit(|| old.detach());
         }
-        let replacement = self.replacement(namespace, stale, table)?;
-        if self.host.visit(namespace, || Ok(replacement.attach_beneath(&old)))? {
-            return self.host.visit(namespace, || old.detach());
-        }
-        // What is nested in it goes with it.
-        let _ = self.pins.remember(family_of(stale, namespace, table, &self.host_table).split_off(1));
-        let note = Swap { namespace: (namespace.inode, namespace.label.clone()), stale: stale.clone() };
-        self.pins.during_swap(&note, || self.host.visit(namespace, || replacement.replace(old, &stale.point)))
+        let children = mount_table::children(table);
+        let host_table = if children.contains_key(&stale.id) { mount_table::read()? } else { Vec::new() };
+        let nested = family_of(stale, self.consumer.inode, &children, &host_table)?.split_off(1);
+        let replacement = self.replacement(stale, nested.clone())?;
+        to_the_end(|| {
+            if is_locked {
+                return self.visit(|| replacement.attach(&old));
+            }
+            if self.visit(|| Ok(replacement.attach_beneath(&old)))? {
+                return self.visit(|| old.detach());
+            }
+            // What is nested in it goes with it.
+            let inode = self.consumer.inode;
+            let _ = self.pins.remember(inode, nested);
+            let note = Swap { namespace: (inode, self.consumer.label.clone()), stale: stale.clone() };
+            self.pins
+                .during_swap(Some(inode), &note, || self.visit(|| replacement.replace(old, &stale.point)))
+        })
     }
 
     /// Mounts the replacement where a helper that was killed had only taken the stale mount away.
-    fn finish(&self, namespace: &Namespace, stale: &Entry) -> Result<()> {
-        let table = self.host.table_of(namespace)?;
-        if table.iter().any(|entry| entry.parent == stale.parent && entry.point == stale.point) {
-            return Ok(());
+    fn finish(&self, stale: &Entry) -> Result<()> {
+        let table = self.host.table_of(&self.namespace()?, |_| true)?;
+        if !table.iter().any(|entry| entry.parent == stale.parent && entry.point == stale.point) {
+            let (point, replacement) = (self.reach(&stale.point)?, self.replacement(stale, Vec::new())?);
+            self.visit(|| replacement.attach(&point))?;
         }
-        let replacement = self.replacement(namespace, stale, &[])?;
-        self.host.visit(namespace, || replacement.attach(&Place::open(&stale.point)?))
+        self.pins.end_swap(Some(self.consumer.inode))
     }
 
-    fn replacement(&self, namespace: &Namespace, stale: &Entry, table: &[Entry]) -> Result<Place> {
-        let subpath = self.subpath(stale.device, &stale.root).context("it is not stale")?;
-        let is_of_stale =
-            |seen: &&Nested| (seen.namespace, seen.under) == (namespace.inode, (stale.id, stale.device));
-        let (itself, earlier): (Vec<&Nested>, Vec<&Nested>) =
-            self.remembered.iter().filter(is_of_stale).partition(|seen| seen.id == stale.id);
-        let top = self.fresh.beneath(subpath)?.clone_mount()?;
-        self.configure(&top, itself.first().map_or(&stale.settings, |seen| &seen.settings), namespace)?;
-
-        let mut nested = family_of(stale, namespace, table, &self.host_table).split_off(1);
+    fn replacement(&self, stale: &Entry, mut nested: Vec<Nested>) -> Result<Place> {
+        let staleness = Staleness::now(&self.pins, self.fresh)?;
+        let subpath = staleness.subpath(stale.device, &stale.root).context("it is not stale")?;
+        let mut remembered = self.pins.remembered(self.consumer.inode)?;
+        remembered.retain(|seen| seen.under == (stale.id, stale.device));
+        let (itself, mut earlier): (Vec<Nested>, Vec<Nested>) =
+            remembered.into_iter().partition(|seen| seen.id == stale.id);
         // The kernel drops a mount that is nested in a dead one as soon as anyone looks for it.
-        let dropped: Vec<Nested> = earlier
-            .into_iter()
-            .filter(|seen| nested.iter().all(|now| now.path != seen.path))
-            .cloned()
-            .collect();
-        nested.extend(dropped);
-        if nested.is_empty() {
+        earlier.retain(|seen| nested.iter().all(|now| now.path != seen.path));
+        nested.extend(earlier);
+        nested.sort_by_key(|nested| nested.path.components().count());
+        let clone = |nested: &Nested| {
+            let clone = match staleness.subpath(nested.device, &nested.root) {
+                Some(subpath) => self.clone_fresh(subpath, &nested.settings),
+                None => self.clone_nested(stale, nested),
+            };
+            clone.with_context(|| cannot_keep(nested))
+        };
+        let clones: Vec<Place> = nested.iter().map(clone).collect::<Result<_>>()?;
+        let top = self.clone_fresh(subpath, itself.first().map_or(&stale.settings, |seen| &seen.settings))?;
+        let needs_locks = self.host.is_foreign(&self.namespace()?)?;
+        if nested.is_empty() && !needs_locks {
             return Ok(top);
         }
         // Before Linux 6.15 nothing can be mounted on a clone that is attached nowhere.
-        nested.sort_by_key(|nested| nested.path.components().count());
-        top.attach(&self.pins.make_point("assembly")?)?;
-        let assembled = nested.iter().try_for_each(|nested| {
-            let attach = || {
-                let mount = self.clone_nested(namespace, stale, nested)?;
-                self.configure(&mount, &nested.settings, namespace)?;
-                mount.attach(&top.beneath(&nested.path)?)
-            };
-            attach().with_context(|| format!("cannot keep the volume that is nested at {:?}", nested.path))
-        });
-        let tree = assembled.and_then(|()| top.clone_tree());
-        // Were it still shared, unmounting what is nested in it would reach its peers.
-        top.set_propagation(Propagation::Private)?;
-        top.detach()?;
-        tree
+        to_the_end(|| {
+            let (path, point) = self.pins.make_assembly_point(self.consumer.inode)?;
+            top.attach(&point)?;
+            let assembled = nested.iter().zip(clones).try_for_each(|(nested, clone)| {
+                top.beneath(&nested.path)
+                    .and_then(|point| clone.attach(&point))
+                    .with_context(|| cannot_keep(nested))
+            });
+            let tree = assembled.and_then(|()| match needs_locks {
+                true => namespace::clone_locked(&path).context("cannot lock its flags"),
+                false => top.clone_tree(),
+            });
+            // Were it still shared, unmounting what is nested in it would reach its peers.
+            top.set_propagation(Propagation::Private)?;
+            top.detach()?;
+            tree
+        })
     }
 
-    fn configure(&self, clone: &Place, settings: &Settings, namespace: &Namespace) -> Result<()> {
-        // A container's shared mount need not have been the host's peer, and must not become one.
-        let propagation = match settings.propagation {
-            Propagation::Shared if !self.host.is(namespace) => Propagation::Slave,
-            same => same,
-        };
-        let flags = settings.options.split(',').filter_map(mount_options::flag);
-        clone.restrict(flags.filter_map(|(flag, on)| on.then_some(flag)).collect())?;
-        clone.set_propagation(propagation)
+    fn clone_fresh(&self, subpath: &Path, settings: &Settings) -> Result<Place> {
+        ensure!(!settings.is_id_mapped(), "it has an ID map, which a new mount would lack");
+        let fresh = locate(self.target, self.fresh.mount)?.1.context("the new mount is gone")?;
+        self.configure(fresh.beneath(subpath)?.clone_mount()?, settings)
     }
 
-    fn clone_nested(&self, namespace: &Namespace, stale: &Entry, nested: &Nested) -> Result<Place> {
-        if let Some(subpath) = self.subpath(nested.device, &nested.root) {
-            return self.fresh.beneath(subpath)?.clone_mount();
-        }
-        let in_place = self.host.visit(namespace, || {
+    fn clone_nested(&self, stale: &Entry, nested: &Nested) -> Result<Place> {
+        let in_place = self.visit(|| {
             let place = Place::open_cached(&stale.point.join(&nested.path))?;
             ensure!(place.facts()?.mount_id == nested.id, "it is gone");
             place.clone_mount()
         });
-        in_place.or_else(|_| nested.open_origin()?.clone_mount())
+        self.configure(in_place.or_else(|_| nested.open_origin()?.clone_mount())?, &nested.settings)
     }
+
+    fn configure(&self, clone: Place, settings: &Settings) -> Result<Place> {
+        let flags = settings.options.split(',').filter_map(mount_options::flag);
+        clone.restrict(flags.filter_map(|(flag, on)| on.then_some(flag)).collect())?;
+        // A shared mount need not have been a peer of the clone's source, and must not become one.
+        match settings.propagation {
+            Propagation::Shared if self.consumer.inode == self.host.namespace().inode => {
+                clone.set_propagation(Propagation::Private)?;
+                clone.set_propagation(Propagation::Shared)?;
+            }
+            Propagation::Shared => clone.set_propagation(Propagation::Slave)?,
+            same => clone.set_propagation(same)?,
+        }
+        Ok(clone)
+    }
+
+    fn reach(&self, point: &Path) -> Result<Place> {
+        self.visit(|| Ok(Place::open(Path::new("/"))?))?.beneath(point).context("cannot reach it")
+    }
+
+    fn visit<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.host.visit(&self.namespace()?, work)
+    }
+
+    fn namespace(&self) -> Result<Namespace> {
+        self.host.reopen(self.consumer)?.context("it has ended")
+    }
+}
+
+fn cannot_keep(nested: &Nested) -> String {
+    format!("cannot keep the volume that is nested at {:?}", nested.path)
 }

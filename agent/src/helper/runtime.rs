@@ -1,18 +1,35 @@
 //! Unpacks a runtime's archive into a new folder, which the supervisor names only once it is whole.
 
+use super::archive::{Hashing, Meter, decompress};
 use crate::keeper::enclosure::{FILES, FOLDERS};
 use crate::linux::files;
 use crate::unit::Digest;
-use anyhow::{Context, Result, ensure};
-use sha2::{Digest as _, Sha256};
-use std::io::{self, ErrorKind, Read};
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::{Component, Path};
 use tar::EntryType;
 
 const MAX_ENTRIES: usize = 200_000;
+const MAX_HEADER_BYTES: u64 = 1 << 20;
+const MAX_PATH_BYTES: usize = 4096;
+const DAMAGED: &str = "it is damaged, or is neither a tar nor a gzip of one";
 
-/// The inner error is the archive's fault, and the outer one the host's.
-pub fn unpack(archive: impl Read, folder: &Path, digest: &Digest) -> Result<Result<(), String>> {
+/// All but the first are the archive's fault.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Unpacked {
+    Whole(Digest),
+    TooLarge,
+    Refused(String),
+}
+
+/// `max_bytes` is of the tar, once it is decompressed. An error is the host's fault.
+pub fn unpack(
+    archive: impl Read,
+    folder: &Path,
+    digest: Option<&Digest>,
+    max_bytes: u64,
+) -> Result<Unpacked> {
     files::make_folder(folder.parent().context("the folder has no parent")?, 0o700)?;
     files::make_folder(folder, 0o755)?;
     // With this as the root, not even a flaw in the checks could lead outside.
@@ -20,43 +37,69 @@ pub fn unpack(archive: impl Read, folder: &Path, digest: &Digest) -> Result<Resu
     std::env::set_current_dir("/")?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
 
-    let mut input = Hashing { input: archive, hasher: Sha256::new() };
-    let unpacked = extract(&mut input).and_then(|()| {
+    let (mut input, meter) = (Hashing::new(archive), Meter::new(max_bytes));
+    let extracted = extract(meter.wrap(decompress(BufReader::new(&mut input))?), &meter);
+    let unpacked = extracted.and_then(|()| {
         io::copy(&mut input, &mut io::sink())?;
-        let found = Digest::of(input.hasher);
-        ensure!(found == *digest, "its digest is {found}, and not the header's; send it again");
-        add_mount_points()
+        let found = Digest::of(input.into_hasher());
+        ensure!(
+            digest.is_none_or(|digest| found == *digest),
+            "its digest is {found}, and not the header's; send it again"
+        );
+        add_mount_points().map(|()| found)
     });
     match unpacked {
+        Err(_) if meter.is_exceeded() => Ok(Unpacked::TooLarge),
         Err(error) if error.chain().any(is_hosts_fault) => Err(error),
-        Err(error) => Ok(Err(format!("{error:#}"))),
-        Ok(()) => Ok(Ok(rustix::fs::syncfs(std::fs::File::open("/")?)?)),
+        Err(error) => Ok(Unpacked::Refused(format!("{error:#}"))),
+        Ok(digest) => Ok(rustix::fs::syncfs(std::fs::File::open("/")?).map(|()| Unpacked::Whole(digest))?),
     }
 }
 
-fn extract(input: impl Read) -> Result<()> {
+fn extract(input: impl Read, meter: &Meter) -> Result<()> {
     let mut archive = tar::Archive::new(input);
-    let damaged = "it is no uncompressed tar, or is damaged";
-    for (count, entry) in archive.entries()?.enumerate() {
-        ensure!(count < MAX_ENTRIES, "it has more than {MAX_ENTRIES} entries");
-        let mut entry = entry.ok().context(damaged)?;
-        let (path, kind) = (entry.path()?.into_owned(), entry.header().entry_type());
-        if kind == EntryType::XGlobalHeader {
-            continue;
-        }
-        let is_plain =
-            matches!(kind, EntryType::Regular | EntryType::Directory | EntryType::Symlink | EntryType::Link);
-        ensure!(is_plain, "{path:?} is not a plain file, a folder or a link; leave it out");
-        let linked = entry.link_name()?.filter(|_| kind == EntryType::Link).map(|linked| linked.into_owned());
-        for path in std::iter::once(&path).chain(&linked) {
-            ensure!(
-                stays_inside(path),
-                "{path:?} reaches outside its folder; use relative names, with no `..` and no link on the way"
-            );
-        }
-        entry.unpack_in("/").with_context(|| format!("cannot unpack {path:?}"))?;
+    let (mut entries, mut count) = (archive.entries()?, 0);
+    let oversized = || format!("an entry has more than {} MiB of headers", MAX_HEADER_BYTES >> 20);
+    while let Some(entry) = meter.within(MAX_HEADER_BYTES, || entries.next()).with_context(oversized)? {
+        count += 1;
+        ensure!(count <= MAX_ENTRIES, "it has more than {MAX_ENTRIES} entries");
+        extract_entry(entry.ok().context(DAMAGED)?)?;
+    }
+    // The library takes the end of its input, and any block of zeros, for the end of the archive.
+    ensure!(!meter.saw_end(), "it is cut short, and lacks the mark that ends a tar; make it again");
+    ensure!(count > 0, "it is empty");
+    let mut rest = BufReader::new(archive.into_inner());
+    while let padding @ [_, ..] = rest.fill_buf().ok().context(DAMAGED)? {
+        ensure!(
+            padding.iter().all(|byte| *byte == 0),
+            "it is damaged: data follows the mark that ends a tar"
+        );
+        let length = padding.len();
+        rest.consume(length);
     }
     Ok(())
+}
+
+fn extract_entry(mut entry: tar::Entry<'_, impl Read>) -> Result<()> {
+    let (path, kind) = (entry.path()?.into_owned(), entry.header().entry_type());
+    let linked = entry.link_name()?.map(|linked| linked.into_owned());
+    ensure!(
+        linked.iter().chain([&path]).all(|path| path.as_os_str().len() < MAX_PATH_BYTES),
+        "a name has {MAX_PATH_BYTES} bytes or more"
+    );
+    match kind {
+        EntryType::Regular | EntryType::Directory | EntryType::Symlink | EntryType::Link => {}
+        // A program gets its /dev from the agent.
+        EntryType::XGlobalHeader | EntryType::Char | EntryType::Block | EntryType::Fifo => return Ok(()),
+        _ => bail!("{path:?} is not a plain file, a folder or a link; leave it out"),
+    }
+    for path in std::iter::once(&path).chain(&linked.filter(|_| kind == EntryType::Link)) {
+        ensure!(
+            stays_inside(path),
+            "{path:?} reaches outside its folder; use relative names, with no `..` and no link on the way"
+        );
+    }
+    entry.unpack_in("/").map(drop).with_context(|| format!("cannot unpack {path:?}"))
 }
 
 /// A link on the way may be followed if it is relative and has no `..`, as `lib` to `usr/lib` is.
@@ -95,15 +138,4 @@ fn is_hosts_fault(error: &(dyn std::error::Error + 'static)) -> bool {
         ErrorKind::OutOfMemory,
     ];
     error.downcast_ref::<io::Error>().is_some_and(|error| kinds.contains(&error.kind()))
-}
-
-struct Hashing<R> {
-    input: R,
-    hasher: Sha256,
-}
-
-impl<R: Read> Read for Hashing<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.input.read(buffer).inspect(|length| self.hasher.update(&buffer[..*length]))
-    }
 }

@@ -3,6 +3,7 @@
 use super::caches::is_set_aside;
 use super::trees;
 use crate::layout::{CacheDir, SET_ASIDE};
+use crate::linux::packets::shortened;
 use crate::linux::tree;
 use crate::unit::Key;
 use anyhow::{Context, Result};
@@ -20,6 +21,7 @@ const ENTRY_BYTES: usize = 100;
 pub struct Listing {
     pub files: Vec<SetAsideFile>,
     pub omitted: u64,
+    pub problems: Vec<String>,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -29,9 +31,17 @@ pub struct SetAsideFile {
     pub size: u64,
 }
 
-pub fn list(caches: &[(Key, CacheDir)]) -> Result<Listing> {
+/// The caches that a call is about.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Chosen {
+    One(Key, CacheDir),
+    /// One that cannot be read is reported, and does not fail the call.
+    All(Vec<(Key, CacheDir)>),
+}
+
+pub fn list(caches: &Chosen) -> Result<Listing> {
     let (mut listing, mut listed_bytes) = (Listing::default(), 0);
-    for_each_file(caches, false, |unit, entry| {
+    let problems = for_each_file(caches, false, |unit, entry| {
         let path = entry.path.strip_prefix(SET_ASIDE)?.to_string_lossy().into_owned();
         listed_bytes += ENTRY_BYTES + path.len() + unit.name.to_string().len();
         if listed_bytes > MAX_LISTED_BYTES {
@@ -46,12 +56,13 @@ pub fn list(caches: &[(Key, CacheDir)]) -> Result<Listing> {
         Ok(())
     })?;
     listing.files.sort();
-    Ok(listing)
+    Ok(Listing { problems, ..listing })
 }
 
-pub fn export(caches: &[(Key, CacheDir)], whole_cache: bool, output: impl Write) -> Result<()> {
+/// Returns the problems of the caches that it had to pass over.
+pub fn export(caches: &Chosen, whole_cache: bool, output: impl Write) -> Result<Vec<String>> {
     let mut archive = tar::Builder::new(BufWriter::new(output));
-    for_each_file(caches, whole_cache, |unit, entry| {
+    let problems = for_each_file(caches, whole_cache, |unit, entry| {
         let Some(file) = entry.open()? else { return Ok(()) };
         let (metadata, mut header) = (file.metadata()?, tar::Header::new_gnu());
         header.set_metadata(&metadata);
@@ -62,21 +73,38 @@ pub fn export(caches: &[(Key, CacheDir)], whole_cache: bool, output: impl Write)
         let path = Path::new(&unit.owner.to_string()).join(name).join(entry.path);
         archive.append_data(&mut header, &path, data).with_context(|| format!("cannot export {path:?}"))
     })?;
-    Ok(archive.into_inner()?.flush()?)
+    archive.into_inner()?.flush()?;
+    Ok(problems)
 }
 
 fn for_each_file(
-    caches: &[(Key, CacheDir)],
+    caches: &Chosen,
     whole_cache: bool,
     mut visit: impl FnMut(&Key, &tree::Entry<'_>) -> Result<()>,
-) -> Result<()> {
-    for (unit, cache) in caches {
-        let Some(top) = trees::open(&cache.files())? else { continue };
-        tree::walk(&top, |entry| {
+) -> Result<Vec<String>> {
+    // A failure of `visit` is the outer error, and one of the cache the inner.
+    let mut walk = |unit: &Key, cache: &CacheDir| {
+        let mut visit_failed = false;
+        let visit = |entry: &tree::Entry<'_>| {
             let is_wanted =
                 if whole_cache { entry.kind() == FileType::RegularFile } else { is_set_aside(entry) };
-            if is_wanted { visit(unit, entry) } else { Ok(()) }
-        })?;
+            if is_wanted { visit(unit, entry).inspect_err(|_| visit_failed = true) } else { Ok(()) }
+        };
+        let walked =
+            trees::open(&cache.files()).and_then(|top| top.map_or(Ok(()), |top| tree::walk(&top, visit)));
+        let walked = walked.with_context(|| format!("cannot read all of the cache of {}", unit.name));
+        if visit_failed { walked.map(Ok) } else { Ok(walked) }
+    };
+    match caches {
+        Chosen::One(unit, cache) => walk(unit, cache)?.map(|()| Vec::new()),
+        Chosen::All(caches) => {
+            let walked: Vec<Result<()>> =
+                caches.iter().map(|(unit, cache)| walk(unit, cache)).collect::<Result<_>>()?;
+            Ok(walked
+                .into_iter()
+                .filter_map(Result::err)
+                .map(|error| shortened(format!("{error:#}")))
+                .collect())
+        }
     }
-    Ok(())
 }

@@ -3,12 +3,12 @@
 //! Between runs a dead mount covers the target. Some daemons refuse to mount on a mount point, so
 //! during a restart the directory is bare, and guarded instead.
 
-use super::pins::Pins;
+use super::pins::{Held, Pins};
 use super::probe::{Presence, locate, top};
 use super::{consumers, guard};
 use crate::linux::mount::Place;
-use crate::linux::{files, fuse, mount_table};
-use crate::unit::MountId;
+use crate::linux::{files, fuse, mount_table, sys};
+use crate::unit::{Bound, MountId};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{AtFlags, Mode, mkdirat, unlinkat};
 use rustix::io::Errno;
@@ -86,16 +86,37 @@ pub fn unmount(target: &Path, mount: MountId) -> Result<Presence> {
     {
         return Err(error.context(format!("{target:?} is still mounted")));
     }
+    if presence == Presence::Gone {
+        unmount_if_moved(mount)?;
+    }
     Ok(presence)
+}
+
+/// Someone may have moved a mount, or renamed a folder above it. Only its unique ID can tell.
+pub fn unmount_if_moved(mount: MountId) -> Result<()> {
+    let is_mounted = || mount.unique.and_then(sys::is_mounted) == Some(true);
+    if is_mounted()
+        && let Some(entry) = mount_table::find(mount.id)?
+    {
+        locate(&entry.point, mount)?.1.map_or(Ok(()), Place::detach)?;
+        ensure!(
+            !is_mounted(),
+            "it was moved to {:?}, where another mount hides it; unmount that one",
+            entry.point
+        );
+    }
+    Ok(())
 }
 
 impl Site {
     pub fn make(&self) -> Result<()> {
         self.made().into_iter().rev().try_for_each(make_directory)?;
-        match self.group.filter(|_| self.making == Making::TargetAndParent) {
+        match self.group.filter(|_| self.is_chosen()) {
             // What is mounted there already is its daemon's.
             Some(group) if top(&self.target)?.is_none() => {
-                self.made().into_iter().try_for_each(|folder| files::open_to_group(folder, group))
+                // `fusermount` and libfuse refuse a mount point that their user may not write to.
+                let mut folders = self.made().into_iter().zip([0o770, 0o750]);
+                folders.try_for_each(|(folder, mode)| files::open_to_group(folder, group, mode))
             }
             _ => Ok(()),
         }
@@ -111,10 +132,10 @@ impl Site {
         self.target.ancestors().take(count).collect()
     }
 
-    /// Leaves a dead mount on the target: the run's own, or else a new one.
-    pub fn cover(&self, mount: Option<MountId>, is_drivers: bool) -> Result<Covering> {
+    /// Leaves a dead mount on the target: the run's own, or else a new one. If the run's is gone from the
+    /// target, one of `binds` may still hold it.
+    pub fn cover(&self, mount: Option<MountId>, binds: &[Bound], is_drivers: bool) -> Result<Covering> {
         let pins = Pins::at(&self.pins);
-        let mut stranded = Vec::new();
         let cover = match (mount, top(&self.target)?) {
             (Some(mount), Some((found, _))) if found == mount => mount,
             (Some(mount), Some(_)) if locate(&self.target, mount)?.0 == Presence::Hidden => mount,
@@ -124,27 +145,52 @@ impl Site {
             // However its daemon ended, its driver may have unmounted it, and is about to remove the target.
             (Some(_), None) if is_drivers => return Ok(Covering::TakenAway),
             (_, None) => {
-                let Ok(directory) = Place::open(&self.target) else { return Ok(Covering::TakenAway) };
+                if self.is_chosen() {
+                    self.make()?;
+                }
+                let directory = match Place::open(&self.target) {
+                    Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NOTCONN) => {
+                        return Ok(Covering::TakenAway);
+                    }
+                    opened => opened.with_context(|| format!("cannot open {:?}", self.target))?,
+                };
                 // A copy of a pin needs no pin of its own, however many restarts fail.
-                let placeholder =
-                    pins.open().values().next().map_or_else(fuse::dead_mount, Place::clone_mount)?;
+                let placeholder = pins.any_whole()?.map_or_else(fuse::dead_mount, |pin| pin.clone_mount())?;
                 let facts = placeholder.facts()?;
                 pins.note_placeholder(facts.into())?;
                 placeholder.attach(&directory)?;
-                if let Some(lost) =
-                    mount.filter(|lost| lost.device != facts.device && !pins.holds(lost.device))
-                {
-                    let why = "the daemon removed its own mount, so that its copies cannot be told from other volumes";
-                    stranded.extend(
-                        consumers::holders(lost.device)?.iter().map(|holder| format!("{holder}: {why}")),
-                    );
-                }
                 facts.into()
             }
         };
         guard::lift(&self.guard_journal)?;
-        pins.remember(consumers::survey(cover.device)?)?;
+        let lost = mount.filter(|lost| lost.device != cover.device);
+        let stranded = lost.map_or(Ok(Vec::new()), |lost| self.pin_lost(lost, binds))?;
+        consumers::survey(&pins, Some(cover.device))?;
         Ok(Covering::Covered { mount: cover, stranded })
+    }
+
+    /// Returns the consumers that no repair may touch, because nothing of the unit's holds their mount.
+    fn pin_lost(&self, lost: MountId, binds: &[Bound]) -> Result<Vec<String>> {
+        let pins = Pins::at(&self.pins);
+        for bound in binds {
+            if let Some(bind) = bound.mount.filter(|bind| bind.device == lost.device)
+                && let Some(place) = locate(&bound.path, bind)?.1
+            {
+                // Someone outside the unit may have the connection open.
+                fuse::Connection::open(lost.device)?.abort()?;
+                return pins.pin_copy(lost.device, &place.clone_mount()?).map(|()| Vec::new());
+            }
+        }
+        if pins.devices()?.contains(&lost.device) {
+            return Ok(Vec::new());
+        }
+        let why = "the daemon removed its own mount, so that its copies cannot be told from other volumes";
+        Ok(consumers::holders(lost.device)?.iter().map(|holder| format!("{holder}: {why}")).collect())
+    }
+
+    /// No one else knows of such a target, so it needs no guard, and no one can have taken it away.
+    fn is_chosen(&self) -> bool {
+        self.making == Making::TargetAndParent
     }
 
     /// Takes the dead mount away for the next run, and guards the directory if it had one.
@@ -159,9 +205,8 @@ impl Site {
                         "only a FUSE mount can be restarted; stop the unit, and start it anew"
                     );
                     pins.pin(mount.device, &dead)?;
-                    match self.making {
-                        Making::TargetAndParent => guard::waive(&self.guard_journal)?,
-                        Making::Target | Making::Nothing => guard::raise(&self.target, &self.guard_journal)?,
+                    if !self.is_chosen() {
+                        guard::raise(&self.target, &self.guard_journal)?;
                     }
                     dead.detach()?;
                 }
@@ -169,7 +214,9 @@ impl Site {
                     bail!("another mount hides the unit's on {:?}; unmount it", self.target)
                 }
                 // Unless an agent was killed after it had unmounted.
-                (_, None) if !guard::is_raised(&self.guard_journal) => return Ok(Uncovering::TakenAway),
+                (_, None) if !self.is_chosen() && !guard::is_raised(&self.guard_journal) => {
+                    return Ok(Uncovering::TakenAway);
+                }
                 (_, None) => {}
             }
         }
@@ -184,17 +231,23 @@ impl Site {
         Ok(Uncovering::Bare)
     }
 
-    /// Ends a restart. The pins of `still_held` stay, so that the next repair tries again.
-    pub fn settle(&self, still_held: Option<&[u64]>) -> Result<()> {
+    /// Ends a restart. The pins that are `still_held` stay, so that the next repair tries again.
+    pub fn settle(&self, still_held: Option<&Held>) -> Result<()> {
         guard::lift(&self.guard_journal)?;
         still_held.map_or(Ok(()), |keep| Pins::at(&self.pins).release(keep))
     }
 
-    /// Leaves nothing of the unit's at the target.
-    pub fn release(&self, mount: Option<MountId>) -> Result<()> {
+    /// Leaves nothing of the unit's at the target. If the unit `may_return`, the dead mounts that consumers
+    /// hold stay pinned.
+    pub fn release(&self, mount: Option<MountId>, may_return: bool) -> Result<()> {
         let pins = Pins::at(&self.pins);
         // First, so that whoever sees the mount go can remove the directory.
         guard::lift(&self.guard_journal)?;
+        if let Some(mount) = mount.filter(|_| may_return)
+            && let Some(dead) = locate(&self.target, mount)?.1
+        {
+            pins.pin(mount.device, &dead)?;
+        }
         if let Some(mount) = mount
             && unmount(&self.target, mount)? == Presence::Hidden
         {
@@ -205,6 +258,6 @@ impl Site {
             unmount(&self.target, placeholder)?;
         }
         self.made().into_iter().for_each(remove_directory);
-        pins.release(&[])
+        pins.release(&if may_return { consumers::held(&pins)? } else { Held::default() })
     }
 }

@@ -27,7 +27,7 @@ impl Anchors {
     }
 
     pub fn watch(dir: &RunDir) -> Option<Self> {
-        let folders: Vec<PathBuf> = files::read_json(&dir.anchors())?;
+        let folders: Vec<PathBuf> = files::read_json(&dir.anchors()).ok()??;
         let (table, entries) = (File::open(mount_table::OWN).ok()?, mount_table::read().ok()?);
         let mounts = folders.iter().map(|folder| mount_table::holding(&entries, folder).cloned());
         let mounts: Vec<Entry> = mounts.collect::<Option<_>>()?;
@@ -42,7 +42,8 @@ impl Anchors {
         let Some(table) = mount_table::read().ok().filter(|table| !table.iter().any(is_anchor)) else {
             return;
         };
-        let pids = namespace::all_pids().into_iter().filter_map(|pid| Pid::from_raw(pid.try_into().ok()?));
+        let pids =
+            namespace::all_pids().into_iter().flatten().filter_map(|pid| Pid::from_raw(pid.try_into().ok()?));
         pids.filter_map(|pid| exits::run_of(dir, pid)).for_each(|(run, ..)| _ = run.kill());
         // A local directory holds its disk from there.
         for stage in staged(dir, table).iter().rev() {

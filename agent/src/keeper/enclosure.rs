@@ -1,16 +1,16 @@
 //! Moves a daemon-to-be into a runtime: a read-only root, with only what the daemon needs of the host.
 //!
 //! It keeps the host's network and PID namespace. This is for hosts that lack the daemon, and is no
-//! barrier against one: the daemon is still root.
+//! barrier against one that is root.
 
-use crate::layout::inside;
+use crate::layout::{FUSE_SOCKET, FUSERMOUNT_NAMES, inside};
 use crate::linux::mount::Place;
 use crate::linux::mount_table::Propagation;
-use crate::linux::{files, namespace};
+use crate::linux::{fuse, namespace};
 use crate::unit::mount_options::SAFE_FLAGS;
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, unshare};
-use rustix::fs::FileType;
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use rustix::mount::MountFlags;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
@@ -20,6 +20,8 @@ pub const FOLDERS: [&str; 6] = ["/dev", "/etc", "/proc", "/run", "/sys", "/tmp"]
 pub const FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 const DEVICES: [&str; 6] =
     ["/dev/full", "/dev/fuse", "/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"];
+/// Shows the folder of the agent's socket, because each agent makes a new socket.
+const SOCKET_FOLDER: &str = "/run/mountwarden/agent";
 const LINKS: [(&str, &str); 4] =
     [("dev/fd", "/proc/self/fd"), ("dev/stdin", "fd/0"), ("dev/stdout", "fd/1"), ("dev/stderr", "fd/2")];
 
@@ -36,9 +38,9 @@ pub struct Enclosure {
 }
 
 impl Enclosure {
-    pub fn enter(&self) -> Result<()> {
+    pub fn enter(&self, is_root: bool) -> Result<()> {
         let root = private(&self.root, SAFE_FLAGS | MountFlags::RDONLY)?;
-        let mounts = self.gather()?;
+        let mounts = self.gather(is_root)?;
         unshare(CloneFlags::CLONE_NEWCGROUP)?;
         namespace::leave_hosts_mounts()?;
         root.attach(&Place::follow(&self.root)?)?;
@@ -47,6 +49,12 @@ impl Enclosure {
             attach(&root, &point, &mount, kind).with_context(|| format!("cannot mount {point:?}"))?;
         }
         LINKS.iter().try_for_each(|(link, target)| std::os::unix::fs::symlink(target, link))?;
+        let bin = Path::new(inside::BIN).strip_prefix("/")?;
+        std::fs::create_dir_all(bin)?;
+        std::os::unix::fs::symlink(Path::new(SOCKET_FOLDER).join(FUSE_SOCKET), bin.join(FUSE_SOCKET))?;
+        if !is_root {
+            make_fuse_device().context("cannot make /dev/fuse")?;
+        }
         if let Some(text) = &self.resolv_conf {
             let own = Path::new("run/mountwarden/resolv.conf");
             std::fs::write(own, text)?;
@@ -56,7 +64,7 @@ impl Enclosure {
     }
 
     /// Each mount with its place and its kind of file, parents first. Clones must be made on the host.
-    fn gather(&self) -> Result<Vec<(PathBuf, Place, FileType)>> {
+    fn gather(&self, is_root: bool) -> Result<Vec<(PathBuf, Place, FileType)>> {
         let read_only = SAFE_FLAGS | MountFlags::RDONLY;
         let tmpfs = |mode| Place::new_mount("tmpfs", [("source", Some("tmpfs")), ("mode", Some(mode))]);
         let mut folders = vec![
@@ -67,6 +75,7 @@ impl Enclosure {
             ("/sys", private("/sys", read_only)?),
             // Daemons size their buffers from the top of this tree.
             ("/sys/fs/cgroup", private(&self.cgroup, read_only)?),
+            (SOCKET_FOLDER, private(&self.bin, read_only)?),
             (inside::SECRETS, private(&self.secrets, read_only)?),
         ];
         if let Some(cache) = &self.cache {
@@ -83,20 +92,25 @@ impl Enclosure {
             FILES.into_iter().filter(|file| self.resolv_conf.is_none() || *file != "/etc/resolv.conf");
         let same_place = DEVICES
             .into_iter()
+            .filter(|device| is_root || *device != fuse::DEVICE)
             .map(|device| (device, MountFlags::NOSUID))
             .chain(resolver.map(|file| (file, read_only)));
         for (file, flags) in same_place.filter(|(file, _)| Path::new(file).exists()) {
             mounts.push((file.into(), private(file, flags)?, FileType::RegularFile));
         }
-        for program in files::list(&self.bin).iter().filter(|program| program.exists()) {
-            mounts.push((
-                Path::new(inside::BIN).join(files::name(program)),
-                private(program, read_only)?,
-                FileType::RegularFile,
-            ));
+        for name in FUSERMOUNT_NAMES.into_iter().filter(|name| self.bin.join(name).exists()) {
+            let program = private(self.bin.join(name), read_only)?;
+            mounts.push((Path::new(inside::BIN).join(name), program, FileType::RegularFile));
         }
         Ok(mounts)
     }
+}
+
+/// libfuse gives up if it cannot open the device, and the host's may be for root alone.
+fn make_fuse_device() -> rustix::io::Result<()> {
+    let (path, mode) = ("dev/fuse", Mode::from_raw_mode(0o666));
+    mknodat(CWD, path, FileType::CharacterDevice, mode, makedev(10, 229))
+        .and_then(|()| rustix::fs::chmod(path, mode))
 }
 
 fn private(path: impl AsRef<Path>, flags: MountFlags) -> Result<Place> {

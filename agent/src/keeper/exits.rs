@@ -50,7 +50,7 @@ impl Note {
         std::fs::write(path, Self::default().padded()?).with_context(|| format!("cannot write {path:?}"))
     }
 
-    pub fn read(path: &Path) -> Option<Self> {
+    pub fn read(path: &Path) -> Result<Option<Self>> {
         files::read_json(path)
     }
 
@@ -107,21 +107,25 @@ pub fn reap(dir: &RunDir) -> bool {
 
 /// Whether a run may be alive that is not this keeper's child, whose log still needs trimming.
 pub fn any_unfinished(dir: &RunDir) -> bool {
-    files::list(&dir.runs()).iter().any(|path| Note::read(path).is_some_and(|note| !note.finished))
+    files::list(&dir.runs())
+        .iter()
+        .any(|path| Note::read(path).ok().flatten().is_some_and(|note| !note.finished))
 }
 
 /// The cgroup of the run that a process belongs to, and the keeper's note with its path.
 pub(super) fn run_of(dir: &RunDir, pid: Pid) -> Option<(Cgroup, PathBuf, Note)> {
-    Cgroup::of(pid)?.ancestors().filter(|cgroup| UnitId::of(cgroup.name()).is_some()).find_map(|cgroup| {
-        let path = dir.runs().join(cgroup.name());
-        Note::read(&path).map(|note| (cgroup, path, note))
-    })
+    Cgroup::of(pid).ok()??.ancestors().filter(|cgroup| UnitId::of(cgroup.name()).is_some()).find_map(
+        |cgroup| {
+            let path = dir.runs().join(cgroup.name());
+            Note::read(&path).ok()?.map(|note| (cgroup, path, note))
+        },
+    )
 }
 
 fn note_exit(dir: &RunDir, pid: Pid, status: Status) -> Option<()> {
     let (run, path, mut note) = run_of(dir, pid)?;
     note.add_exit(pid.as_raw_pid(), status, since_boot());
-    note.finished = !run.is_populated();
+    note.finished = run.is_populated().is_ok_and(|is_populated| !is_populated);
     note.rewrite(&path).ok()
 }
 

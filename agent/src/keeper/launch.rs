@@ -78,7 +78,7 @@ fn execute(mut launch: Launch, channel: &UnixStream, stdio: Option<BorrowedFd<'_
     });
     let connection = connection.transpose()?;
     if let Some(enclosure) = &launch.enclosure {
-        enclosure.enter().context("cannot enter the runtime")?;
+        enclosure.enter(launch.user.is_none()).context("cannot enter the runtime")?;
     }
     let open_files = Some(launch.open_files);
     setrlimit(Resource::Nofile, Rlimit { current: open_files, maximum: open_files }).with_context(|| {

@@ -8,6 +8,7 @@ pub mod enclosure;
 pub mod exits;
 pub mod launch;
 pub mod protocol;
+mod shutdown;
 mod trim;
 
 use crate::layout::RunDir;
@@ -51,6 +52,7 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
     let mut supervisor = accept_with(stdin(), SocketFlags::CLOEXEC).ok();
     let mut anchors = supervisor.is_none().then(|| Anchors::watch(dir)).flatten();
     let mut has_children = exits::reap(dir);
+    let mut shutdown = shutdown::Watch::default();
     loop {
         supervisor = supervisor.or_else(|| accept_with(stdin(), SocketFlags::CLOEXEC).ok());
         let watched = anchors.as_ref().filter(|_| supervisor.is_none());
@@ -62,7 +64,8 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
         let inputs = [child_exits.as_fd(), logs.as_fd(), socket];
         let mut waits = Vec::from(inputs.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
         waits.extend(watched.map(|table| PollFd::new(table, PollFlags::PRI)));
-        retry_on_intr(|| poll(&mut waits, None))?;
+        let next_look = if supervisor.is_none() { shutdown.free_hung_mounts(dir) } else { None };
+        retry_on_intr(|| poll(&mut waits, next_look.as_ref()))?;
         let [exited, logged, ordered, remounted] =
             std::array::from_fn(|index| waits.get(index).is_some_and(|wait| !wait.revents().is_empty()));
 
@@ -106,7 +109,7 @@ fn obey(dir: &RunDir, message: &[u8], descriptors: Vec<OwnedFd>) -> bool {
             let helper = || crate::helper::run(&channel, passed);
             sys::fork(None, &[&kept[..], &[lock.as_fd()]].concat(), helper)
                 .map(drop)
-                .context("cannot fork a helper")
+                .context(protocol::CANNOT_FORK)
         }
         (Ok(Order::Become), Some(program)) => become_program(dir, &program),
         _ => Err(anyhow::anyhow!("the keeper does not know the order {}", message.escape_ascii())),

@@ -15,6 +15,8 @@ use std::io::{BufRead, Write};
 use std::os::unix::net::UnixStream;
 
 pub const MAX_ORDER_BYTES: usize = 256;
+/// How the keeper's error begins when it could not begin a job at all.
+pub const CANNOT_FORK: &str = "cannot fork a helper";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {

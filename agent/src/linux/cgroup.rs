@@ -1,10 +1,12 @@
 //! One cgroup v2 directory: making it, reading its counters, and ending its processes.
 
 use super::files;
+use super::shortage::is_shortage;
 use anyhow::{Context, Result, ensure};
+use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, pidfd_open, pidfd_send_signal, prlimit};
 use serde::{Deserialize, Serialize};
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
@@ -29,11 +31,14 @@ impl Cgroup {
         Self(Path::new("/").join(path))
     }
 
-    /// The cgroup of a process, even of a zombie.
-    pub fn of(pid: Pid) -> Option<Self> {
-        let text = files::read_short(format!("/proc/{}/cgroup", pid.as_raw_pid()).as_ref()).ok()?;
-        let path = text.lines().find_map(|line| line.strip_prefix("0::"))?;
-        Some(Self::at(path.trim_end_matches(" (deleted)")))
+    /// The cgroup of a process, even of a zombie. `None` if it is gone.
+    pub fn of(pid: Pid) -> Result<Option<Self>> {
+        let text = match files::read(format!("/proc/{}/cgroup", pid.as_raw_pid())) {
+            Err(error) if is_shortage(&error) => return Err(error),
+            read => read.unwrap_or_default(),
+        };
+        let path = text.lines().find_map(|line| line.strip_prefix("0::"));
+        Ok(path.map(|path| Self::at(path.trim_end_matches(" (deleted)"))))
     }
 
     pub fn child(&self, name: &str) -> Self {
@@ -49,9 +54,9 @@ impl Cgroup {
         self.0.ancestors().map(Self::at)
     }
 
-    pub fn children(&self) -> Vec<Self> {
-        let folders = files::list(&self.folder()).into_iter().filter(|path| path.is_dir());
-        folders.filter_map(|path| Some(Self(self.0.join(path.file_name()?)))).collect()
+    pub fn children(&self) -> Result<Vec<Self>> {
+        let folders = files::try_list(&self.folder())?.into_iter().filter(|path| path.is_dir());
+        Ok(folders.filter_map(|path| Some(Self(self.0.join(path.file_name()?)))).collect())
     }
 
     pub fn name(&self) -> &str {
@@ -108,89 +113,98 @@ impl Cgroup {
     /// Removes it, with any that its processes made below it.
     pub fn remove(&self) -> Result<()> {
         if files::remove_folder(&self.folder()).is_err() {
-            ensure!(!self.is_populated(), "processes remain in the cgroup {:?}", self.0);
-            self.children().iter().try_for_each(Self::remove)?;
+            ensure!(!self.is_populated()?, "processes remain in the cgroup {:?}", self.0);
+            self.children()?.iter().try_for_each(Self::remove)?;
             files::remove_folder(&self.folder())?;
         }
         Ok(())
     }
 
-    pub fn is_populated(&self) -> bool {
-        self.counter("cgroup.events", "populated") != 0
+    pub fn is_populated(&self) -> Result<bool> {
+        Ok(self.counters("cgroup.events", ["populated"])? != [0])
     }
 
     /// True too when the kernel found no victim, because every process had made itself immune.
-    pub fn ran_out_of_memory(&self) -> bool {
-        let events = self.text("memory.events");
-        field(&events, "oom") + field(&events, "oom_kill") > 0
+    pub fn ran_out_of_memory(&self) -> Result<bool> {
+        Ok(self.counters("memory.events", ["oom", "oom_kill"])? != [0, 0])
     }
 
-    /// A `name value` line of a file; 0 if there is none.
-    pub fn counter(&self, file: &str, name: &str) -> u64 {
-        field(&self.text(file), name)
+    /// The values of a file's `name value` lines; 0 for one that is not there.
+    pub fn counters<const N: usize>(&self, file: &str, names: [&str; N]) -> Result<[u64; N]> {
+        let text = self.text(file)?;
+        let value = |line: &str, name: &str| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok();
+        Ok(names.map(|name| text.lines().find_map(|line| value(line, name)).unwrap_or(0)))
     }
 
-    /// A file that holds one number; 0 if it does not.
-    pub fn number(&self, file: &str) -> u64 {
-        self.text(file).trim().parse().unwrap_or(0)
+    /// A file that holds one number.
+    pub fn number(&self, file: &str) -> Option<u64> {
+        self.text(file).ok()?.trim().parse().ok()
     }
 
     /// How long some process has waited: `avg10` is a percentage of the last ten seconds, and `total`
     /// is in microseconds. `None` if the kernel does not measure it.
     pub fn pressure<T: std::str::FromStr>(&self, file: &str, figure: &str) -> Option<T> {
-        let text = self.text(file);
+        let text = self.text(file).ok()?;
         text.split_whitespace().find_map(|word| word.strip_prefix(figure)?.strip_prefix('=')?.parse().ok())
     }
 
     pub fn usage(&self) -> Option<Usage> {
-        let cpu = self.text("cpu.stat");
+        let [cpu_micros, cpu_throttled_micros] =
+            self.counters("cpu.stat", ["usage_usec", "throttled_usec"]).ok()?;
         Some(Usage {
-            memory_bytes: self.text("memory.current").trim().parse().ok()?,
-            cpu_micros: field(&cpu, "usage_usec"),
-            cpu_throttled_micros: field(&cpu, "throttled_usec"),
-            tasks: self.text("pids.current").trim().parse().ok()?,
-            pids: self.pids(),
+            memory_bytes: self.number("memory.current")?,
+            cpu_micros,
+            cpu_throttled_micros,
+            tasks: self.number("pids.current")?,
+            pids: self.pids().ok()?,
         })
     }
 
-    pub fn pids(&self) -> Vec<Pid> {
-        self.text("cgroup.procs").lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect()
+    pub fn pids(&self) -> Result<Vec<Pid>> {
+        Ok(self.text("cgroup.procs")?.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect())
     }
 
     /// Opens something of a process, and then checks that the number still means a member. So a
     /// reused pid is never acted on.
     pub fn open_member<T>(&self, pid: Pid, open: impl FnOnce(Pid) -> Option<T>) -> Option<T> {
-        open(pid).filter(|_| Self::of(pid).is_some_and(|cgroup| cgroup.0.starts_with(&self.0)))
+        open(pid).filter(|_| self.has_member(pid).unwrap_or(false))
+    }
+
+    fn has_member(&self, pid: Pid) -> Result<bool> {
+        Ok(Self::of(pid)?.is_some_and(|cgroup| cgroup.0.starts_with(&self.0)))
     }
 
     pub fn pidfd(&self, pid: Pid) -> Option<OwnedFd> {
         self.open_member(pid, |pid| pidfd_open(pid, PidfdFlags::empty()).ok())
     }
 
-    pub fn signal(&self, signal: Signal) {
-        for process in self.pids().into_iter().filter_map(|pid| self.pidfd(pid)) {
-            // It can only fail for a process that has just ended.
-            let _ = pidfd_send_signal(process, signal);
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        for pid in self.pids()? {
+            let process = match pidfd_open(pid, PidfdFlags::empty()) {
+                Err(Errno::SRCH | Errno::INVAL) => continue,
+                opened => opened.context("cannot signal a process")?,
+            };
+            if self.has_member(pid)? {
+                // It can only fail for a process that has just ended.
+                let _ = pidfd_send_signal(process, signal);
+            }
         }
-        self.children().iter().for_each(|child| child.signal(signal));
+        self.children()?.iter().try_for_each(|child| child.signal(signal))
     }
 
-    /// Whether one of its processes has this file open.
-    pub fn has_open(&self, file: &Path) -> bool {
-        let mut links = self
-            .pids()
-            .into_iter()
-            .flat_map(|pid| files::list(format!("/proc/{}/fd", pid.as_raw_pid()).as_ref()));
-        links.any(|link| fs::read_link(link).is_ok_and(|open| open == file))
+    /// The links in /proc to what its processes have open.
+    pub fn open_files(&self) -> Result<impl Iterator<Item = PathBuf>> {
+        let links = |pid: Pid| files::list(format!("/proc/{}/fd", pid.as_raw_pid()).as_ref());
+        Ok(self.pids()?.into_iter().flat_map(links))
     }
 
     pub fn kill(&self) -> Result<()> {
-        if self.is_populated() { files::set(self.file("cgroup.kill"), "1") } else { Ok(()) }
+        if self.is_populated()? { files::set(self.file("cgroup.kill"), "1") } else { Ok(()) }
     }
 
     /// Gives every process this `oom_score_adj`, whatever it has set for itself.
     pub fn set_oom_score(&self, score: i32) {
-        for pid in self.pids() {
+        for pid in self.pids().unwrap_or_default() {
             let path = format!("/proc/{}/oom_score_adj", pid.as_raw_pid());
             let differs = files::read_short(path.as_ref())
                 .is_ok_and(|text| text.trim().parse().is_ok_and(|n: i32| n != score));
@@ -203,22 +217,23 @@ impl Cgroup {
     }
 
     pub fn set_open_files_limit(&self, limit: u64) -> Result<()> {
-        for pid in self.pids().into_iter().filter_map(|pid| self.open_member(pid, Some)) {
+        for pid in self.pids()?.into_iter().filter_map(|pid| self.open_member(pid, Some)) {
             match prlimit(Some(pid), Resource::Nofile, Rlimit { current: Some(limit), maximum: Some(limit) })
             {
-                Ok(_) | Err(rustix::io::Errno::SRCH) => {}
+                Ok(_) | Err(Errno::SRCH) => {}
                 Err(error) => return Err(error).with_context(|| format!("cannot allow {limit} open files")),
             }
         }
         Ok(())
     }
 
-    /// A cgroup that is gone reads as empty.
-    fn text(&self, file: &str) -> String {
-        files::read_short(&self.file(file)).unwrap_or_default()
+    /// A cgroup that is gone reads as empty. No other error does.
+    fn text(&self, file: &str) -> Result<String> {
+        match files::read_short(&self.file(file)) {
+            Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::NODEV)) => {
+                Ok(String::new())
+            }
+            read => read.with_context(|| format!("cannot read {:?}", self.file(file))),
+        }
     }
-}
-
-fn field(text: &str, name: &str) -> u64 {
-    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0)
 }

@@ -69,8 +69,10 @@ pub fn hidden_draft(path: &Path) -> PathBuf {
     path.with_file_name(format!(".{}.draft", name(path)))
 }
 
-pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
-    serde_json::from_slice(&fs::read(path).ok()?).ok()
+/// `None` if the file is missing or damaged.
+pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let bytes = unless_missing(fs::read(path)).with_context(|| format!("cannot read {path:?}"))?;
+    Ok(bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
 }
 
 /// Makes a folder with exactly this mode, whatever the umask. Missing parents get 0755.
@@ -85,16 +87,22 @@ pub fn make_folder(path: &Path, mode: u32) -> Result<()> {
     .with_context(|| format!("cannot make the folder {path:?}"))
 }
 
-/// Lets a group into a folder that stays root's, so that no one else can put a link in it.
-pub fn open_to_group(folder: &Path, gid: u32) -> Result<()> {
+/// Lets a group into a folder that stays root's.
+pub fn open_to_group(folder: &Path, gid: u32, mode: u32) -> Result<()> {
     std::os::unix::fs::chown(folder, None, Some(gid))
-        .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o750)))
+        .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(mode)))
         .with_context(|| format!("cannot open {folder:?} to the group {gid}"))
 }
 
-/// The entries of a folder, or none if it cannot be read.
+/// The entries of a folder, or none if it is missing.
+pub fn try_list(folder: &Path) -> Result<Vec<PathBuf>> {
+    let paths = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    Ok(unless_missing(paths).with_context(|| format!("cannot list {folder:?}"))?.unwrap_or_default())
+}
+
+/// None either if it cannot be read. Only for work that harms nothing when it is left undone.
 pub fn list(folder: &Path) -> Vec<PathBuf> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+    try_list(folder).unwrap_or_default()
 }
 
 /// The last component as text, for names that the agent made itself.

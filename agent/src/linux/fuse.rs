@@ -1,12 +1,13 @@
 //! FUSE connections: making one, and aborting one.
 
+use super::files::unless_missing;
 use super::mount::Place;
 use crate::unit::{FuseOptions, User, mount_options};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags, major, minor, openat};
 use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 pub const DEVICE: &str = "/dev/fuse";
 /// What a daemon that was given its connection takes for its mount point.
@@ -82,26 +83,36 @@ impl Connection {
     }
 
     /// Whether some mount or open file still holds it, and so its device number.
-    pub fn is_held(&self) -> bool {
-        // The files of a connection that is gone are missing, or read as empty.
-        self.file("waiting", OFlags::RDONLY).and_then(|mut file| file.read_exact(&mut [0])).is_ok()
+    pub fn is_held(&self) -> Result<bool> {
+        Ok(self.waiting()?.is_some())
     }
 
-    /// How many requests the daemon has yet to answer.
-    pub fn waiting(&self) -> u64 {
-        let text = self.file("waiting", OFlags::RDONLY).and_then(io::read_to_string);
-        text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0)
+    /// How many requests the daemon has yet to answer. `None` once nothing holds the connection.
+    pub fn waiting(&self) -> Result<Option<u64>> {
+        // The files of a connection that is gone are missing, or read as empty.
+        let text = unless_missing(self.file("waiting", OFlags::RDONLY).and_then(io::read_to_string));
+        Ok(text.context("cannot look at the FUSE connection")?.and_then(|text| text.trim().parse().ok()))
     }
 
     /// Fails every call that waits for the daemon, and all later ones.
     pub fn abort(&self) -> Result<()> {
-        match self.file("abort", OFlags::WRONLY).and_then(|mut file| file.write_all(b"1")) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            aborted => aborted.context("cannot abort the FUSE connection"),
-        }
+        let aborted = self.file("abort", OFlags::WRONLY).and_then(|mut file| file.write_all(b"1"));
+        unless_missing(aborted).map(drop).context("cannot abort the FUSE connection")
     }
 
     fn file(&self, name: &str, access: OFlags) -> io::Result<File> {
         Ok(openat(&self.folder, name, access | OFlags::CLOEXEC, Mode::empty())?.into())
+    }
+}
+
+impl From<OwnedFd> for Connection {
+    fn from(folder: OwnedFd) -> Self {
+        Self { folder }
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.folder.as_fd()
     }
 }

@@ -10,6 +10,8 @@ pub mod mount;
 pub mod mount_table;
 pub mod namespace;
 pub mod packets;
+pub mod path_bytes;
 pub mod quota;
+pub mod shortage;
 pub mod sys;
 pub mod tree;

@@ -78,6 +78,11 @@ impl Place {
         Self::resolve(CWD, path, OFlags::DIRECTORY, ResolveFlags::NO_MAGICLINKS)
     }
 
+    /// Opens what a link in /proc stands for, such as a process's root.
+    pub fn of_link(link: &Path) -> rustix::io::Result<Self> {
+        Self::resolve(CWD, link, OFlags::DIRECTORY, ResolveFlags::empty())
+    }
+
     /// Opens a path that must hold no symbolic link.
     pub fn open(path: &Path) -> rustix::io::Result<Self> {
         Self::resolve(CWD, path, OFlags::empty(), ResolveFlags::NO_SYMLINKS)
@@ -230,6 +235,12 @@ impl Place {
         self.attach(&Self::open(point)?)
     }
 
+    /// Whether a user namespace has inherited the mount, so that no one can unmount it there.
+    pub fn is_locked(&self) -> bool {
+        // This descriptor keeps the mount busy, so the call changes nothing.
+        unmount(self.link(), UnmountFlags::EXPIRE) == Err(Errno::INVAL)
+    }
+
     /// Unmounts it at once; open files keep working. The working directory must be the host's
     /// /proc, which `namespace` keeps it at, because a container's /proc does not show this process.
     pub fn detach(self) -> Result<()> {
@@ -246,6 +257,12 @@ fn set_parameter(context: &OwnedFd, name: &str, value: Option<&str>) -> rustix::
     match value {
         Some(value) => fsconfig_set_string(context, name, value),
         None => fsconfig_set_flag(context, name),
+    }
+}
+
+impl From<OwnedFd> for Place {
+    fn from(descriptor: OwnedFd) -> Self {
+        Self(descriptor)
     }
 }
 

@@ -1,12 +1,16 @@
 //! The mount table, as `mountinfo` gives it. Reading it never waits for a file system.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 pub const OWN: &str = "/proc/self/mountinfo";
+const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
@@ -14,7 +18,9 @@ pub struct Entry {
     pub parent: u64,
     pub device: u64,
     /// The part of its file system that the mount shows.
+    #[serde(with = "super::path_bytes")]
     pub root: PathBuf,
+    #[serde(with = "super::path_bytes")]
     pub point: PathBuf,
     pub settings: Settings,
     pub kind: String,
@@ -35,6 +41,12 @@ pub enum Propagation {
     Shared,
 }
 
+impl Settings {
+    pub fn is_id_mapped(&self) -> bool {
+        self.options.split(',').any(|option| option == "idmapped")
+    }
+}
+
 impl Entry {
     pub fn is_fuse(&self) -> bool {
         matches!(self.kind.split('.').next(), Some("fuse" | "fuseblk"))
@@ -48,6 +60,29 @@ impl Entry {
 
 pub fn read() -> Result<Vec<Entry>> {
     Ok(parse(&std::fs::read(OWN).with_context(|| format!("cannot read {OWN}"))?))
+}
+
+/// Reads the table of a tenant, who chooses its size. One that has no `wanted` mount is given as empty.
+pub fn read_if_any(file: File, wanted: impl Fn(&Entry) -> bool) -> Result<Vec<Entry>> {
+    let (mut table, mut bytes, mut is_wanted) = (Vec::new(), 0, false);
+    for line in BufReader::new(file).split(b'\n') {
+        let line = line?;
+        bytes += line.len();
+        let entry = parse_line(&line);
+        is_wanted |= entry.as_ref().is_some_and(&wanted);
+        ensure!(bytes <= MAX_BYTES || !is_wanted, "its mount table is larger than {} MiB", MAX_BYTES >> 20);
+        table.extend(entry.filter(|_| bytes <= MAX_BYTES));
+    }
+    Ok(if is_wanted { table } else { Vec::new() })
+}
+
+/// The mounts that are on each mount, by its ID.
+pub fn children(table: &[Entry]) -> HashMap<u64, Vec<&Entry>> {
+    let mut children: HashMap<u64, Vec<&Entry>> = HashMap::new();
+    for entry in table.iter().filter(|entry| entry.id != entry.parent) {
+        children.entry(entry.parent).or_default().push(entry);
+    }
+    children
 }
 
 pub fn find(id: u64) -> Result<Option<Entry>> {
@@ -122,6 +157,14 @@ mod tests {
         assert_eq!(entry.settings, Settings { options: "ro,nosuid".into(), propagation: Propagation::Slave });
         assert!(entry.is_fuse());
         assert_eq!(entry.super_option("user_id"), Some("7"));
+    }
+
+    #[test]
+    fn an_entry_is_stored_whole_whatever_its_names() {
+        let table = parse(b"1 0 0:9 /caf\xe9 /caf\xc3\xa9 rw - tmpfs none rw");
+        let stored = serde_json::to_string(&table).unwrap();
+        assert!(stored.contains(r#""point":"/café""#));
+        assert_eq!(serde_json::from_str::<Vec<Entry>>(&stored).unwrap(), table);
     }
 
     #[test]

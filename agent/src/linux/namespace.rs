@@ -1,13 +1,15 @@
 //! The node's mount namespaces, and visits to them. Only a process with one thread can make one.
 
-use super::files;
 use super::mount::Place;
 use super::mount_table::{self, Entry, Propagation};
+use super::{files, packets, sys};
+use crate::unit::Consumer;
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, unshare};
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
-use rustix::process::{chroot, fchdir, pivot_root};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use rustix::process::{WaitOptions, chroot, fchdir, pivot_root};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -24,6 +26,7 @@ pub struct Host {
 pub struct Namespace {
     file: File,
     pub inode: u64,
+    pid: u32,
     /// Names it for people, by its oldest process.
     pub label: String,
 }
@@ -34,11 +37,13 @@ pub fn work_from_proc() -> Result<()> {
 }
 
 /// In ascending order.
-pub fn all_pids() -> Vec<u32> {
-    let mut pids: Vec<u32> =
-        files::list(Path::new("/proc")).iter().filter_map(|path| files::name(path).parse().ok()).collect();
+pub fn all_pids() -> Result<Vec<u32>> {
+    let mut pids: Vec<u32> = files::try_list(Path::new("/proc"))?
+        .iter()
+        .filter_map(|path| files::name(path).parse().ok())
+        .collect();
     pids.sort_unstable();
-    pids
+    Ok(pids)
 }
 
 /// Moves into one of PID 1's namespaces, as /proc names it.
@@ -55,7 +60,28 @@ pub fn leave_hosts_mounts() -> Result<()> {
     Place::open(Path::new("/"))?.set_propagation(Propagation::Private)
 }
 
-/// Makes a mount the root of such a namespace. All outside it go, so that it keeps no volume busy.
+/// Clones the tree that is mounted on `point`, such that no one can clear its flags or take it apart.
+/// The kernel locks only the mounts that it copies into another user namespace, so a child makes one.
+pub fn clone_locked(point: &Path) -> Result<Place> {
+    let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    let clone = || {
+        unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS)
+            .context("cannot make a user namespace")?;
+        Place::open(point)?.clone_tree()
+    };
+    let child = sys::fork(None, &[theirs.as_fd()], || {
+        let tree = clone();
+        let error = tree.as_ref().err().map(|error| format!("{error:#}"));
+        packets::send(&theirs, &error, &Vec::from_iter(tree.iter().map(AsFd::as_fd))).is_err().into()
+    })?;
+    drop(theirs);
+    let reply = packets::receive::<Option<String>>(&ours);
+    rustix::process::waitpid(Some(child), WaitOptions::empty())?;
+    let (error, mut passed) = reply?.unwrap_or_default();
+    passed.pop().map(Place::from).with_context(|| error.unwrap_or_else(|| "the child was killed".to_owned()))
+}
+
+/// Makes a mount the root of a private mount namespace. All outside it go, so that it keeps no volume busy.
 pub fn change_root(root: &Place) -> Result<()> {
     fchdir(root)?;
     let pivoted = pivot_root(".", ".");
@@ -78,7 +104,8 @@ pub fn change_root(root: &Place) -> Result<()> {
 impl Host {
     pub fn here() -> Result<Self> {
         let file = File::open("/proc/self/ns/mnt").context("cannot open the mount namespace")?;
-        let namespace = Namespace { inode: file.metadata()?.ino(), file, label: "the host".to_owned() };
+        let namespace =
+            Namespace { inode: file.metadata()?.ino(), file, pid: 0, label: "the host".to_owned() };
         Ok(Self { proc: File::open("/proc")?, namespace })
     }
 
@@ -86,23 +113,48 @@ impl Host {
         namespace.inode == self.namespace.inode
     }
 
-    /// Calls `each` for the host's namespace, and then for every other that has a process.
-    pub fn for_each_namespace(&self, mut each: impl FnMut(&Namespace)) {
-        each(&self.namespace);
+    pub fn namespace(&self) -> &Namespace {
+        &self.namespace
+    }
+
+    /// Whether the root of another user namespace may change its mounts.
+    pub fn is_foreign(&self, namespace: &Namespace) -> Result<bool> {
+        let owner = |namespace: &Namespace| sys::owner_of_namespace(&namespace.file)?.metadata();
+        Ok(!self.is(namespace) && owner(namespace)?.ino() != owner(&self.namespace)?.ino())
+    }
+
+    /// The processes of every other namespace, by its inode.
+    pub fn others(&self) -> Result<BTreeMap<u64, Vec<u32>>> {
         let mut members: BTreeMap<u64, Vec<u32>> = BTreeMap::new();
-        for pid in all_pids() {
+        for pid in all_pids()? {
             if let Ok(found) = fs::metadata(format!("/proc/{pid}/ns/mnt")) {
                 members.entry(found.ino()).or_default().push(pid);
             }
         }
         members.remove(&self.namespace.inode);
-        for (inode, pids) in members {
-            if let Some(namespace) =
-                pids.into_iter().find_map(|pid| Namespace::of(pid).filter(|found| found.inode == inode))
-            {
-                each(&namespace);
-            }
+        Ok(members)
+    }
+
+    /// Calls `each` for the host's namespace, and then for every other that has a process.
+    pub fn for_each_namespace(&self, mut each: impl FnMut(&Namespace)) -> Result<()> {
+        each(&self.namespace);
+        for (inode, pids) in self.others()? {
+            Namespace::among(inode, &pids).iter().for_each(&mut each);
         }
+        Ok(())
+    }
+
+    /// Opens a namespace anew. `None` if it has no process left.
+    pub fn reopen(&self, consumer: &Consumer) -> Result<Option<Namespace>> {
+        if consumer.inode == self.namespace.inode {
+            return Ok(Some(Self::here()?.namespace));
+        }
+        Ok(match Namespace::among(consumer.inode, &[consumer.pid]) {
+            None => {
+                self.others()?.get(&consumer.inode).and_then(|pids| Namespace::among(consumer.inode, pids))
+            }
+            found => found,
+        })
     }
 
     /// Runs `work` with `namespace`'s root as this process's root.
@@ -118,9 +170,9 @@ impl Host {
         result
     }
 
-    /// The whole table, which a process that has changed its root would not show.
-    pub fn table_of(&self, namespace: &Namespace) -> Result<Vec<Entry>> {
-        self.visit(namespace, || Ok(mount_table::parse(&fs::read("self/mountinfo")?)))
+    /// The whole table, which a process that has changed its root would not show, if it has a `wanted` mount.
+    pub fn table_of(&self, namespace: &Namespace, wanted: impl Fn(&Entry) -> bool) -> Result<Vec<Entry>> {
+        mount_table::read_if_any(self.visit(namespace, || Ok(File::open("self/mountinfo")?))?, wanted)
     }
 
     fn enter(&self, namespace: &Namespace) -> Result<()> {
@@ -135,6 +187,15 @@ impl Namespace {
         let file = File::open(format!("/proc/{pid}/ns/mnt")).ok()?;
         let command = fs::read(format!("/proc/{pid}/comm")).ok()?;
         let label = format!("pid {pid} ({})", command.trim_ascii_end().escape_ascii());
-        Some(Self { inode: file.metadata().ok()?.ino(), file, label })
+        Some(Self { inode: file.metadata().ok()?.ino(), file, pid, label })
+    }
+
+    /// Opens it through the first of these processes that is still in it.
+    pub fn among(inode: u64, pids: &[u32]) -> Option<Self> {
+        pids.iter().find_map(|pid| Self::of(*pid).filter(|found| found.inode == inode))
+    }
+
+    pub fn consumer(&self) -> Consumer {
+        Consumer { inode: self.inode, pid: self.pid, label: self.label.clone() }
     }
 }

@@ -79,6 +79,26 @@ pub fn reset_signals() {
     unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, zeros.as_ptr(), none, 8) };
 }
 
+/// Has the kernel send this process SIGIO when a socket gets data, or is hung up on.
+pub fn signal_on_input(socket: BorrowedFd<'_>) -> io::Result<()> {
+    for (command, value) in
+        [(libc::F_SETOWN, rustix::process::getpid().as_raw_pid()), (libc::F_SETFL, libc::O_ASYNC)]
+    {
+        // SAFETY: both commands take a number, and touch no memory.
+        checked(unsafe { libc::fcntl(socket.as_raw_fd(), command, value) }.into())?;
+    }
+    Ok(())
+}
+
+/// The user namespace that owns a namespace.
+pub fn owner_of_namespace(namespace: &File) -> io::Result<File> {
+    const NS_GET_USERNS: u32 = 0xb701;
+    // SAFETY: this request takes no argument.
+    let owner = checked(unsafe { libc::syscall(libc::SYS_ioctl, namespace.as_raw_fd(), NS_GET_USERNS) })?;
+    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(RawFd::try_from(owner).map_err(io::Error::other)?) })
+}
+
 /// `mount_setattr(2)` on a mount and those below it. A `propagation` of 0 leaves it as it is.
 pub fn set_mount_attributes(mount: BorrowedFd<'_>, set: u64, clear: u64, propagation: u64) -> io::Result<()> {
     // The kernel's `struct mount_attr`; its last field is for ID mappings.

@@ -1,14 +1,19 @@
 //! Walks a file tree that others may be changing: by descriptor, through no symbolic link and into no other mount.
 
 use super::files::unless_missing;
-use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat, openat2, statat};
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{
+    AtFlags, Dir, FileType, Gid, Mode, OFlags, ResolveFlags, Stat, Uid, chownat, openat2, statat,
+};
 use rustix::io::Errno;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+
+/// No path of the kernel's leads deeper, and each level takes a descriptor.
+const MAX_DEPTH: usize = 2048;
 
 pub struct Entry<'a> {
     parent: BorrowedFd<'a>,
@@ -21,6 +26,15 @@ pub struct Entry<'a> {
 impl Entry<'_> {
     pub fn kind(&self) -> FileType {
         FileType::from_raw_mode(self.stat.st_mode)
+    }
+
+    /// Follows no symbolic link.
+    pub fn chown(&self, uid: u32, gid: u32) -> Result<()> {
+        let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
+        let changed = chownat(self.parent, self.name, uid, gid, AtFlags::SYMLINK_NOFOLLOW);
+        unless_missing(changed.map_err(Into::into))
+            .map(drop)
+            .with_context(|| format!("cannot chown {:?}", self.path))
     }
 
     /// Opens a directory or a regular file for reading. `None` for anything else, and for what is gone.
@@ -67,7 +81,10 @@ pub fn walk(top: &File, mut visit: impl FnMut(&Entry<'_>) -> Result<()>) -> Resu
         visit(&entry)?;
         let below = if entry.kind() == FileType::Directory { entry.open()? } else { None };
         match below {
-            Some(below) => folders.push(Dir::new(below)?),
+            Some(below) => {
+                ensure!(folders.len() < MAX_DEPTH, "its folders are nested more than {MAX_DEPTH} deep");
+                folders.push(Dir::new(below)?);
+            }
             None => _ = path.pop(),
         }
     }

@@ -139,7 +139,8 @@ impl Supervisor {
     /// The number of units that hold a share of the budget, and the sum of their requests.
     pub(super) fn admitted(&self, counts: impl Fn(&Record) -> bool) -> (usize, u64) {
         let request = |record: &Record| {
-            (counts(record) && !record.life.is_over()).then_some(record.limits.memory_request)
+            (counts(record) && !record.life.is_over())
+                .then(|| record.limits.memory_request.saturating_add(record.spec.memory_overhead()))
         };
         let units = super::lock(&self.units);
         units

@@ -5,6 +5,7 @@ use super::supervised::Supervised;
 use super::{Record, Supervisor, lock};
 use crate::helper::Job;
 use crate::layout::UnitId;
+use crate::linux::shortage::is_shortage;
 use crate::linux::{files, host};
 use crate::unit::{Event, Wanted};
 use anyhow::Result;
@@ -20,7 +21,7 @@ impl Supervisor {
     pub(super) async fn adopt(self: &Arc<Self>) -> Result<()> {
         let dir = &self.node.run_dir;
         let (mut adopted, mut set_aside) = (HashSet::new(), HashSet::new());
-        for path in files::list(&dir.records()) {
+        for path in files::try_list(&dir.records())? {
             match Record::load(&path) {
                 _ if path.extension().is_some_and(|extension| extension == "draft") => files::remove(&path)?,
                 Ok(record) if record.boot_id != self.node.boot_id => {
@@ -29,8 +30,9 @@ impl Supervisor {
                 }
                 Ok(record) if self.find(&record.key).is_none() => {
                     adopted.insert(record.id);
-                    lock(&self.units).insert(record.key.clone(), Supervised::new(self, record));
+                    lock(&self.units).insert(record.key.clone(), Supervised::new(self, record)?);
                 }
+                Err(error) if is_shortage(&error) => return Err(error),
                 // It stays where it is, so that the version which wrote it can take it back.
                 unusable => {
                     set_aside.extend(UnitId::of(files::name(&path)));

@@ -55,6 +55,7 @@ impl Supervisor {
             .resolve(grant, key, field, &bind.target, Role::Target { may_be_missing: bind.create })
             .await?;
         self.check_bind_is_free(grant, field, &path)?;
+        self.node.take_forced_stop(Subject::Bind(&key.owner, &bind.target));
         if mount.is_some() { Err(occupied(field, &path)) } else { Ok(Bound { bind, path, mount }) }
     }
 

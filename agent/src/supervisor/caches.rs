@@ -3,7 +3,7 @@
 use super::keeper_link::Output;
 use super::supervised::Supervised;
 use super::{Node, Record, Supervisor};
-use crate::helper::{CacheUsage, Job, Listing};
+use crate::helper::{CacheUsage, Chosen, Job, Listing};
 use crate::layout::{CacheDir, CacheLabel, UnitId};
 use crate::linux::files;
 use crate::unit::{Code, Grant, Key, Refusal};
@@ -21,15 +21,16 @@ const DELETION_WAIT: Duration = Duration::from_secs(3);
 pub struct CacheFolder {
     pub label: CacheLabel,
     pub path: PathBuf,
-    pub usage: CacheUsage,
+    /// Or why it cannot be measured.
+    pub usage: Result<CacheUsage>,
     pub left_over: bool,
 }
 
 impl Supervisor {
     pub async fn list_caches(&self, grant: &Grant) -> Result<Vec<CacheFolder>, Refusal> {
         let mut folders = Vec::new();
-        for (cache, label) in self.visible_caches(grant) {
-            let usage = self.node.measure(&cache).await?;
+        for (cache, label) in self.visible_caches(grant)? {
+            let usage = self.node.measure(&cache).await;
             // It may have been removed meanwhile.
             if cache.files().exists() {
                 folders.push(CacheFolder {
@@ -44,15 +45,15 @@ impl Supervisor {
     }
 
     /// The caches that no daemon is uploading, with those that a drain had to leave.
-    pub fn left_over_caches(&self) -> usize {
+    pub fn left_over_caches(&self) -> Result<usize> {
         let is_left = |cache: &CacheDir| {
             self.user_of(cache).is_none_or(|unit| unit.read(|unit| unit.life.is_at_rest()))
         };
-        self.node.data_dir.stored_caches().iter().filter(|(cache, _)| is_left(cache)).count()
+        Ok(self.node.data_dir.stored_caches()?.iter().filter(|(cache, _)| is_left(cache)).count())
     }
 
     pub async fn prune_cache(&self, key: &Key) -> Result<(), Refusal> {
-        let cache = self.find_cache(key).unwrap_or_else(|| self.node.data_dir.cache(key));
+        let cache = self.find_cache(key)?.unwrap_or_else(|| self.node.data_dir.cache(key));
         if self.is_in_use(&cache) {
             return Err(
                 Code::FailedPrecondition.because(format!("{} is using its cache; stop it first", key.name))
@@ -111,20 +112,20 @@ impl Supervisor {
         };
         let own = self.node.data_dir.cache(&record.key);
         // One that was emptied down to its set-aside files has nothing to upload.
-        let is_emptied = |cache: &CacheDir| files::list(&cache.files()) == [cache.set_aside()];
+        let is_emptied =
+            |cache: &CacheDir| anyhow::Ok(files::try_list(&cache.files())? == [cache.set_aside()]);
         let has_own = own.0.exists();
-        if has_own && !is_emptied(&own) || self.has_unread_records.get() == Some(&true) {
+        if has_own && !is_emptied(&own)? || self.has_unread_records.get() == Some(&true) {
             return Ok(());
         }
-        let mut caches = self.node.data_dir.stored_caches();
+        let mut caches = self.node.data_dir.stored_caches()?;
         caches.retain(|(cache, CacheLabel { key, id, .. })| {
             let is_same = id.is_some() && *id == wanted.id || wanted.former_units.contains(&key.name);
-            is_same
-                && key.owner == record.key.owner
-                && !self.is_in_use(cache)
-                && !(has_own && is_emptied(cache))
+            is_same && key.owner == record.key.owner && !self.is_in_use(cache)
         });
-        let Some((cache, label)) = caches.iter().min_by_key(|(cache, _)| is_emptied(cache)) else {
+        let emptied: Vec<bool> = caches.iter().map(|(cache, _)| is_emptied(cache)).collect::<Result<_>>()?;
+        let best = caches.iter().zip(emptied).min_by_key(|(_, is_emptied)| *is_emptied);
+        let Some(((cache, label), _)) = best.filter(|(_, is_emptied)| !(has_own && *is_emptied)) else {
             return Ok(());
         };
         tracing::info!(unit = %record.key.name, from = %label.key.name, "taking over a left-over cache");
@@ -133,34 +134,40 @@ impl Supervisor {
             .with_context(|| format!("cannot take over the cache {:?}", cache.0))?;
         if has_own {
             // The set-aside files go by the former unit's name from now on.
-            files::replace_durably(&cache.label(), &serde_json::to_vec(label)?)?;
+            cache.write_label(label)?;
         }
         Ok(())
     }
 
-    fn visible_caches(&self, grant: &Grant) -> Vec<(CacheDir, CacheLabel)> {
-        let mut caches = self.node.data_dir.stored_caches();
+    fn visible_caches(&self, grant: &Grant) -> Result<Vec<(CacheDir, CacheLabel)>> {
+        let mut caches = self.node.data_dir.stored_caches()?;
         caches.retain(|(_, label)| grant.may_see(&label.key.owner));
         caches.sort_by(|(_, one), (_, other)| one.key.cmp(&other.key));
-        caches
+        Ok(caches)
     }
 
     /// One unit's cache, or else all that the caller may see.
-    fn chosen_caches(&self, grant: &Grant, key: Option<&Key>) -> Result<Vec<(Key, CacheDir)>, Refusal> {
+    fn chosen_caches(&self, grant: &Grant, key: Option<&Key>) -> Result<Chosen, Refusal> {
         Ok(match key {
-            Some(key) => vec![(key.clone(), self.require_cache(key)?)],
-            None => self.visible_caches(grant).into_iter().map(|(cache, label)| (label.key, cache)).collect(),
+            Some(key) => Chosen::One(key.clone(), self.require_cache(key)?),
+            None => Chosen::All(
+                self.visible_caches(grant)?.into_iter().map(|(cache, label)| (label.key, cache)).collect(),
+            ),
         })
     }
 
     /// A power cut just after a take-over leaves a cache with the label of its former unit.
-    fn find_cache(&self, key: &Key) -> Option<CacheDir> {
-        let labelled = || self.node.data_dir.stored_caches().into_iter().find(|(_, label)| label.key == *key);
-        Some(self.node.data_dir.cache(key)).filter(|own| own.0.exists()).or_else(|| Some(labelled()?.0))
+    fn find_cache(&self, key: &Key) -> Result<Option<CacheDir>> {
+        let own = self.node.data_dir.cache(key);
+        if own.0.exists() {
+            return Ok(Some(own));
+        }
+        let mut caches = self.node.data_dir.stored_caches()?.into_iter();
+        Ok(caches.find(|(_, label)| label.key == *key).map(|(cache, _)| cache))
     }
 
     fn require_cache(&self, key: &Key) -> Result<CacheDir, Refusal> {
-        self.find_cache(key).ok_or_else(|| {
+        self.find_cache(key)?.ok_or_else(|| {
             Code::NotFound.because(format!("{} has no cache; see `mountwarden cache list`", key.name))
         })
     }
@@ -172,7 +179,7 @@ impl Supervisor {
     fn user_of(&self, cache: &CacheDir) -> Option<Arc<Supervised>> {
         let is_its = |key: &Key| self.node.data_dir.cache(key) == *cache;
         let uses = |record: &Record| record.spec.cache().is_some() && !record.life.is_over();
-        match cache.read_label().filter(|label| is_its(&label.key)) {
+        match cache.read_label().ok().flatten().filter(|label| is_its(&label.key)) {
             Some(label) => self.find(&label.key).filter(|unit| unit.read(uses)),
             None => self.first(|record| uses(record) && is_its(&record.key)),
         }

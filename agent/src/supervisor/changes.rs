@@ -1,6 +1,6 @@
 //! Waiting for files and for the mount table to change. With no one waiting, nothing here wakes.
 
-use super::lock;
+use super::{lock, shortage};
 use crate::linux::{files, mount_table, sys};
 use crate::unit::MountId;
 use anyhow::Result;
@@ -119,8 +119,13 @@ impl MountChanges {
         tokio::spawn(async move {
             loop {
                 scanner.wanted.notified().await;
+                let scan = async {
+                    while let Err(error) = scanner.scan_at_each_change().await {
+                        shortage::pause(&error.context("cannot watch the mount table")).await;
+                    }
+                };
                 tokio::select! {
-                    Err(error) = scanner.scan_at_each_change() => tracing::error!("{error:#}"),
+                    () = scan => {}
                     () = scanner.scans.closed() => {}
                 }
             }

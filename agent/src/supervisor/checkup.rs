@@ -4,6 +4,8 @@ use super::Record;
 use super::run::Run;
 use super::supervised::Supervised;
 use crate::helper::{Answer, Job, Presence, SLOW_PROBE};
+use crate::linux::fuse::Connection;
+use crate::linux::shortage::is_shortage;
 use crate::linux::{cgroup::Cgroup, sys};
 use crate::unit::{Cause, Event, Health, Life, MountId, Phase, STEADY_AFTER};
 use anyhow::Result;
@@ -23,6 +25,7 @@ const LONG_STRAIN: Duration = Duration::from_secs(10);
 const MEMORY_STRAIN: f64 = 5.0;
 /// A wrapper and its daemon are a few processes; more are left to the periodic probe.
 const MAX_WATCHED_PROCESSES: usize = 8;
+const CALLERS_SLACK: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Probes {
@@ -48,7 +51,7 @@ impl Supervised {
         let is_drivers = self.read(|record| record.spec.is_service());
         let (began, job) =
             (Instant::now(), Job::Probe { target: self.site().ok()?.target, mount, is_drivers });
-        let answer = timeout(self.node().settings.probe_timeout, self.ask(job)).await.ok();
+        let answer = self.node().keeper.timeout(self.node().settings.probe_timeout, self.ask(job)).await;
         // The agent's own trouble says nothing of the daemon.
         let answer = answer.map(|answer| {
             answer.unwrap_or_else(|error| Answer::Obstructed(format!("it cannot be probed: {error:#}")))
@@ -60,7 +63,11 @@ impl Supervised {
     /// A caller's probe. One of a mount that is down, or known to hang, is `None` at once.
     pub(super) async fn probe_if_healthy(&self) -> Option<Answer> {
         let is_healthy = |life: &Life| life.phase == Phase::Running && life.health != Health::Unresponsive;
-        self.probe(self.read(|record| record.life.mount.filter(|_| is_healthy(&record.life)))?).await
+        let probe = self.probe(self.read(|record| record.life.mount.filter(|_| is_healthy(&record.life)))?);
+        // A probe waits for as long as the agent is held up, and a caller must not.
+        let held_up =
+            |_| Some(Answer::Obstructed("the agent cannot probe it now; see the agent's log".to_owned()));
+        timeout(self.node().settings.probe_timeout * 3 + CALLERS_SLACK, probe).await.unwrap_or_else(held_up)
     }
 
     pub(super) async fn supervise(self: &Arc<Self>, record: &Record) -> Result<Event> {
@@ -92,22 +99,23 @@ impl Supervised {
             Some(event) = OptionFuture::from(service.map(|service| self.tend_service(record, &run, service).boxed())) => {
                 return Ok(event);
             }
-            Some(cause) = OptionFuture::from(record.spec.sidecar().map(|_| self.tend_sidecar(record).boxed())) => {
-                cause.unwrap_or_else(|error| Cause::NotStarted(format!("{error:#}")))
-            }
+            Some(cause) = OptionFuture::from(record.spec.sidecar().map(|_| self.tend_sidecar(record).boxed())) => cause?,
+            Err(error) = self.repair_waiting(record).boxed() => return Err(error),
             cause = self.checkups(record, &run) => cause,
-            () = unmounted => run.explain_lost_mount().await,
+            () = unmounted => Cause::Unmounted,
             () = steady, if record.life.failures > 0 => Cause::Unknown,
         };
-        // An unmount from outside makes a daemon leave quietly. One that crashes may unmount as it goes.
-        if let (Some(mount), Some(target), Cause::Exited(0) | Cause::Unknown) =
-            (record.life.mount, record.target.clone(), &cause)
-        {
-            let located =
-                timeout(self.node().settings.probe_timeout, self.ask(Job::Locate { target, mount })).await;
-            if matches!(located, Ok(Ok(Presence::Gone))) {
-                return Ok(Event::Ended(Cause::Unmounted));
+        let is_lost = match (&cause, record.life.mount, record.target.clone()) {
+            // An unmount makes a daemon leave quietly.
+            (Cause::Exited(0) | Cause::Unknown, Some(mount), Some(target)) => {
+                let located = self.ask::<Presence>(Job::Locate { target, mount });
+                let located = self.node().keeper.timeout(self.node().settings.probe_timeout, located).await;
+                matches!(located, Some(Ok(Presence::Gone)))
             }
+            _ => cause == Cause::Unmounted,
+        };
+        if is_lost {
+            return Ok(Event::Ended(self.explain_lost_mount(record, &run).boxed().await));
         }
         Ok(Event::Ended(if run.has_begun() || cause != Cause::Unknown { cause } else { Cause::DeadMount }))
     }
@@ -148,7 +156,7 @@ impl Supervised {
                 Some(Answer::Alive(_)) => strain.measure(&run.cgroup).map_or(Health::Ok, Health::Degraded),
                 Some(Answer::Obstructed(why)) => Health::Degraded(why),
                 Some(Answer::Dead) => return run.explain_dead_mount().await,
-                Some(Answer::Gone) => return run.explain_lost_mount().await,
+                Some(Answer::Gone) => return Cause::Unmounted,
                 None => Health::Unresponsive,
             }));
             is_calm = strain.since.is_none()
@@ -156,6 +164,7 @@ impl Supervised {
                 && self.read(|now| now.life.health == Health::Ok);
             if let (Some(since), Some(limit)) = (silent_since, record.spec.restart.unresponsive_after)
                 && since.elapsed() >= limit
+                && record.life.mount.is_some_and(owes_an_answer)
             {
                 return Cause::Unresponsive;
             }
@@ -163,9 +172,15 @@ impl Supervised {
     }
 }
 
+/// A probe also hangs on the way to the mount, which is no fault of its daemon. Only FUSE can tell.
+fn owes_an_answer(mount: MountId) -> bool {
+    let waiting = Connection::open(mount.device).and_then(|connection| connection.waiting());
+    waiting.map_or_else(|error| !is_shortage(&error), |waiting| waiting != Some(0))
+}
+
 /// A daemon under a wrapper can die with no sign but its own exit.
 async fn any_exit(cgroup: &Cgroup) {
-    let pids = cgroup.pids();
+    let pids = cgroup.pids().unwrap_or_default();
     if !(2..=MAX_WATCHED_PROCESSES).contains(&pids.len()) {
         return pending().await;
     }
@@ -187,8 +202,7 @@ struct Strain {
 
 impl Strain {
     fn measure(&mut self, cgroup: &Cgroup) -> Option<String> {
-        let [periods, throttled] =
-            ["nr_periods", "nr_throttled"].map(|name| cgroup.counter("cpu.stat", name));
+        let [periods, throttled] = cgroup.counters("cpu.stat", ["nr_periods", "nr_throttled"]).ok()?;
         let mostly_throttled =
             throttled.saturating_sub(self.throttled) * 2 > periods.saturating_sub(self.periods);
         (self.periods, self.throttled) = (periods, throttled);

@@ -71,7 +71,9 @@ impl Supervised {
     async fn confirm(&self, found: Record) -> Result<Option<Record>, Refusal> {
         let answer = match found.life.mount {
             Some(_) => self.probe_if_healthy().await,
-            None if found.cgroup.as_ref().is_some_and(Cgroup::is_populated) => Some(Answer::Alive(None)),
+            None if found.cgroup.as_ref().map_or(Ok(false), Cgroup::is_populated)? => {
+                Some(Answer::Alive(None))
+            }
             None => Some(Answer::Gone),
         };
         let is_same_run = |life: &Life| life.phase == Phase::Running && life.run == found.life.run;

@@ -1,13 +1,15 @@
 //! The supervisor's side of the keeper: it starts one or takes one over, replaces one that dies,
 //! and gives it orders.
 
+use super::shortage::{self, outlast};
 use super::subtree::Subtree;
 use crate::helper::{Job, Turn};
 use crate::keeper::launch::Launch;
-use crate::keeper::protocol::{Order, Reply, keeper_argv};
-use crate::layout::RunDir;
+use crate::keeper::protocol::{CANNOT_FORK, Order, Reply, keeper_argv};
+use crate::layout::{RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::host::OWN_BINARY;
+use crate::linux::shortage::is_shortage;
 use crate::linux::{descriptors, packets, sys};
 use crate::unit::{Code, Refusal};
 use anyhow::{Context, Result, anyhow};
@@ -24,13 +26,18 @@ use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 const INPUT_TIMEOUT: Duration = Duration::from_secs(60);
 /// A dead keeper's helpers have ended by then, unless they hang.
 const HELPERS_TIME: Duration = Duration::from_secs(5);
 const RETRY_DELAY: Duration = Duration::from_millis(200);
+/// How often a job is sent whose helper dies, or runs out of something.
+const MAX_ATTEMPTS: u32 = 5;
+/// A timer and a helper that together are later than this show that the agent itself was held up.
+const USUAL_LATENESS: Duration = Duration::from_secs(1);
+const LOST: &str = "the agent's helper was lost; try again";
 const OUTPUT_CHUNK_BYTES: usize = 64 << 10;
 
 type Connection = packets::Socket;
@@ -52,13 +59,14 @@ pub struct Output {
 }
 
 impl Output {
-    /// `None` once the helper has succeeded.
+    /// `None` once the helper has written all.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
         let mut chunk = Vec::with_capacity(OUTPUT_CHUNK_BYTES);
-        if self.data.read_buf(&mut chunk).await? > 0 {
-            return Ok(Some(chunk));
-        }
-        self.channel.read::<()>().await?.context("the agent's helper was lost; try again").map(|()| None)
+        Ok((self.data.read_buf(&mut chunk).await? > 0).then_some(chunk))
+    }
+
+    pub async fn result<T: DeserializeOwned>(mut self) -> Result<T> {
+        self.channel.read().await?.context(LOST)
     }
 }
 
@@ -73,15 +81,15 @@ impl KeeperLink {
     /// Returns once the program is executing, or false if its process was lost before that.
     pub async fn spawn(&self, cgroup: &Cgroup, launch: &Launch, stdio: Option<OwnedFd>) -> Result<bool> {
         let order = Order::Spawn { run: cgroup.name().to_owned() };
-        let mut channel =
-            self.order(&order, [Some(cgroup.open()?.as_fd()), stdio.as_ref().map(AsFd::as_fd)]).await?;
-        drop(stdio);
+        let folder = outlast(|| cgroup.open()).await?;
+        let mut channel = self.order(&order, [Some(folder.as_fd()), stdio.as_ref().map(AsFd::as_fd)]).await?;
+        drop((folder, stdio));
         channel.write(launch).await?;
         Ok(channel.read::<()>().await?.is_some() && channel.read::<()>().await?.is_none())
     }
 
     /// Runs a job in a helper, after any earlier helper of `subject` in the same lane has ended.
-    /// A job can be repeated, so one that is lost with the keeper is sent again.
+    /// A job can be repeated, so one whose helper is lost is sent again, a few times.
     pub async fn ask<T: DeserializeOwned>(&self, subject: impl Hash, job: &Job) -> Result<T> {
         self.ask_with(subject, job, None).await
     }
@@ -92,10 +100,50 @@ impl KeeperLink {
         job: &Job,
         passed: Option<BorrowedFd<'_>>,
     ) -> Result<T> {
+        let mut attempts = 0;
         loop {
-            match self.begin(&subject, job, passed).await?.read().await? {
-                Some(result) => return Ok(result),
-                None => sleep(RETRY_DELAY).await,
+            let answer = self.begin(&subject, job, passed).await?.read().await;
+            let error = match answer {
+                Ok(Some(result)) => return Ok(result),
+                Ok(None) => anyhow!("it died"),
+                Err(error) if !is_shortage(&error) => return Err(error),
+                Err(error) if error.to_string().starts_with(CANNOT_FORK) => {
+                    shortage::pause(&error).await;
+                    continue;
+                }
+                Err(error) => error,
+            };
+            attempts += 1;
+            tracing::warn!(job = job.name(), attempts, "a helper failed: {error:#}");
+            if attempts == MAX_ATTEMPTS {
+                return Err(
+                    error.context(format!("the agent's helper for {} failed {attempts} times", job.name()))
+                );
+            }
+            sleep(RETRY_DELAY * (1 << (attempts - 1))).await;
+        }
+    }
+
+    /// `None` if `work` takes longer than `sleep_fairly`.
+    pub async fn timeout<T>(&self, time: Duration, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            result = work => Some(result),
+            () = self.sleep_fairly(time) => None,
+        }
+    }
+
+    /// Sleeps for the time that a daemon is given. That begins anew if the agent could not have heard
+    /// the daemon: for as long as it is short of something, and once if it was held up.
+    pub async fn sleep_fairly(&self, time: Duration) {
+        let mut was_held_up = false;
+        loop {
+            let began = Instant::now();
+            sleep(time).await;
+            let _ = Box::pin(self.ask::<()>(UnitId::generate(), &Job::Nothing)).await;
+            let is_late = began.elapsed() > time + USUAL_LATENESS;
+            if !shortage::was_seen_since(began) && (!is_late || std::mem::replace(&mut was_held_up, true)) {
+                return;
             }
         }
     }
@@ -120,7 +168,7 @@ impl KeeperLink {
         let _ = channel.0.shutdown().await;
         let result = channel.read().await;
         broke_off?;
-        result?.ok_or_else(|| Code::Aborted.because("the agent's helper was lost; try again"))
+        result?.ok_or_else(|| Code::Aborted.because(LOST))
     }
 
     /// The same for a job that has output.
@@ -148,9 +196,10 @@ impl KeeperLink {
         let mut connections = self.connection.subscribe();
         loop {
             let connection = Arc::clone(&connections.borrow_and_update());
-            match send(&connection, order, passed).await {
-                Err(error) if is_hangup(&error) => connections.changed().await?,
-                sent => return sent.context("cannot reach the keeper"),
+            match send(&connection, order, passed).await.context("cannot reach the keeper") {
+                Err(error) if error.downcast_ref().is_some_and(is_hangup) => connections.changed().await?,
+                Err(error) if is_shortage(&error) => shortage::pause(&error).await,
+                sent => return sent,
             }
         }
     }
@@ -161,7 +210,7 @@ impl KeeperLink {
     }
 
     async fn take_turn(&self, turn: Turn) -> Result<File> {
-        let (file, mut delay) = (self.open_turns()?, Duration::from_millis(1));
+        let (file, mut delay) = (outlast(|| self.open_turns()).await?, Duration::from_millis(1));
         while !turn.try_take(&file)? {
             sleep(delay).await;
             delay = (delay * 2).min(Duration::from_millis(500));

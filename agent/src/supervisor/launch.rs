@@ -40,10 +40,8 @@ impl Node {
         let env = program.env.iter().map(|(name, value)| Ok((name.clone(), expand(value)?)));
         let is_daemon = record.cgroup.as_ref() == Some(cgroup);
         let service = record.spec.service.as_ref();
-        let main = service
-            .and(record.cgroup.as_ref())
-            .filter(|_| !is_daemon)
-            .and_then(|run| run.pids().first().copied());
+        let run = service.and(record.cgroup.as_ref()).filter(|_| !is_daemon);
+        let main = run.map(Cgroup::pids).transpose()?.and_then(|pids| pids.first().copied());
         let secret_file = |key: &String| secrets.join(secrets::CURRENT).join(key);
         Ok(Launch {
             argv: argv.iter().map(expand).collect::<Result<_>>()?,

@@ -7,7 +7,7 @@ use super::Backlog;
 use crate::layout::{CacheLabel, RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::files;
-use crate::unit::{Digest, Key, Life, Limits, Phase, Spec, State};
+use crate::unit::{Digest, Key, Life, Limits, Phase, Spec, State, Target};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
@@ -68,6 +68,13 @@ impl Record {
     }
 
     /// There is no `fsync`: a power cut ends all that a record describes.
+    /// Whether this is its target or one of its binds.
+    pub fn is_at(&self, path: &Path) -> bool {
+        self.target.as_deref() == Some(path)
+            || matches!(&self.spec.target, Target::Path { path: given, .. } if given == path)
+            || self.life.binds.iter().any(|bound| bound.is_at(path))
+    }
+
     pub(super) fn save(&self, dir: &RunDir) -> Result<()> {
         files::replace(&dir.record(self.id), &serde_json::to_vec(self)?)
     }
@@ -132,7 +139,7 @@ mod tests {
             for sample in samples {
                 let read =
                     serde_json::to_value(Record::parse(&std::fs::read(&sample).unwrap()).unwrap()).unwrap();
-                assert!(holds(&read, &files::read_json(&sample).unwrap()), "{sample:?}");
+                assert!(holds(&read, &files::read_json(&sample).unwrap().unwrap()), "{sample:?}");
             }
         }
     }

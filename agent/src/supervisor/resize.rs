@@ -63,10 +63,8 @@ impl Supervisor {
             );
         }
         // The kernel would meet such a limit by killing the daemon.
-        let held = |cgroup: &Cgroup| {
-            ["anon", "shmem", "kernel"].map(|kind| cgroup.counter("memory.stat", kind)).iter().sum()
-        };
-        let held = unit.cgroup.as_ref().map_or(0, held);
+        let held = |cgroup: &Cgroup| cgroup.counters("memory.stat", ["anon", "shmem", "kernel"]);
+        let held = unit.cgroup.as_ref().map(held).transpose()?.into_iter().flatten().sum();
         if limits.memory_limit < unit.limits.memory_limit.min(held) {
             return Err(Code::FailedPrecondition
                 .because(format!("{name} holds {} of memory; ask for more than that", show_bytes(held))));

@@ -1,5 +1,6 @@
 //! One run of a program: its cgroup, the keeper's note on it, and how it ends.
 
+use super::shortage::{observe, outlast};
 use super::{Node, Record};
 use crate::keeper::exits::{Note, Status};
 use crate::linux::cgroup::Cgroup;
@@ -74,15 +75,15 @@ impl<'a> Run<'a> {
         stdio: Option<OwnedFd>,
     ) -> Result<bool> {
         if self.has_begun() {
-            return Ok(self.cgroup.is_populated() || self.note().first.is_some());
+            return Ok(self.is_populated().await || observe(|| self.note()).await.first.is_some());
         }
-        let mut launch = self.node.launch(record, argv, &self.cgroup, limits)?;
+        let mut launch = outlast(|| self.node.launch(record, argv, &self.cgroup, limits)).await?;
         // A report may be under way at the unmount, and must not hold the mount then.
         if let Some(enclosure) = launch.enclosure.as_mut().filter(|_| self.cgroup.name().ends_with(REPORT)) {
             enclosure.stage = None;
         }
-        self.prepare(record, limits)?;
-        Ok(self.node.keeper.spawn(&self.cgroup, &launch, stdio).await? || self.cgroup.is_populated())
+        outlast(|| self.prepare(record, limits)).await?;
+        Ok(self.node.keeper.spawn(&self.cgroup, &launch, stdio).await? || self.is_populated().await)
     }
 
     /// Spawns a command that is meant to end, and returns how it did.
@@ -112,13 +113,13 @@ impl<'a> Run<'a> {
     pub async fn ended(&self) -> Cause {
         self.watch(|| self.is_over()).await;
         if let Some(cause) = self.unseen_status.clone() {
-            return self.known_cause().unwrap_or(cause);
+            return self.known_cause().await.unwrap_or(cause);
         }
-        let is_noted = || self.cgroup.ran_out_of_memory() || self.note().finished || !self.has_begun();
+        let is_noted = || Ok(self.cgroup.ran_out_of_memory()? || self.note()?.finished || !self.has_begun());
         if timeout(REAPING_TIME, self.watch(is_noted)).await.is_err() {
             self.node.keeper.catch_up().await;
         }
-        self.known_cause().unwrap_or(Cause::Unknown)
+        self.known_cause().await.unwrap_or(Cause::Unknown)
     }
 
     /// How a command ended that is meant to end, whatever it has left running.
@@ -134,58 +135,65 @@ impl<'a> Run<'a> {
         self.explain().await.unwrap_or(Cause::DeadMount)
     }
 
-    pub async fn explain_lost_mount(&self) -> Cause {
-        self.explain().await.unwrap_or(Cause::Unmounted)
-    }
-
     /// A daemon that dies loses its mount first, so its end gets a moment to give the better reason.
     pub async fn explain(&self) -> Option<Cause> {
         match timeout(REAPING_TIME, self.watch(|| self.is_over())).await {
             Ok(()) => Some(self.ended().await),
-            Err(_) => self.known_cause(),
+            Err(_) => self.known_cause().await,
         }
     }
 
-    fn is_over(&self) -> bool {
-        self.cgroup.ran_out_of_memory() || !self.cgroup.is_populated()
+    pub async fn is_populated(&self) -> bool {
+        observe(|| self.cgroup.is_populated()).await
+    }
+
+    fn is_over(&self) -> Result<bool> {
+        Ok(self.cgroup.ran_out_of_memory()? || !self.cgroup.is_populated()?)
     }
 
     /// Waits until the process that was spawned has ended in a way that `matters`.
     pub async fn first_exit(&self, matters: impl Fn(Status) -> bool) -> Cause {
-        self.watch_files(&[self.note_path()], || self.note().first.is_some_and(&matters)).await;
-        if self.cgroup.ran_out_of_memory() {
-            Cause::Oom
-        } else {
-            self.note().first.map_or(Cause::Unknown, cause)
-        }
+        self.watch_files(&[self.note_path()], || Ok(self.note()?.first.is_some_and(&matters))).await;
+        self.oom_or(|note| note.first).await.unwrap_or(Cause::Unknown)
     }
 
     /// Why the run ended, or what has just happened to one of its processes.
-    fn known_cause(&self) -> Option<Cause> {
-        if self.cgroup.ran_out_of_memory() { Some(Cause::Oom) } else { self.note().status().map(cause) }
+    async fn known_cause(&self) -> Option<Cause> {
+        self.oom_or(Note::status).await
+    }
+
+    async fn oom_or(&self, status: fn(&Note) -> Option<Status>) -> Option<Cause> {
+        observe(|| {
+            Ok(if self.cgroup.ran_out_of_memory()? {
+                Some(Cause::Oom)
+            } else {
+                status(&self.note()?).map(cause)
+            })
+        })
+        .await
     }
 
     pub async fn kill(&self) -> Result<()> {
-        self.cgroup.kill()?;
-        self.watch(|| !self.cgroup.is_populated()).await;
+        outlast(|| self.cgroup.kill()).await?;
+        self.watch(|| Ok(!self.cgroup.is_populated()?)).await;
         self.node.cgroups.remove_run(self.pod.as_ref(), &self.cgroup)?;
         files::remove(&self.note_path())
     }
 
-    async fn watch(&self, condition: impl Fn() -> bool) {
+    async fn watch(&self, condition: impl Fn() -> Result<bool>) {
         let files = [self.cgroup.file("cgroup.events"), self.cgroup.file("memory.events"), self.note_path()];
         self.watch_files(&files, condition).await;
     }
 
-    async fn watch_files(&self, files: &[PathBuf], condition: impl Fn() -> bool) {
+    async fn watch_files(&self, files: &[PathBuf], condition: impl Fn() -> Result<bool>) {
         let mut changes = self.node.file_changes.subscribe(files);
-        while !condition() {
+        while !observe(&condition).await {
             changes.changed().await;
         }
     }
 
-    fn note(&self) -> Note {
-        Note::read(&self.note_path()).unwrap_or_default()
+    fn note(&self) -> Result<Note> {
+        Ok(Note::read(&self.note_path())?.unwrap_or_default())
     }
 
     fn note_path(&self) -> PathBuf {

@@ -33,9 +33,15 @@ impl Node {
 impl Supervised {
     pub(super) fn set_secrets(&self, secrets: &Secrets) -> Result<()> {
         let (dir, spec) = self.read(|record| (self.node().secrets(record.id), Arc::clone(&record.spec)));
-        let replaced = dir.replace(secrets, spec.user());
-        *lock(&self.mask) = Arc::new(dir.mask(&spec));
-        replaced
+        let is_new = !dir.0.join(CURRENT).exists();
+        [&dir.0, &dir.0.join(CURRENT)].into_iter().try_for_each(|folder| make_folder(folder, spec.user()))?;
+        if is_new && secrets.0.is_empty() {
+            return Ok(());
+        }
+        // First, so that the log never has a secret that the mask lacks.
+        dir.remember(secrets)?;
+        *lock(&self.mask) = Arc::new(dir.mask(&spec)?);
+        dir.replace(secrets, spec.user())
     }
 
     pub(super) fn mask(&self) -> Arc<Mask> {
@@ -46,23 +52,16 @@ impl Supervised {
 impl SecretsDir {
     fn replace(&self, secrets: &Secrets, user: Option<User>) -> Result<()> {
         let (current, spare) = (self.0.join(CURRENT), self.0.join("spare"));
-        let is_new = !current.exists();
-        [&self.0, &current].into_iter().try_for_each(|folder| make_folder(folder, user))?;
-        if is_new && secrets.0.is_empty() {
-            return Ok(());
-        }
-        // First, so that the log never has a secret that the mask lacks.
-        self.remember(secrets)?;
         self.fill(&spare, secrets, user)?;
         renameat_with(CWD, &spare, CWD, &current, RenameFlags::EXCHANGE)
             .context("cannot exchange the secrets")?;
         self.fill(&spare, secrets, user)
     }
 
-    pub fn mask(&self, spec: &Spec) -> Mask {
-        let mut known = self.known();
+    pub fn mask(&self, spec: &Spec) -> Result<Mask> {
+        let mut known = self.known()?;
         known.retain(|value| !spec.is_service() || value.len() >= SHORTEST_MASKED_VARIABLE);
-        Mask::of(&known)
+        Ok(Mask::of(&known))
     }
 
     /// Nothing is ever mounted in it.
@@ -71,14 +70,14 @@ impl SecretsDir {
     }
 
     /// The newest come first.
-    fn known(&self) -> Vec<Vec<u8>> {
-        files::read_json(&self.0.join("known")).unwrap_or_default()
+    fn known(&self) -> Result<Vec<Vec<u8>>> {
+        Ok(files::read_json(&self.0.join("known"))?.unwrap_or_default())
     }
 
     fn remember(&self, secrets: &Secrets) -> Result<()> {
         let mut known: Vec<Vec<u8>> = secrets.0.values().cloned().collect();
         let mut bytes = 0;
-        let retired = self.known().into_iter().filter(|old| !secrets.0.values().any(|value| value == old));
+        let retired = self.known()?.into_iter().filter(|old| !secrets.0.values().any(|value| value == old));
         known.extend(retired.take(RETIRED_VALUES).take_while(|old| {
             bytes += old.len();
             bytes <= RETIRED_BYTES
@@ -99,7 +98,7 @@ impl SecretsDir {
                 .and_then(|()| std::fs::rename(&draft, folder.join(key)))
                 .with_context(|| format!("cannot write the secret {key}"))?;
         }
-        files::list(folder)
+        files::try_list(folder)?
             .iter()
             .filter(|file| !secrets.0.contains_key(files::name(file)))
             .try_for_each(|file| files::remove(file))
@@ -108,5 +107,5 @@ impl SecretsDir {
 
 fn make_folder(folder: &Path, user: Option<User>) -> Result<()> {
     files::make_folder(folder, 0o700)?;
-    user.map_or(Ok(()), |user| files::open_to_group(folder, user.gid))
+    user.map_or(Ok(()), |user| files::open_to_group(folder, user.gid, 0o750))
 }

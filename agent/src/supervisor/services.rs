@@ -197,7 +197,7 @@ impl Supervised {
         if !service.is_success(&cause) {
             return Event::Ended(cause);
         }
-        let lives_on = run.cgroup.is_populated();
+        let lives_on = run.is_populated().await;
         if lives_on && let Some(event) = self.discover(record, run, false).await {
             return event;
         }

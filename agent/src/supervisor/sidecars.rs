@@ -3,6 +3,7 @@
 //! Containers cannot be made without their volumes, so the first mount is there before its daemon, and
 //! calls on it wait. After a crash they fail at once, until a sidecar asks for a fresh mount.
 
+use super::shortage::outlast;
 use super::supervised::Supervised;
 use super::{Record, lock};
 use crate::helper::{Answer, Awaited, Job};
@@ -23,7 +24,7 @@ impl Supervised {
 
     /// `Starting`. Repair needs a daemon that answers, so a later run waits for one.
     pub(super) async fn mount_for_sidecar(&self, record: &Record) -> Result<Event> {
-        let (target, device) = (self.site()?.target, fuse::open_device()?);
+        let (target, device) = (self.site()?.target, outlast(fuse::open_device).await?);
         let job = Job::MountForSidecar {
             target: target.clone(),
             sidecar: resolved(record)?,
@@ -66,12 +67,12 @@ impl Supervised {
 
     /// An image may take any time to pull, so the clock runs only while some process waits on the mount.
     async fn until_kept_waiting(&self, record: &Record) {
-        let connection = record.life.mount.and_then(|mount| Connection::open(mount.device).ok());
+        let waiting = || Connection::open(record.life.mount?.device).ok()?.waiting().ok()?;
         let mut free_at = Instant::now();
         while free_at.elapsed() < record.spec.start_timeout() {
             sleep(self.node().settings.probe_interval).await;
             // The kernel's own first request is always there.
-            if connection.as_ref().is_some_and(|connection| connection.waiting() <= 1) {
+            if waiting().is_none_or(|requests| requests <= 1) {
                 free_at = Instant::now();
             }
         }

@@ -112,7 +112,7 @@ impl Supervisor {
         request: &Start,
     ) -> Result<Option<Arc<Supervised>>, Refusal> {
         let Start { key, spec, .. } = request;
-        self.check_room(&key.owner, self.limits(spec).memory_request)?;
+        self.check_room_for(key, spec)?;
         let old = self.find(key);
         // A failed unit keeps its dead mount, and a new run of it can repair those who hold that.
         let revives = |old: &Record| {
@@ -137,7 +137,7 @@ impl Supervisor {
             .binds
             .iter()
             .try_for_each(|bound| self.check_target_is_free(grant, "binds.target", &bound.path))?;
-        self.check_room(&key.owner, self.limits(spec).memory_request)?;
+        self.check_room_for(key, spec)?;
 
         let has_folder = |other: &Record| {
             other.spec.sidecar().is_some() && other.source == places.source && !other.life.is_over()
@@ -227,6 +227,10 @@ impl Supervisor {
         Ok(places)
     }
 
+    fn check_room_for(&self, key: &Key, spec: &Spec) -> Result<(), Refusal> {
+        self.check_room(&key.owner, self.limits(spec).memory_request.saturating_add(spec.memory_overhead()))
+    }
+
     fn limits(&self, spec: &Spec) -> Limits {
         let limits = spec.resources.limits(&self.node.defaults);
         Limits { memory_request: spec.program().map_or(0, |_| limits.memory_request), ..limits }
@@ -267,7 +271,7 @@ impl Supervisor {
     fn create(self: &Arc<Self>, record: Record, secrets: &Secrets) -> Result<Arc<Supervised>, Refusal> {
         self.node.take_forced_stop(Subject::Unit(&record.key));
         self.drop_old_results();
-        let (log, unit) = (self.node.run_dir.log(record.id), Supervised::new(self, record.clone()));
+        let (log, unit) = (self.node.run_dir.log(record.id), Supervised::new(self, record.clone())?);
         let create = || {
             std::fs::write(&log, "").with_context(|| format!("cannot make {log:?}"))?;
             unit.set_secrets(secrets)?;

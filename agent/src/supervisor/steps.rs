@@ -6,9 +6,8 @@ use super::Record;
 use super::run::Run;
 use super::supervised::Supervised;
 use crate::helper::{Answer, Awaited, Covering, Job, Making, Uncovering};
-use crate::linux::host;
-use crate::unit::{Cause, Event, KernelMount, MountId, Phase, RepairReport, Source, Wanted};
-use anyhow::{Context, Result, anyhow};
+use crate::unit::{Cause, Event, KernelMount, MountId, Phase, Source, Wanted};
+use anyhow::{Context, Result, bail};
 use futures_util::FutureExt;
 use std::future::pending;
 use std::sync::Arc;
@@ -19,7 +18,6 @@ use tokio::time::{sleep, timeout};
 const STUCK_AFTER: Duration = Duration::from_secs(4);
 const STUCK_RETRY: Duration = Duration::from_secs(1);
 const COUNT_TIMEOUT: Duration = Duration::from_secs(10);
-const REPAIR_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Supervised {
     pub(super) async fn perform(self: &Arc<Self>, phase: Phase) -> Option<Event> {
@@ -34,9 +32,9 @@ impl Supervised {
             Phase::Repairing => self.repair(record).boxed(),
             Phase::Binding => self.rebind(record).boxed(),
             Phase::Running => self.supervise(record).boxed(),
-            Phase::Unbinding => promptly(self.unbind_all(record)).boxed(),
+            Phase::Unbinding => self.promptly(self.unbind_all(record)).boxed(),
             Phase::Flushing => self.flush(record).boxed(),
-            Phase::Unmounting => promptly(self.unmount(record)).boxed(),
+            Phase::Unmounting => self.promptly(self.unmount(record)).boxed(),
             Phase::Leaving => self.let_leave(record).boxed(),
             Phase::Terminating => self.terminate(record).boxed(),
             Phase::Killing => self.kill(record).boxed(),
@@ -49,13 +47,22 @@ impl Supervised {
             Phase::Gone => return None,
         };
         let is_start = matches!(phase, Phase::Uncovering | Phase::Starting);
-        let failed = |error: anyhow::Error| match is_start {
-            true => Event::Ended(Cause::NotStarted(format!("{error:#}"))),
-            false => Event::Failed(format!("{error:#}")),
+        let failed = async |why: String| match phase {
+            _ if is_start => Event::Ended(Cause::NotStarted(why)),
+            // These begin again.
+            Phase::Idle | Phase::BackingOff | Phase::Repairing | Phase::Binding | Phase::Running => {
+                tracing::error!(unit = %record.key.name, ?phase, "{why}");
+                sleep(STUCK_RETRY).await;
+                Event::Failed(why)
+            }
+            _ => Event::Failed(why),
         };
         Some(tokio::select! {
             biased;
-            result = step => result.unwrap_or_else(failed),
+            result = step => match result {
+                Ok(event) => event,
+                Err(error) => failed(format!("{error:#}")).await,
+            },
             () = self.until_start_timeout(record), if is_start => Event::Ended(Cause::StartTimeout),
             () = self.until_too_late_to_flush(), if is_start || phase == Phase::BackingOff => Event::OutOfTime,
         })
@@ -64,6 +71,7 @@ impl Supervised {
     /// The time starts over for a daemon that is working through its pending uploads before it mounts.
     async fn until_start_timeout(&self, record: &Record) {
         let period = record.spec.start_timeout();
+        let sleep = |time| self.node().keeper.sleep_fairly(time);
         if record.spec.report().is_none() || record.spec.cache().is_none() {
             return sleep(period).await;
         }
@@ -100,6 +108,21 @@ impl Supervised {
         }
         self.apply(Event::Overdue(why.to_owned()));
         work.await
+    }
+
+    /// For what must not hold up a stop.
+    pub(super) async fn promptly<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let out_of_time =
+            async { tokio::join!(sleep(STUCK_AFTER), self.until(|timetable| timetable.terminate)) };
+        tokio::select! {
+            biased;
+            result = self.within(STUCK_AFTER, work) => result,
+            _ = out_of_time => bail!("it took too long"),
+        }
+    }
+
+    pub(super) async fn within<T>(&self, time: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.node().keeper.timeout(time, work).await.context("it took too long")?
     }
 
     async fn start(&self, record: &Record) -> Result<Event> {
@@ -176,19 +199,16 @@ impl Supervised {
     }
 
     async fn cover(&self, record: &Record) -> Result<Event> {
-        Ok(
-            match self
-                .ask(Job::Cover {
-                    site: self.site()?,
-                    mount: record.life.mount,
-                    is_drivers: record.spec.is_service(),
-                })
-                .await?
-            {
-                Covering::Covered { mount, stranded } => Event::Covered { mount, stranded },
-                Covering::TakenAway => Event::Ended(Cause::Unmounted),
-            },
-        )
+        let job = Job::Cover {
+            site: self.site()?,
+            mount: record.life.mount,
+            binds: if record.spec.has_daemon() { record.life.binds.clone() } else { Vec::new() },
+            is_drivers: record.spec.is_service() && !record.life.cause().is_some_and(Cause::is_error_exit),
+        };
+        Ok(match self.ask(job).await? {
+            Covering::Covered { mount, stranded } => Event::Covered { mount, stranded },
+            Covering::TakenAway => Event::Ended(Cause::Unmounted),
+        })
     }
 
     async fn back_off(&self, record: &Record) -> Result<Event> {
@@ -206,7 +226,7 @@ impl Supervised {
         };
         tokio::select! {
             biased;
-            unmounted = self.until_unmounted(record.life.mount) => return unmounted,
+            unmounted = self.until_unmounted(record.life.mount.filter(|_| !record.spec.owns_target())) => return unmounted,
             () = due => {}
         }
         // kubelet has killed the run with its pod, and no driver is going to stop the unit.
@@ -225,29 +245,6 @@ impl Supervised {
         })
     }
 
-    async fn repair(&self, record: &Record) -> Result<Event> {
-        // The binds are among what it swaps.
-        let _turn = self.binding.lock().await;
-        let job =
-            Job::Repair { site: self.site()?, mount: record.life.mount.context("the unit has no mount")? };
-        let (mut report, still_held) =
-            match within(REPAIR_TIMEOUT, self.ask::<(RepairReport, Vec<u64>)>(job)).await {
-                Ok((report, still_held)) => (report, Some(still_held)),
-                Err(error) => {
-                    (RepairReport { repaired: 0, failures: vec![format!("any consumer: {error:#}")] }, None)
-                }
-            };
-        if let Err(error) = self.ask::<()>(Job::Settle { site: self.site()?, still_held }).await {
-            tracing::error!(unit = %record.key.name, "{error:#}");
-        }
-        if host::is_confined() {
-            report
-                .failures
-                .push("every pod that has it: the agent lacks the host's PID namespace".to_owned());
-        }
-        Ok(Event::Repaired(report))
-    }
-
     async fn rebind(&self, record: &Record) -> Result<Event> {
         let _turn = self.binding.lock().await;
         let (mut binds, mut failures) = (self.read(|now| now.life.binds.clone()), Vec::new());
@@ -259,7 +256,8 @@ impl Supervised {
             insist: false,
             has_daemon: record.spec.sidecar().is_none(),
         };
-        let made = within(record.spec.start_timeout(), self.ask::<Vec<Result<MountId, String>>>(job)).await;
+        let made =
+            self.within(record.spec.start_timeout(), self.ask::<Vec<Result<MountId, String>>>(job)).await;
         for (bound, made) in
             binds.iter_mut().zip(made.unwrap_or_else(|error| vec![Err(format!("cannot bind: {error:#}"))]))
         {
@@ -276,13 +274,4 @@ impl Supervised {
         self.node().mount_changes.until_unlisted(mount).await;
         Ok(Event::Ended(Cause::Unmounted))
     }
-}
-
-/// For what must not hold up a stop.
-pub async fn promptly<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    within(STUCK_AFTER, work).await
-}
-
-async fn within<T>(time: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    timeout(time, work).await.map_err(|_| anyhow!("it took too long"))?
 }

@@ -5,13 +5,12 @@
 //! level also keeps limits in force under systemd, which cannot take away a controller that it uses.
 
 use super::kubepods::Kubepods;
-use crate::layout::UnitId;
+use crate::layout::{CGROUP, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{files, limits};
 use crate::unit::{Code, Limits, PodUid, Refusal};
 use anyhow::{Result, ensure};
 
-const NAME: &str = "mountwarden";
 const KEEPER_PREFIX: &str = "keeper-";
 /// Far more than the keeper and its helpers use, so that they are the last to be paged out.
 const KEEPER_MEMORY: u64 = 16 << 20;
@@ -26,18 +25,18 @@ pub struct Subtree {
 
 impl Subtree {
     pub fn new(parent: Option<Cgroup>, budget: u64) -> Self {
-        let hints = parent.clone().into_iter().chain(Cgroup::of(rustix::process::getpid()));
+        let hints = parent.clone().into_iter().chain(Cgroup::of(rustix::process::getpid()).ok().flatten());
         Self { kubepods: Kubepods::around(hints), parent, budget }
     }
 
     /// Asked anew for each run, because at boot the agent is up before kubelet.
     pub fn locate(&self) -> Cgroup {
-        self.parent.clone().or_else(|| self.kubepods.find()).unwrap_or_else(|| Cgroup::at("/")).child(NAME)
+        self.parent.clone().or_else(|| self.kubepods.find()).unwrap_or_else(|| Cgroup::at("/")).child(CGROUP)
     }
 
     /// Wherever it has been since the boot.
     pub fn all_places(&self) -> [Cgroup; 2] {
-        [self.locate(), self.parent.clone().unwrap_or_else(|| Cgroup::at("/")).child(NAME)]
+        [self.locate(), self.parent.clone().unwrap_or_else(|| Cgroup::at("/")).child(CGROUP)]
     }
 
     pub fn find_pod(&self, uid: &PodUid) -> Result<Cgroup, Refusal> {
@@ -49,7 +48,7 @@ impl Subtree {
     }
 
     pub fn locate_run(&self, pod: Option<&Cgroup>, unit: UnitId, run: u32) -> Cgroup {
-        pod.map_or_else(|| self.locate(), |pod| pod.child(NAME)).child(&format!("{unit}-{run}"))
+        pod.map_or_else(|| self.locate(), |pod| pod.child(CGROUP)).child(&format!("{unit}-{run}"))
     }
 
     pub fn prepare(&self, subtree: &Cgroup) -> Result<()> {
@@ -61,7 +60,7 @@ impl Subtree {
         match pod {
             Some(pod) => {
                 ensure!(pod.exists(), "its pod has left the node");
-                pod.child(NAME).make_parent()?;
+                pod.child(CGROUP).make_parent()?;
             }
             None => cgroup.ancestors().nth(1).iter().try_for_each(|subtree| self.prepare(subtree))?,
         }
@@ -74,7 +73,7 @@ impl Subtree {
         cgroup.remove()?;
         if let Some(pod) = pod {
             // The kernel refuses while the pod has another run.
-            let _ = files::remove_folder(&pod.child(NAME).folder());
+            let _ = files::remove_folder(&pod.child(CGROUP).folder());
         }
         Ok(())
     }

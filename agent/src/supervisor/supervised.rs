@@ -45,10 +45,10 @@ pub struct Timetable {
 }
 
 impl Supervised {
-    pub fn new(supervisor: &Arc<Supervisor>, record: Record) -> Arc<Self> {
-        Arc::new(Self {
+    pub fn new(supervisor: &Arc<Supervisor>, record: Record) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
             supervisor: Arc::clone(supervisor),
-            mask: Mutex::new(Arc::new(supervisor.node.secrets(record.id).mask(&record.spec))),
+            mask: Mutex::new(Arc::new(supervisor.node.secrets(record.id).mask(&record.spec)?)),
             resizing: tokio::sync::Mutex::default(),
             record: watch::Sender::new(record),
             step: Mutex::default(),
@@ -59,7 +59,7 @@ impl Supervised {
             probes: Probes::default(),
             uploads: UploadMonitor::default(),
             binding: tokio::sync::Mutex::default(),
-        })
+        }))
     }
 
     pub fn node(&self) -> &Node {
@@ -153,6 +153,10 @@ impl Supervised {
         if life != old.life {
             let record = self.advance(&old, life);
             self.supervisor.meters.note_change(&old, &record);
+            // A unit that ended by itself has lost its binds, whose callers have yet to unbind.
+            if old.life.phase == Phase::Releasing && record.life.is_over() && !old.life.binds.is_empty() {
+                self.node().note_forced_stop(&old);
+            }
             if record.life.phase == Phase::Gone {
                 self.supervisor.forget(&record);
             } else if let Err(error) = record.save(&self.node().run_dir) {

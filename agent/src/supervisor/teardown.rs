@@ -1,14 +1,15 @@
 //! The steps that take a unit down, in the order of a stop.
 
 use super::run::Run;
-use super::steps::promptly;
+use super::shortage::{observe, outlast};
 use super::supervised::Supervised;
 use super::{Record, caches, lock};
 use crate::helper::{Job, Presence};
 use crate::linux::fuse::Connection;
-use crate::unit::{Cause, Event, MountId, Source};
+use crate::unit::{Cause, Event, MountId, Source, Wanted};
 use anyhow::{Result, ensure};
 use rustix::process::Signal;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -59,7 +60,7 @@ impl Supervised {
             () = self.until(|timetable| timetable.terminate) => Event::Failed("did not finish in the grace period".to_owned()),
         };
         // It may hold the mount. Killing removes its cgroup.
-        run.cgroup.kill()?;
+        outlast(|| run.cgroup.kill()).await?;
         Ok(event)
     }
 
@@ -67,10 +68,12 @@ impl Supervised {
         if let Some(mount) = record.life.mount {
             self.hold_connection(mount, Job::Unmount { target: self.site()?.target, mount }).await?;
         }
-        let is_held = || lock(&self.connection).as_ref().is_some_and(Connection::is_held);
-        if record.life.flushed && is_held() {
+        if record.life.flushed && self.is_connection_held().await == Some(true) {
             tokio::time::sleep(PROBE_TIME).await;
-            ensure!(!is_held(), "something still held the mount, and could write after the flush");
+            ensure!(
+                self.is_connection_held().await != Some(true),
+                "something still held the mount, and could write after the flush"
+            );
         }
         Ok(Event::Done)
     }
@@ -83,10 +86,11 @@ impl Supervised {
         {
             return Ok(Event::Failed(format!("the device is still mounted by {holders}")));
         }
+        let has_daemon = run.is_populated().await;
         tokio::select! {
             biased;
             cause = run.ended() => return Ok(Event::Ended(cause)),
-            () = self.until(|timetable| timetable.terminate), if run.cgroup.is_populated() => {}
+            () = self.until(|timetable| timetable.terminate), if has_daemon => {}
         }
         let holders =
             self.holders(record).await.map(|holders| format!("; the mount was still held by {holders}"));
@@ -98,11 +102,16 @@ impl Supervised {
 
     async fn holders(&self, record: &Record) -> Option<String> {
         // Once nothing holds the connection, its number may be another volume's.
-        let released = lock(&self.connection).as_ref().is_some_and(|connection| !connection.is_held());
+        let released = self.is_connection_held().await == Some(false);
         let device = record.life.mount.filter(|_| !released)?.device;
-        let mut holders: Vec<String> = promptly(self.ask(Job::Holders { device })).await.ok()?;
+        let mut holders: Vec<String> = self.promptly(self.ask(Job::Holders { device })).await.ok()?;
         holders.truncate(MAX_NAMED_HOLDERS);
         (!holders.is_empty()).then(|| holders.join(", "))
+    }
+
+    /// `None` if the agent has no handle on it.
+    async fn is_connection_held(&self) -> Option<bool> {
+        observe(|| lock(&self.connection).as_ref().map(Connection::is_held).transpose()).await
     }
 
     pub(super) async fn terminate(&self, record: &Record) -> Result<Event> {
@@ -111,7 +120,7 @@ impl Supervised {
         self.node().keeper.catch_up().await;
         let signal =
             record.spec.service.as_ref().and_then(|service| Signal::from_named_raw(service.stop_signal?));
-        run.cgroup.signal(signal.unwrap_or(Signal::TERM));
+        outlast(|| run.cgroup.signal(signal.unwrap_or(Signal::TERM))).await?;
         Ok(tokio::select! {
             biased;
             cause = run.ended() => Event::Ended(cause),
@@ -123,9 +132,9 @@ impl Supervised {
         // A caller that reads the program's output is waiting for its end.
         drop((lock(&self.gift).take(), lock(&self.unserved).take()));
         let Ok(run) = Run::of(self.node(), record) else { return Ok(Event::Killed(record.life.mount)) };
-        let was_populated = run.cgroup.is_populated();
+        let was_populated = run.is_populated().await;
         // First, so that no helper's trouble can delay it.
-        run.cgroup.kill()?;
+        outlast(|| run.cgroup.kill()).await?;
         let mount = async || match (record.life.mount, record.target.clone()) {
             (None, Some(target)) => {
                 self.ask(Job::Claim { target, only_fuse: record.spec.has_daemon() }).await
@@ -140,23 +149,48 @@ impl Supervised {
         }
         let why = "processes remain after SIGKILL; they wait in the kernel, perhaps for another mount";
         self.patiently(why, async { run.flush().kill().await.and(run.kill().await) }).await?;
-        lock(&self.connection).take();
+        self.pin_for_return(record).await;
         Ok(Event::Killed(self.patiently("looking at the target hangs", mount()).await?))
     }
 
-    pub(super) async fn release(self: &Arc<Self>, record: &Record) -> Result<Event> {
-        if let Ok(site) = self.site() {
-            let release = async {
-                let _turn = self.binding.lock().await;
-                let binds = self.read(|now| now.life.binds.clone());
-                self.ask::<()>(Job::Release { site, mount: record.life.mount, binds }).await
-            };
-            self.patiently("the unmount hangs", release).await?;
+    /// Whether undoing a drain would start the unit again, and could repair those who hold its old mount.
+    fn may_return(&self) -> bool {
+        self.read(|record| record.life.wanted == Wanted::Drained && record.spec.is_fuse())
+    }
+
+    /// Lets go of the connection, which is all that still tells the unit's mount from others.
+    async fn pin_for_return(&self, record: &Record) {
+        let is_needed = self.may_return() && self.is_connection_held().await == Some(true);
+        let connection = lock(&self.connection).take().filter(|_| is_needed);
+        if let (Some(connection), Some(mount), Ok(site)) = (connection, record.life.mount, self.site()) {
+            let job = Job::PinFromConsumer { site, device: mount.device };
+            if let Err(error) = self.promptly(self.ask_with::<()>(job, Some(connection.as_fd()))).await {
+                tracing::warn!(unit = %record.key.name, "undoing the drain will not repair its consumers: {error:#}");
+            }
         }
+    }
+
+    pub(super) async fn release(self: &Arc<Self>, record: &Record) -> Result<Event> {
+        let may_return = self.may_return();
+        self.release_mounts(record, may_return).await?;
         let report = self.uploads.end_report(self.node(), record);
         self.patiently("the report command remains after SIGKILL", report).await?;
         caches::release(self.node(), record).await;
+        // A stop may have overtaken the drain.
+        if may_return && !self.may_return() {
+            self.release_mounts(record, false).await?;
+        }
         Ok(Event::Done)
+    }
+
+    async fn release_mounts(self: &Arc<Self>, record: &Record, may_return: bool) -> Result<()> {
+        let Ok(site) = self.site() else { return Ok(()) };
+        let release = async {
+            let _turn = self.binding.lock().await;
+            let binds = self.read(|now| now.life.binds.clone());
+            self.ask(Job::Release { site, mount: record.life.mount, binds, may_return }).await
+        };
+        self.patiently("the unmount hangs", release).await
     }
 
     async fn abort(&self, mount: Option<MountId>) -> Result<()> {
@@ -168,7 +202,7 @@ impl Supervised {
 
     /// Opens the connection by its number, and keeps it if `job` then finds the mount still in place.
     async fn hold_connection(&self, mount: MountId, job: Job) -> Result<()> {
-        let connection = Connection::open(mount.device).ok();
+        let connection = outlast(|| Connection::open(mount.device)).await.ok();
         if self.ask::<Presence>(job).await? != Presence::Gone {
             *lock(&self.connection) = connection;
         }

@@ -51,7 +51,7 @@ pub fn uninstall(settings: Settings, force: bool, driver_dir: Option<&Path>) -> 
 fn check_unused(run_dir: &RunDir, data_dir: &DataDir, force: bool) -> Result<()> {
     let mut units = Vec::new();
     for path in
-        files::list(&run_dir.records()).iter().filter(|path| path.extension() == Some("json".as_ref()))
+        files::try_list(&run_dir.records())?.iter().filter(|path| path.extension() == Some("json".as_ref()))
     {
         let record = Record::load(path).with_context(|| {
             format!("cannot use {path:?}; uninstall with the version that wrote it, or unmount its target and delete it")
@@ -64,7 +64,7 @@ fn check_unused(run_dir: &RunDir, data_dir: &DataDir, force: bool) -> Result<()>
          --force to stop them",
         names(&units)
     );
-    let caches: Vec<Key> = data_dir.stored_caches().into_iter().map(|(_, label)| label.key).collect();
+    let caches: Vec<Key> = data_dir.stored_caches()?.into_iter().map(|(_, label)| label.key).collect();
     ensure!(
         force || caches.is_empty(),
         "the node has caches that may hold files which were never uploaded ({}); bring the agent back and \
@@ -91,7 +91,7 @@ impl Supervisor {
         files::remove_folder(&data.guards())
             .context("a target is still immutable; see the warnings above")?;
         // Each cache by itself first, which lifts its quota.
-        let caches = data.stored_caches().into_iter().map(|(cache, _)| cache.0);
+        let caches = data.stored_caches()?.into_iter().map(|(cache, _)| cache.0);
         for tree in caches.chain([data.runtime_names(), data.runtimes(), data.caches()]) {
             self.node.discard(&tree).await??;
         }
@@ -105,7 +105,7 @@ impl Supervisor {
 
 fn remove_cgroups(cgroups: &Subtree) -> Result<()> {
     let places = cgroups.all_places();
-    await_exit(|| !places.iter().any(Cgroup::is_populated));
+    await_exit(|| places.iter().all(|place| matches!(place.is_populated(), Ok(false))));
     places.iter().try_for_each(Cgroup::remove)
 }
 

@@ -1,12 +1,13 @@
 //! Mounts and unmounts for a unit's daemon that runs as an ordinary user, and so cannot.
 
+use super::shortage::outlast;
 use super::{Record, Supervisor};
 use crate::helper::{FuseRequest, Job, Presence};
 use crate::layout::{UnitId, inside};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::fuse;
-use crate::unit::{Key, MountId, Phase, Target};
-use anyhow::{Context, Result, ensure};
+use crate::unit::{Key, Life, MountId, Phase, Target};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::process::Pid;
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -21,7 +22,7 @@ impl Supervisor {
                 && record.cgroup.is_some()
                 && record.cgroup.iter().any(|run| run.path().parent() == cgroup.path().parent())
         };
-        let unit = Cgroup::of(pid).and_then(|cgroup| self.first(|record| is_in(&cgroup, record)));
+        let unit = Cgroup::of(pid)?.and_then(|cgroup| self.first(|record| is_in(&cgroup, record)));
         let why = "it cannot mount without CAP_SYS_ADMIN; let the daemon keep that, or give its unit a user";
         Ok(unit.context(why)?.read(|record| record.key.clone()))
     }
@@ -42,9 +43,14 @@ impl Supervisor {
         match request {
             FuseRequest::Mount { options, .. } => {
                 ensure!(record.life.phase == Phase::Starting, "its unit is not starting");
-                let device = fuse::open_device()?;
-                unit.ask_with::<MountId>(Job::MountFuse { target, options, user }, Some(device.as_fd()))
-                    .await?;
+                let device = outlast(fuse::open_device).await?;
+                let is_over = |life: &Life| life.phase != Phase::Starting || life.run != record.life.run;
+                // A mount that came after the run would belong to no one.
+                tokio::select! {
+                    biased;
+                    made = unit.ask_with::<MountId>(Job::MountFuse { target, options, user }, Some(device.as_fd())) => made?,
+                    _ = unit.wait_until(is_over) => bail!("its unit is no longer starting"),
+                };
                 Ok(Some(device))
             }
             FuseRequest::Unmount { .. } => {

@@ -53,9 +53,15 @@ impl FuseOptions {
         if !options.flags.contains(SAFE_FLAGS) {
             return Err("the options suid and dev are not allowed; leave them out".to_owned());
         }
+        // Daemons put a bucket's prefix or a remote path there, and it is only a label.
+        while let Some(source) =
+            options.source.as_mut().filter(|source| source.len() > mount_options::MAX_VALUE_BYTES)
+        {
+            source.pop();
+        }
         let mut names = options.source.iter().chain(&options.subtype);
         if names.any(|name| name.len() > mount_options::MAX_VALUE_BYTES || name.contains(char::is_control)) {
-            return Err("fsname or subtype is too long, or has a control character".to_owned());
+            return Err("subtype is too long, or it or fsname has a control character".to_owned());
         }
         Ok(options)
     }
@@ -103,6 +109,8 @@ mod tests {
             FuseOptions::parse_safe("rw,fsname=a,allow_other,max_read=4096,default_permissions,noatime")
                 .is_ok()
         );
+        let long = FuseOptions::parse_safe(&format!("fsname={}", "é".repeat(200)));
+        assert_eq!(long.unwrap().source, Some("é".repeat(127)));
         for option in ["suid", "dev", "blkdev", "context=x", "max_read=x", "source=/dev/sda", "subtype=a\nb"]
         {
             assert!(FuseOptions::parse_safe(option).is_err(), "{option}");

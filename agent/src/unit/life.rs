@@ -1,6 +1,6 @@
 //! The state of one unit. Wanted, running and ready are separate facts; `machine` changes them.
 
-use super::{Bound, Spec};
+use super::{Bound, RepairReport, Spec};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -158,13 +158,6 @@ pub enum Cause {
     Unknown,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct RepairReport {
-    pub repaired: u32,
-    /// One line for each consumer that is still broken.
-    pub failures: Vec<String>,
-}
-
 impl Life {
     pub fn state(&self, spec: &Spec) -> State {
         use Phase::*;
@@ -198,8 +191,13 @@ impl Life {
         self.wanted != Wanted::Up || self.run_has_ended() && !self.will_restart(spec)
     }
 
+    /// How the latest run ended, if it has.
+    pub fn cause(&self) -> Option<&Cause> {
+        self.ending.as_ref().filter(|ending| ending.run == self.run).map(|ending| &ending.cause)
+    }
+
     pub(super) fn run_has_ended(&self) -> bool {
-        self.ending.as_ref().is_some_and(|ending| ending.run == self.run)
+        self.cause().is_some()
     }
 
     /// Whether the phase cannot do without a run.
@@ -222,7 +220,7 @@ impl Life {
     /// Whether the last run ended in failure. A daemon that exits 0 from under its mount has failed.
     pub fn failed(&self, spec: &Spec) -> bool {
         self.ending.as_ref().is_some_and(|ending| match (&ending.cause, &spec.service) {
-            (Cause::Unmounted, _) => false,
+            (Cause::Unmounted, _) => spec.owns_target(),
             _ if spec.mounts() => true,
             (cause, Some(service)) => !service.is_success(cause),
             (cause, None) => *cause != Cause::Exited(0),
@@ -263,6 +261,11 @@ impl Cause {
         }
     }
 
+    /// Whether the daemon itself said that it had failed. A signal may be the work of whoever stops it.
+    pub fn is_error_exit(&self) -> bool {
+        matches!(self, Self::Exited(1..))
+    }
+
     /// Whether the daemon is known to have ended badly.
     pub fn is_crash(&self) -> bool {
         matches!(self, Self::Exited(1..) | Self::Signalled(_) | Self::Oom)
@@ -287,19 +290,5 @@ impl fmt::Display for Cause {
                 f.write_str("ended for an unknown reason: its exit status was lost with the keeper")
             }
         }
-    }
-}
-
-impl fmt::Display for RepairReport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (repaired, failed) = (self.repaired, self.failures.len());
-        write!(
-            f,
-            "consumers: {repaired} repaired, {failed} not; files that were open at the crash stay broken"
-        )?;
-        if failed > 0 {
-            write!(f, ". Restart these: {}", self.failures[..failed.min(5)].join("; "))?;
-        }
-        Ok(())
     }
 }

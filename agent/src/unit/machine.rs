@@ -154,7 +154,8 @@ impl Change<'_> {
                 if self.life.wanted != Wanted::Up {
                     // Consumers keep the dead mount, so that nothing is written after the flush.
                     self.unbind_or_flush();
-                } else if self.life.served {
+                } else if self.life.served || self.life.run > 1 && self.spec.is_fuse() {
+                    // After a drain, containers may still hold the mount that it ended.
                     self.enter(Repairing);
                 } else {
                     self.bind();
@@ -178,10 +179,11 @@ impl Change<'_> {
             }
             (Repairing, Repaired(mut report)) => {
                 report.failures.append(&mut self.life.stranded);
-                self.life.tally.failed_repairs += report.failures.len() as u64;
-                self.life.repair = Some(report);
+                self.life.tally.failed_repairs += report.failed() as u64;
+                self.life.repair = (self.life.served || report != RepairReport::default()).then_some(report);
                 self.bind();
             }
+            (Running, Repaired(report)) => self.life.repair = Some(report),
             (Binding, Rebound { binds, failures }) => {
                 self.life.binds = binds;
                 if failures.is_empty() {
@@ -198,12 +200,8 @@ impl Change<'_> {
             }
 
             (Running, Steady) => self.life.failures = 0,
-            (Running, Checked(health)) => {
-                if std::mem::replace(&mut self.life.health, health) != self.life.health {
-                    self.announce(News::HealthChanged);
-                }
-            }
-            (Running, Ended(Cause::Unmounted)) => {
+            (Running, Checked(health)) => self.set_health(health),
+            (Running, Ended(Cause::Unmounted)) if !self.spec.owns_target() => {
                 self.note_ending(Cause::Unmounted);
                 if self.spec.flushes() {
                     self.force(
@@ -253,6 +251,13 @@ impl Change<'_> {
                 }
                 self.enter(Leaving);
             }
+            // A daemon that unmounts first and reports its failure late.
+            (Leaving, Ended(cause)) if cause.is_error_exit() && self.may_have_unmounted_itself() => {
+                (self.life.forced, self.life.failures) = (None, self.life.failures.saturating_sub(1));
+                self.life.binds.iter_mut().for_each(|bound| bound.mount = None);
+                self.note_ending(cause);
+                self.enter(Killing);
+            }
             (Leaving, Ended(cause)) => {
                 if cause.is_crash() {
                     self.force(format!("the daemon {cause}"));
@@ -278,6 +283,7 @@ impl Change<'_> {
             }
             (Covering, Covered { mount, stranded }) => {
                 self.life.mount = Some(mount);
+                self.life.stranded.retain(|known| !stranded.contains(known));
                 self.life.stranded.extend(stranded);
                 let restarts = self.life.will_restart(self.spec) || self.life.restarts_to_flush(self.spec);
                 self.advance(if restarts { BackingOff } else { Idle });
@@ -299,11 +305,16 @@ impl Change<'_> {
                 self.enter(phase);
             }
 
+            // The agent's own trouble is no verdict on the daemon, so the step is begun again.
+            (Idle | BackingOff | Uncovering | Starting | Repairing | Binding | Running, Failed(why)) => {
+                if phase == Running {
+                    self.set_health(Health::Degraded(format!("it cannot be watched: {why}")));
+                }
+                self.effects.push(Effect::Begin(phase));
+            }
+
             // Spelled out, so that a new event cannot be ignored by accident.
-            (
-                _,
-                Created | Revived | Done | Failed(_) | Overdue(_) | Ready(_) | Repaired(_) | Rebound { .. },
-            ) => {}
+            (_, Created | Revived | Done | Overdue(_) | Ready(_) | Repaired(_) | Rebound { .. }) => {}
             (_, Resumed | Steady | Checked(_) | Ended(_) | Killed(_) | Covered { .. }) => {}
             (_, Discovered { .. } | Remained(_) | OutOfTime | NothingPending) => {}
         }
@@ -320,7 +331,8 @@ impl Change<'_> {
         }
         if was_wanted == Wanted::Up && self.life.wanted != Wanted::Up {
             self.announce(News::Stopping);
-            let daemon_is_down = (phase.is_of_restart() || phase == Idle) && self.life.failed(self.spec);
+            let daemon_is_down =
+                (phase.is_of_restart() || matches!(phase, Concluding | Idle)) && self.life.failed(self.spec);
             let is_flush_lost = self.spec.flushes() && !self.life.restarts_to_flush(self.spec);
             if daemon_is_down && self.life.served && is_flush_lost {
                 self.force(DAEMON_WAS_DOWN.to_owned());
@@ -344,9 +356,25 @@ impl Change<'_> {
             }
             Uncovering | Covering | BackingOff => self.advance(Releasing),
             Idle if self.life.mount.is_some() => self.enter(Releasing),
+            // A drain keeps the pins that its undoing needs.
+            Idle if self.life.wanted == Wanted::Removed && was_wanted == Wanted::Drained => {
+                self.enter(Releasing)
+            }
             Idle if self.life.wanted == Wanted::Removed => self.enter(Gone),
             Idle | Unbinding | Flushing | Unmounting | Leaving | Terminating => {}
             Killing | Concluding | Releasing | Gone => {}
+        }
+    }
+
+    /// A service's caller is known to unmount, and its daemon may then serve on for days.
+    fn may_have_unmounted_itself(&self) -> bool {
+        let is_wanted = self.life.wanted == Wanted::Up && self.life.served;
+        is_wanted && self.life.cause() == Some(&Cause::Unmounted) && !self.spec.is_service()
+    }
+
+    fn set_health(&mut self, health: Health) {
+        if std::mem::replace(&mut self.life.health, health) != self.life.health {
+            self.announce(News::HealthChanged);
         }
     }
 

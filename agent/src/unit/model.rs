@@ -8,6 +8,41 @@ use proptest::test_runner::{Config, RngSeed};
 
 const MOUNT: MountId = MountId { id: 1, device: 1, unique: None };
 const MAX_RESTARTS: u32 = 3;
+const HICCUPS: [Phase; 7] = {
+    use Phase::*;
+    [Idle, BackingOff, Uncovering, Starting, Repairing, Binding, Running]
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Process,
+    /// On a target that the agent chose.
+    Daemon,
+    DaemonOnPath,
+    KernelMount,
+    Sidecar,
+    Service,
+    /// A service whose program exits, and which remains active.
+    Oneshot,
+    /// A service that is found to have mounted.
+    ServiceWithMount,
+}
+
+const KINDS: [Kind; 10] = {
+    use Kind::*;
+    [
+        Process,
+        Daemon,
+        Daemon,
+        DaemonOnPath,
+        DaemonOnPath,
+        KernelMount,
+        Sidecar,
+        Service,
+        Oneshot,
+        ServiceWithMount,
+    ]
+};
 
 #[derive(Clone, Debug)]
 enum Operation {
@@ -15,7 +50,11 @@ enum Operation {
     Stop,
     Drain,
     Crash(Cause),
+    /// The agent that drained the unit is back.
+    Resume,
     Unmount,
+    /// The daemon unmounts, and exits with an error only after the agent has given up on it.
+    FailsLate,
     Bind,
     StaysUp,
     /// Whether runs fail before they are ready, from now on.
@@ -27,6 +66,8 @@ enum Operation {
     CrashInFlush,
     /// A clean-up fails once.
     Jam,
+    /// Any other step fails once, for a reason of the agent's own.
+    Hiccup,
     /// Either before the present step has done its work, or after that and before its report.
     AgentIsKilled {
         after_work: bool,
@@ -38,7 +79,7 @@ fn operation() -> impl Strategy<Value = Operation> {
     let causes = [Cause::Exited(0), Cause::Exited(1), Cause::Signalled(9), Cause::Oom, Cause::Unknown];
     prop_oneof![
         4 => Just(Start),
-        1 => prop::sample::select(vec![Stop, Drain, Unmount]),
+        2 => prop::sample::select(vec![Stop, Drain, Resume, Unmount, FailsLate, Hiccup]),
         3 => prop::sample::select(causes.to_vec()).prop_map(Crash),
         1 => prop::sample::select(vec![Bind, Bind, StaysUp, Jam, Breaks(true), Breaks(false), Hangs(true), Hangs(false)]),
         6 => Just(Step),
@@ -62,11 +103,14 @@ struct Node {
     cut_short: bool,
     /// Whether consumers have had the mount since the last flush.
     unflushed: bool,
+    /// Whether a run has begun since a service's epilogue last ran.
+    owes_epilogue: bool,
     breaks: bool,
     hangs: bool,
 }
 
 struct Agent {
+    kind: Kind,
     spec: Spec,
     life: Life,
     step: Option<Phase>,
@@ -76,6 +120,9 @@ struct Agent {
 
 impl Agent {
     fn apply(&mut self, event: Event) {
+        if let Event::Discovered { target, .. } = &event {
+            self.spec.target = Target::Path { path: target.clone(), create: false };
+        }
         let (life, effects) = self.life.next(&self.spec, event);
         assert!(life.run >= self.life.run);
         self.life = life;
@@ -86,6 +133,7 @@ impl Agent {
                 Effect::Announce(News::Ready) => {
                     assert!(self.node.daemon && self.node.mounted == self.spec.mounts())
                 }
+                Effect::Announce(News::Starting) => self.node.owes_epilogue = self.spec.is_service(),
                 Effect::Announce(_) => {}
             }
         }
@@ -107,6 +155,14 @@ impl Agent {
                 Event::Done
             }
             Phase::Starting if node.breaks && !node.daemon => Event::Ended(Cause::Exited(1)),
+            Phase::Starting if self.kind == Kind::Oneshot => {
+                node.daemon = true;
+                Event::Remained(Cause::Exited(0))
+            }
+            Phase::Starting if self.kind == Kind::ServiceWithMount && !mounts => {
+                (node.daemon, node.mounted, node.flushed) = (true, true, false);
+                Event::Discovered { target: "/target".into(), mount: MOUNT }
+            }
             Phase::Starting => {
                 assert!(node.daemon || !node.mounted, "a daemon is started on a mount point");
                 (node.daemon, node.mounted, node.flushed) = (true, mounts, false);
@@ -157,11 +213,17 @@ impl Agent {
                 assert!(self.has_deadline, "a stop restarts its daemon with no deadline");
                 Event::OutOfTime
             }
-            Phase::BackingOff | Phase::Concluding => Event::Done,
+            Phase::BackingOff => Event::Done,
+            Phase::Concluding => {
+                assert!(!node.daemon, "the epilogue runs beside the program");
+                node.owes_epilogue = false;
+                Event::Done
+            }
             Phase::Releasing => {
                 assert!(!node.daemon, "the mount is released under its daemon");
                 (node.mounted, node.bound, node.guarded) = (false, false, false);
-                (node.consumers, node.consumers_broken) = (false, false);
+                node.consumers = false;
+                node.consumers_broken &= self.life.wanted == Wanted::Drained;
                 Event::Done
             }
         })
@@ -172,6 +234,7 @@ impl Agent {
             let Some(event) = self.work() else {
                 let (state, node) = (self.life.state(&self.spec), &mut self.node);
                 assert_eq!(node.daemon, state == State::Ready);
+                assert!(state == State::Ready || !node.owes_epilogue, "the epilogue never ran");
                 assert!(!node.guarded, "the guard outlasts the restart");
                 assert_eq!(node.bound, node.mounted && !self.life.binds.is_empty());
                 match state {
@@ -182,7 +245,8 @@ impl Agent {
                     }
                 }
                 if state == State::Stopped && node.unflushed {
-                    let could_restart = self.spec.max_restarts() > 0 && !node.breaks;
+                    let could_restart =
+                        self.spec.max_restarts() > 0 && !node.breaks && !self.spec.is_service();
                     assert!(self.life.forced.is_some(), "a stop that did not flush says clean");
                     assert!(!could_restart, "the daemon was not started again for its flush");
                 }
@@ -202,9 +266,22 @@ struct Model {
     failures: u32,
 }
 
-fn play(spec: Spec, operations: Vec<Operation>) {
-    let mut agent =
-        Agent { spec, life: Life::default(), step: None, has_deadline: false, node: Node::default() };
+impl Model {
+    fn fail(&mut self, spec: &Spec, comes_up: State) {
+        self.failures += 1;
+        self.state = if self.failures > spec.max_restarts() { State::Failed } else { comes_up };
+    }
+}
+
+fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
+    let mut agent = Agent {
+        kind,
+        spec: spec.clone(),
+        life: Life::default(),
+        step: None,
+        has_deadline: false,
+        node: Node::default(),
+    };
     agent.apply(Event::Created);
     let mut model = Model { state: State::Ready, failures: 0 };
     for operation in operations {
@@ -214,6 +291,7 @@ fn play(spec: Spec, operations: Vec<Operation>) {
                 | Operation::Step
                 | Operation::CrashInFlush
                 | Operation::Jam
+                | Operation::Hiccup
                 | Operation::AgentIsKilled { .. }
         );
         // A start that is bound to fail is drained if it has not failed yet, which the model cannot know.
@@ -227,7 +305,8 @@ fn play(spec: Spec, operations: Vec<Operation>) {
             Operation::Start => {
                 agent.node.cut_short = false;
                 if model.state == State::Stopped {
-                    (agent.life, agent.step) = (Life::default(), None);
+                    (agent.spec, agent.life, agent.step) = (spec.clone(), Life::default(), None);
+                    agent.node.consumers_broken = false;
                     agent.apply(Event::Created);
                 } else {
                     agent.apply(Event::Revived);
@@ -239,26 +318,54 @@ fn play(spec: Spec, operations: Vec<Operation>) {
                 model.state = State::Stopped;
             }
             Operation::Drain => {
+                agent.node.consumers_broken |=
+                    agent.node.consumers && agent.spec.is_fuse() && model.state == State::Ready;
                 (agent.node.consumers, agent.node.unflushed) = (false, false);
                 agent.apply(Event::Stop { wanted: Wanted::Drained, within: None });
                 model.state = if model.state == State::Ready { State::Drained } else { model.state };
             }
-            Operation::Crash(cause) if model.state == State::Ready => {
-                model.failures += 1;
-                model.state = match cause {
-                    Cause::Exited(0) if !mounts => State::Exited,
-                    _ if model.failures > agent.spec.max_restarts() => State::Failed,
-                    _ => comes_up,
-                };
+            Operation::Resume if model.state == State::Drained => {
+                agent.node.cut_short = false;
+                agent.apply(Event::Resumed);
+                model = Model { state: comes_up, failures: 0 };
+            }
+            Operation::Crash(cause)
+                if model.state == State::Ready && !matches!(kind, Kind::KernelMount | Kind::Oneshot) =>
+            {
+                model.fail(&agent.spec, comes_up);
+                if cause == Cause::Exited(0) && !mounts {
+                    model.state = State::Exited;
+                }
                 (agent.node.daemon, agent.node.consumers_broken) = (false, mounts);
-                agent.apply(Event::Ended(cause));
+                agent.apply(Event::Ended(if kind == Kind::Sidecar { Cause::DeadMount } else { cause }));
+            }
+            // No one can have meant that.
+            Operation::Unmount if model.state == State::Ready && kind == Kind::Daemon => {
+                model.fail(&agent.spec, comes_up);
+                (agent.node.mounted, agent.node.guarded, agent.node.consumers_broken) = (false, true, true);
+                agent.apply(Event::Ended(Cause::Unmounted));
             }
             Operation::Unmount if model.state == State::Ready && mounts => {
                 (agent.node.mounted, agent.node.consumers, agent.node.unflushed) = (false, false, false);
                 agent.apply(Event::Ended(Cause::Unmounted));
                 model.state = State::Exited;
             }
-            Operation::Bind if model.state == State::Ready && mounts => {
+            Operation::FailsLate
+                if model.state == State::Ready
+                    && kind == Kind::DaemonOnPath
+                    && agent.life.binds.is_empty() =>
+            {
+                model.fail(&agent.spec, comes_up);
+                (agent.node.mounted, agent.node.consumers) = (false, false);
+                agent.apply(Event::Ended(Cause::Unmounted));
+                (agent.node.daemon, agent.node.consumers_broken) = (false, true);
+                agent.apply(Event::Ended(Cause::Exited(1)));
+                assert_eq!(agent.life.cause(), Some(&Cause::Exited(1)));
+                // Killing and Covering, after which the target is safe again.
+                (0..2).for_each(|_| agent.work().into_iter().for_each(|event| agent.apply(event)));
+                agent.node.consumers = true;
+            }
+            Operation::Bind if model.state == State::Ready && mounts && !agent.spec.is_service() => {
                 let bind =
                     Bind { target: "/bind".into(), read_only: false, subpath: "".into(), create: false };
                 agent.node.bound = true;
@@ -276,14 +383,25 @@ fn play(spec: Spec, operations: Vec<Operation>) {
                 agent.node.daemon = false;
                 agent.apply(Event::Ended(Cause::Signalled(9)));
             }
-            Operation::Breaks(breaks) => agent.node.breaks = breaks,
-            Operation::Hangs(hangs) => agent.node.hangs = hangs,
+            // A sidecar's mount is started again for ever.
+            Operation::Breaks(breaks) => agent.node.breaks = breaks && kind != Kind::Sidecar,
+            Operation::Hangs(hangs) => agent.node.hangs = hangs && agent.spec.program().is_some(),
             Operation::Step => agent.work().into_iter().for_each(|event| agent.apply(event)),
             Operation::Jam
                 if matches!(agent.life.phase, Phase::Killing | Phase::Covering | Phase::Releasing) =>
             {
                 agent.apply(Event::Failed("jammed".to_owned()));
                 assert_eq!(agent.life.state(&agent.spec), State::Stuck);
+            }
+            Operation::Hiccup if HICCUPS.contains(&agent.life.phase) => {
+                let (phase, run) = (agent.life.phase, agent.life.run);
+                agent.step = Some(Phase::Gone);
+                agent.apply(Event::Failed("too many open files".to_owned()));
+                assert_eq!(
+                    (agent.life.phase, agent.life.run),
+                    (phase, run),
+                    "the daemon paid for the agent's trouble"
+                );
             }
             Operation::AgentIsKilled { after_work } => {
                 if after_work {
@@ -295,7 +413,10 @@ fn play(spec: Spec, operations: Vec<Operation>) {
             }
             Operation::Crash(_)
             | Operation::CrashInFlush
+            | Operation::Resume
             | Operation::Unmount
+            | Operation::FailsLate
+            | Operation::Hiccup
             | Operation::Bind
             | Operation::StaysUp
             | Operation::Jam => {}
@@ -304,25 +425,44 @@ fn play(spec: Spec, operations: Vec<Operation>) {
     assert_eq!(agent.settle(), model.state);
 }
 
-fn spec(mounts: bool, restarts: bool, flushes: bool) -> Spec {
+fn spec(kind: Kind, restarts: bool, flushes: bool) -> Spec {
+    let on_path = Target::Path { path: "/target".into(), create: false };
+    let (source, target) = match kind {
+        Kind::Process | Kind::Service | Kind::Oneshot | Kind::ServiceWithMount => (None, Target::None),
+        Kind::Daemon => (None, Target::Chosen),
+        Kind::DaemonOnPath => (None, on_path),
+        Kind::KernelMount => {
+            (Some(Source::Directory { path: "/disk".into(), require_mount_point: false }), Target::Chosen)
+        }
+        Kind::Sidecar => {
+            (Some(Source::Sidecar(Sidecar { folder: "/pod".into(), options: String::new() })), on_path)
+        }
+    };
+    let (restarts, flushes) = (restarts && source.is_none(), flushes && source.is_none());
     let mode = Some(if restarts { RestartMode::OnFailure } else { RestartMode::No });
+    let service = Service {
+        remains: kind == Kind::Oneshot,
+        epilogue: vec![vec!["after".to_owned()]],
+        ..Service::default()
+    };
     Spec {
-        source: Source::Program(Program::default()),
-        target: if mounts { Target::Chosen } else { Target::None },
+        source: source.unwrap_or_else(|| Source::Program(Program::default())),
+        target,
         resources: Resources::default(),
         restart: Restart { mode, max_restarts: Some(MAX_RESTARTS), ..Restart::default() },
         stop: Stop { flush: Vec::from_iter(flushes.then(|| "flush".to_owned())), ..Stop::default() },
         start_timeout: None,
         labels: Labels::new(),
         pod: None,
-        service: None,
+        service: matches!(kind, Kind::Service | Kind::Oneshot | Kind::ServiceWithMount)
+            .then(|| service.into()),
         owning_group: None,
     }
 }
 
 fn seeded() -> Config {
     let seed = std::env::var("MOUNTWARDEN_SEED").map_or(1, |seed| seed.parse().unwrap());
-    Config { cases: 5000, rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..Config::default() }
+    Config { cases: 10_000, rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..Config::default() }
 }
 
 proptest! {
@@ -330,10 +470,10 @@ proptest! {
 
     #[test]
     fn the_machine_agrees_with_the_model(
-        (mounts, restarts, flushes) in (prop::bool::weighted(0.8), prop::bool::weighted(0.8), any::<bool>()),
+        (kind, restarts, flushes) in (prop::sample::select(&KINDS), prop::bool::weighted(0.8), any::<bool>()),
         operations in prop::collection::vec(operation(), 1..80),
     ) {
-        play(spec(mounts, restarts, flushes), operations);
+        play(kind, spec(kind, restarts, flushes), operations);
     }
 }
 
@@ -345,7 +485,7 @@ fn the_delay_doubles_up_to_a_ceiling_that_is_low_for_a_mount_that_served() {
             ending: Some(Ending { run: 1, cause: Cause::Oom, was_ready }),
             ..Life::default()
         };
-        life.restart_delay(&spec(true, true, false)).as_millis()
+        life.restart_delay(&spec(Kind::Daemon, true, false)).as_millis()
     };
     assert_eq!(
         [1, 2, 3, 9, u32::MAX].map(|failures| delay(failures, false)),

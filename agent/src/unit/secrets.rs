@@ -1,4 +1,4 @@
-//! A unit's secrets, and how copies of them are kept out of its log. Neither type can be printed.
+//! A unit's secrets, and their rules. They cannot be printed.
 
 use super::checks::check_count;
 use super::{Program, Refusal, Spec};
@@ -7,8 +7,6 @@ use std::collections::BTreeMap;
 pub const MAX_SECRETS: usize = 64;
 const MAX_KEY_BYTES: usize = 253;
 pub const MAX_SECRET_BYTES: usize = 64 << 10;
-/// Shorter lines of a secret, such as a lone brace, say nothing of it.
-const MIN_LINE_BYTES: usize = 8;
 
 #[derive(Default)]
 pub struct Secrets(pub BTreeMap<String, Vec<u8>>);
@@ -53,60 +51,5 @@ impl Secrets {
             }
             None => Ok(()),
         }
-    }
-}
-
-/// Stars out exact copies of secrets, and of their lines. Offsets stay as they are.
-#[derive(Default)]
-pub struct Mask(Vec<Vec<u8>>);
-
-impl Mask {
-    pub fn of(values: &[Vec<u8>]) -> Self {
-        let lines =
-            values.iter().flat_map(|value| value.split(|byte| *byte == b'\n')).map(<[u8]>::trim_ascii);
-        let wholes = values.iter().map(|value| value.trim_ascii()).filter(|value| !value.is_empty());
-        let mut needles: Vec<Vec<u8>> =
-            wholes.chain(lines.filter(|line| line.len() >= MIN_LINE_BYTES)).map(Vec::from).collect();
-        needles.sort();
-        needles.dedup();
-        Self(needles)
-    }
-
-    /// How far a copy can reach into the text around a piece.
-    pub fn reach(&self) -> usize {
-        self.0.iter().map(Vec::len).max().unwrap_or(0)
-    }
-
-    pub fn apply(&self, text: &[u8]) -> Vec<u8> {
-        let mut masked = text.to_vec();
-        for needle in &self.0 {
-            memchr::memmem::find_iter(text, needle)
-                .for_each(|start| masked[start..start + needle.len()].fill(b'*'));
-        }
-        masked
-    }
-
-    /// How many bytes at the end may be the start of a copy that is still being written.
-    pub fn undecided(&self, text: &[u8]) -> usize {
-        let overlap =
-            |needle: &Vec<u8>| (1..needle.len()).rev().find(|length| text.ends_with(&needle[..*length]));
-        self.0.iter().filter_map(overlap).max().unwrap_or(0)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn copies_and_their_lines_are_starred_out_even_where_they_overlap() {
-        let mask = Mask::of(&[
-            b"abcd\n".to_vec(),
-            b"cdef".to_vec(),
-            b"{\n  \"key\": 123456\n}".to_vec(),
-            Vec::new(),
-        ]);
-        assert_eq!(mask.apply(b"<abcdef> {} \"key\": 123456."), b"<******> {} *************.");
-        assert_eq!([&b"x abc"[..], b"x", b"x cdef"].map(|text| mask.undecided(text)), [3, 0, 0]);
     }
 }

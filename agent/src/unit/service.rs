@@ -143,7 +143,7 @@ impl Life {
         if self.served && serves {
             return ServiceStatus { active: "active", sub: "running", ..ServiceStatus::ABSENT };
         }
-        let ending = self.ending.as_ref().filter(|_| self.run_has_ended()).map(|ending| &ending.cause);
+        let ending = self.cause();
         let failure = ending.filter(|_| self.failed(spec));
         let (active, sub) = match self.phase {
             Idle | Gone if failure.is_some() => ("failed", "failed"),

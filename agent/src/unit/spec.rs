@@ -18,6 +18,8 @@ const DEFAULT_GRACE: Duration = Duration::from_secs(60);
 const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(90);
 const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 const DEFAULT_MAX_RESTARTS: u32 = 100;
+/// The copy of the agent's binary in a sidecar's folder, and the helper that listens there.
+const SIDECAR_MEMORY: u64 = 8 << 20;
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -139,6 +141,21 @@ impl Spec {
     /// Whether the unit lasts only as long as its processes do.
     pub fn has_daemon(&self) -> bool {
         self.program().is_some_and(|program| !program.mount_helper)
+    }
+
+    /// Whether its mount dies with a daemon: the unit's own, or a sidecar's.
+    pub fn is_fuse(&self) -> bool {
+        self.mounts() && (self.has_daemon() || self.sidecar().is_some())
+    }
+
+    /// Whether only the unit's own program knows the target, so that no one else can have meant to unmount it.
+    pub fn owns_target(&self) -> bool {
+        self.target == Target::Chosen && self.program().is_some()
+    }
+
+    /// What the agent itself takes from the budget for this unit.
+    pub fn memory_overhead(&self) -> u64 {
+        self.sidecar().map_or(0, |_| SIDECAR_MEMORY)
     }
 
     pub fn flushes(&self) -> bool {

@@ -167,8 +167,12 @@ pub enum Call {
 
 #[derive(Subcommand)]
 pub enum RuntimeCall {
-    /// Store an uncompressed tar, and make it the current version under a name
-    Import { name: String, archive: PathBuf },
+    /// Store a tar, and make it the current version under a name
+    Import {
+        name: String,
+        /// A tar or a gzip of one; `-` is standard input
+        archive: PathBuf,
+    },
     /// List the current versions
     List,
     /// Forget a name; its files go once no unit uses them

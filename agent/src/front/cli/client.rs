@@ -1,23 +1,20 @@
 //! The commands that call the agent.
 
 use super::arguments::{CacheCall, Call, Output, RuntimeCall, SetAsideCall};
+use super::import::import_runtime;
 use super::progress::with_progress;
 use super::unit_arguments::read_secrets;
 use super::{complain, json, self_test, text, top};
-use crate::unit::Digest;
-use anyhow::{Context, Result};
-use mountwarden_api::v1::import_runtime_request::Part;
+use anyhow::Result;
 use mountwarden_api::{Client, v1};
 use serde_json::Value;
-use sha2::{Digest as _, Sha256};
-use std::io::{IsTerminal, Read, Write};
+use std::io::{IsTerminal, Write};
 use std::path::Path;
 use std::time::Duration;
 use tonic::{Code, Status};
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 const ANSWER_TIME: Duration = Duration::from_secs(3);
-const CHUNK_BYTES: u64 = 256 << 10;
 const RECONNECT_DELAY: Duration = Duration::from_millis(500);
 
 impl Output {
@@ -130,6 +127,12 @@ async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
         }
         Call::Cache(CacheCall::List) => {
             let caches = agent.list_caches(v1::ListCachesRequest {}).await?.into_inner().caches;
+            for cache in caches.iter().filter(|cache| !cache.problem.is_empty()) {
+                complain(&format!(
+                    "mountwarden: cannot measure the cache of {}: {}",
+                    cache.name, cache.problem
+                ));
+            }
             output.print(|| text::caches(&caches), || caches.iter().map(json::cache).collect())
         }
         Call::Cache(CacheCall::Prune { name }) => {
@@ -143,7 +146,11 @@ async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
         Call::SetAside(call) => set_aside(agent, call, output).await,
         Call::List { labels } => {
             let units = agent
-                .list(v1::ListRequest { labels: labels.into_iter().collect(), all_owners: true })
+                .list(v1::ListRequest {
+                    labels: labels.into_iter().collect(),
+                    all_owners: true,
+                    ..Default::default()
+                })
                 .await?
                 .into_inner()
                 .units;
@@ -198,8 +205,9 @@ async fn set_aside(mut agent: Client, call: SetAsideCall, output: Output) -> Res
     match call {
         SetAsideCall::List { name } => {
             let request = v1::ListSetAsideRequest { name: name.unwrap_or_default() };
-            let v1::ListSetAsideResponse { files, omitted } =
+            let v1::ListSetAsideResponse { files, omitted, problems } =
                 agent.list_set_aside(request).await?.into_inner();
+            warn_of(&problems);
             if omitted > 0 {
                 complain(&format!(
                     "mountwarden: {omitted} more files are not listed; an export has them all"
@@ -217,6 +225,7 @@ async fn set_aside(mut agent: Client, call: SetAsideCall, output: Output) -> Res
             let mut chunks = agent.export_set_aside(request).await?.into_inner();
             while let Some(chunk) = chunks.message().await? {
                 stdout.write_all(&chunk.data)?;
+                warn_of(&chunk.problems);
             }
             Ok(stdout.flush()?)
         }
@@ -227,6 +236,10 @@ async fn set_aside(mut agent: Client, call: SetAsideCall, output: Output) -> Res
     }
 }
 
+fn warn_of(problems: &[String]) {
+    problems.iter().for_each(|problem| complain(&format!("mountwarden: {problem}")));
+}
+
 /// Prints what became of each unit, and fails if any is in a state that is `bad`.
 fn report(units: &[v1::Unit], bad: &[v1::State], output: Output) -> Result<()> {
     output.print(|| text::outcomes(units), || units.iter().map(json::unit).collect())?;
@@ -234,32 +247,6 @@ fn report(units: &[v1::Unit], bad: &[v1::State], output: Output) -> Result<()> {
         0 => Ok(()),
         count => Err(Status::failed_precondition(format!("{count} of the units failed or are stuck")).into()),
     }
-}
-
-/// Sends the archive only if the agent lacks it.
-async fn import_runtime(mut agent: Client, name: String, archive: &Path) -> Result<v1::Runtime> {
-    let chunks = || {
-        let file = std::fs::File::open(archive).with_context(|| format!("cannot open {archive:?}"))?;
-        anyhow::ensure!(file.metadata()?.is_file(), "{archive:?} is not a file; it is read twice");
-        // A read that fails cuts the archive short, which the agent finds by the digest.
-        Ok(std::iter::from_fn(move || {
-            let mut chunk = Vec::new();
-            (&file).take(CHUNK_BYTES).read_to_end(&mut chunk).is_ok_and(|length| length > 0).then_some(chunk)
-        }))
-    };
-    let digest = Digest::of(chunks()?.fold(Sha256::new(), Sha256::chain_update)).to_string();
-    let header = v1::Runtime { name, digest, ..Default::default() };
-    let messages = |count| {
-        let parts = [Part::Header(header.clone())].into_iter().chain(chunks()?.map(Part::Data)).take(count);
-        anyhow::Ok(futures_util::stream::iter(
-            parts.map(|part| v1::ImportRuntimeRequest { part: Some(part) }),
-        ))
-    };
-    match agent.import_runtime(messages(1)?).await {
-        Err(status) if status.code() == Code::NotFound => agent.import_runtime(messages(usize::MAX)?).await?,
-        stored => stored?,
-    };
-    Ok(header)
 }
 
 async fn logs(mut agent: Client, request: v1::LogsRequest) -> Result<()> {

@@ -118,6 +118,7 @@ pub fn cache(cache: &v1::CacheFolder) -> Value {
         "left_over": cache.left_over,
         "set_aside_files": cache.set_aside_files,
         "labels": cache.labels,
+        "problem": given(&cache.problem),
     })
 }
 

@@ -3,6 +3,7 @@
 mod arguments;
 mod client;
 mod doctor;
+mod import;
 mod json;
 mod progress;
 mod self_test;

@@ -71,7 +71,7 @@ pub fn unit(record: &Record, detail: Detail) -> v1::Unit {
         last_ending: life.ending.as_ref().map(|last| ending(last, record.ended_at)),
         last_repair: life.repair.as_ref().map(|report| v1::Repair {
             repaired: report.repaired,
-            failed: count(report.failures.len()),
+            failed: count(report.failed()),
             message: report.to_string(),
         }),
         stop_result: has_stopped.then(|| stop_result(life.forced.clone())),

@@ -155,8 +155,10 @@ impl AgentService for Service {
             return Err(Refusal::invalid("header", "must be the first message").into());
         };
         let import = async {
-            let (key, digest) =
-                (caller.grant.key(&header.name)?, Digest::parse("header.digest", &header.digest)?);
+            let key = caller.grant.key(&header.name)?;
+            let digest = (!header.digest.is_empty())
+                .then(|| Digest::parse("header.digest", &header.digest))
+                .transpose()?;
             caller.grant.check_runtime(&key.name)?;
             let archive = parts.map(|message| match message.map(|message| message.part) {
                 Ok(Some(Part::Data(data))) => Ok(data),
@@ -165,7 +167,9 @@ impl AgentService for Service {
                     Err(Code::Aborted.because(format!("the upload broke off: {}", status.message())))
                 }
             });
-            Ok(self.0.import_runtime(key, digest, archive).await.map(|()| v1::ImportRuntimeResponse {})?)
+            Ok(v1::ImportRuntimeResponse {
+                digest: self.0.import_runtime(key, digest, archive).await?.to_string(),
+            })
         };
         self.change(
             &caller,
@@ -182,7 +186,7 @@ impl AgentService for Service {
         request: Request<v1::ListRuntimesRequest>,
     ) -> Reply<v1::ListRuntimesResponse> {
         let (caller, _) = Caller::of(request)?;
-        let runtimes = self.0.list_runtimes(&caller.grant).into_iter().map(|runtime| v1::Runtime {
+        let runtimes = self.0.list_runtimes(&caller.grant)?.into_iter().map(|runtime| v1::Runtime {
             name: runtime.key.name.to_string(),
             owner: runtime.key.owner.to_string(),
             digest: runtime.digest.to_string(),
@@ -210,9 +214,10 @@ impl AgentService for Service {
             name: cache.label.key.name.to_string(),
             owner: cache.label.key.owner.to_string(),
             path: replies::text(&cache.path),
-            used_bytes: cache.usage.used_bytes,
+            used_bytes: cache.usage.as_ref().map_or(0, |usage| usage.used_bytes),
             left_over: cache.left_over,
-            set_aside_files: cache.usage.set_aside_files,
+            set_aside_files: cache.usage.as_ref().map_or(0, |usage| usage.set_aside_files),
+            problem: cache.usage.err().map(|error| format!("{error:#}")).unwrap_or_default(),
             labels: cache.label.labels,
         });
         Ok(Response::new(v1::ListCachesResponse { caches: caches.collect() }))
@@ -242,7 +247,11 @@ impl AgentService for Service {
             path: file.path,
             size_bytes: file.size,
         });
-        Ok(Response::new(v1::ListSetAsideResponse { files: files.collect(), omitted: listing.omitted }))
+        Ok(Response::new(v1::ListSetAsideResponse {
+            files: files.collect(),
+            omitted: listing.omitted,
+            problems: listing.problems,
+        }))
     }
 
     async fn export_set_aside(
@@ -254,9 +263,17 @@ impl AgentService for Service {
         let export = async {
             let key = optional_key(&caller, &name)?;
             let output = self.0.export_set_aside(&caller.grant, key.as_ref(), whole_cache).await?;
-            let chunks = stream::try_unfold(output, async |mut output| {
-                let chunk = output.next().await.map_err(Refusal::from)?;
-                Ok(chunk.map(|data| (v1::ExportSetAsideResponse { data }, output)))
+            let chunks = stream::try_unfold(Some(output), async |output| {
+                let Some(mut output) = output else { return Ok(None) };
+                if let Some(data) = output.next().await.map_err(Refusal::from)? {
+                    return Ok(Some((
+                        v1::ExportSetAsideResponse { data, problems: Vec::new() },
+                        Some(output),
+                    )));
+                }
+                let problems: Vec<String> = output.result().await.map_err(Refusal::from)?;
+                Ok((!problems.is_empty())
+                    .then(|| (v1::ExportSetAsideResponse { data: Vec::new(), problems }, None)))
             });
             Ok(chunks.boxed())
         };
@@ -282,11 +299,17 @@ impl AgentService for Service {
     }
 
     async fn list(&self, request: Request<v1::ListRequest>) -> Reply<v1::ListResponse> {
-        let (caller, v1::ListRequest { labels, all_owners }) = Caller::of(request)?;
+        let (caller, v1::ListRequest { labels, all_owners, target, omit_usage }) = Caller::of(request)?;
         let has_labels =
             |record: &Record| labels.iter().all(|(key, value)| record.spec.labels.get(key) == Some(value));
-        let records = self.0.list(|record| is_shown(&caller, all_owners, record) && has_labels(record));
-        Ok(Response::new(v1::ListResponse { units: summaries(&records) }))
+        let has_target = |record: &Record| target.is_empty() || record.is_at(target.as_ref());
+        let records = self
+            .0
+            .list(|record| is_shown(&caller, all_owners, record) && has_labels(record) && has_target(record));
+        let detail = if omit_usage { Detail::Event } else { Detail::Summary };
+        Ok(Response::new(v1::ListResponse {
+            units: records.iter().map(|record| replies::unit(record, detail)).collect(),
+        }))
     }
 
     async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<Self::WatchStream> {

@@ -12,21 +12,25 @@ pub fn registry(supervisor: &Supervisor, records: &[Record]) -> Registry {
     let gauges = [
         ("memory_budget_bytes", "The memory that all units share", info.memory_budget),
         ("memory_requested_bytes", "The memory requests of all admitted units", info.memory_requested),
+        ("units_limit", "The most units at a time", supervisor.node.settings.max_units.into()),
+        ("draining", "Whether the node is drained", info.draining.into()),
+        ("warnings", "How many warnings the agent has for the operator", info.warnings.len() as u64),
+    ];
+    // One that cannot be read now is left out, since 0 would be a claim.
+    let readings = [
         (
             "memory_used_bytes",
             "The memory that is charged to the budget's cgroup",
             info.cgroup.number("memory.current"),
         ),
-        ("units_limit", "The most units at a time", supervisor.node.settings.max_units.into()),
-        ("draining", "Whether the node is drained", info.draining.into()),
         (
             "left_over_caches",
             "Caches that no unit is using, with files that were set aside or may not have been uploaded",
-            supervisor.left_over_caches() as u64,
+            supervisor.left_over_caches().ok().map(|count| count as u64),
         ),
-        ("warnings", "How many warnings the agent has for the operator", info.warnings.len() as u64),
     ];
-    for (name, help, value) in gauges {
+    let readings = readings.into_iter().filter_map(|(name, help, value)| Some((name, help, value?)));
+    for (name, help, value) in gauges.into_iter().chain(readings) {
         registry.register(name, help, ConstGauge::new(value));
     }
 

@@ -112,10 +112,9 @@ impl Sample {
         });
         let run = record.cgroup.as_ref().and_then(|cgroup| {
             let usage = cgroup.usage()?;
+            let [inactive] = cgroup.counters("memory.stat", ["inactive_file"]).ok()?;
             Some(Run {
-                working_set: usage
-                    .memory_bytes
-                    .saturating_sub(cgroup.counter("memory.stat", "inactive_file")),
+                working_set: usage.memory_bytes.saturating_sub(inactive),
                 cpu_wait: cgroup.pressure("cpu.pressure", "total"),
                 memory_wait: cgroup.pressure("memory.pressure", "total"),
                 usage,

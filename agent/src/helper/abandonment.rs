@@ -1,0 +1,37 @@
+//! Ends a helper that the supervisor no longer waits for.
+
+use crate::linux::sys;
+use anyhow::{Result, ensure};
+use nix::sys::signal::{SigSet, Signal};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+/// A helper that was abandoned while it waited must not mount anything when it wakes.
+pub fn ensure_wanted(supervisor: &UnixStream) -> Result<()> {
+    let hung_up = poll(&mut [PollFd::new(supervisor, PollFlags::RDHUP)], Some(&Timespec::default()))?;
+    ensure!(hung_up == 0, "the supervisor stopped waiting");
+    Ok(())
+}
+
+/// Has the kernel kill this process if the supervisor hangs up during `work`, even in a call that hangs.
+pub fn killably<T>(supervisor: &UnixStream, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    sys::signal_on_input(supervisor.as_fd())?;
+    hangup().thread_unblock()?;
+    let result = ensure_wanted(supervisor).and_then(|()| work());
+    // A long reply raises the same signal.
+    hangup().thread_block()?;
+    result
+}
+
+/// Puts that off until `work` is done. Call it only from within `killably`.
+pub fn to_the_end<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    hangup().thread_block()?;
+    let result = work();
+    hangup().thread_unblock()?;
+    result
+}
+
+fn hangup() -> SigSet {
+    Signal::SIGIO.into()
+}

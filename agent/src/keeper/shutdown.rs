@@ -1,0 +1,140 @@
+//! Frees a mount whose daemon hangs while Talos shuts down.
+//!
+//! Talos opens each pod's mount before it arms its forced unmount, and waits for that without end. By then
+//! the agent's pod has stopped, so only the keeper can abort the connection.
+
+use crate::layout::RunDir;
+use crate::linux::cgroup::Cgroup;
+use crate::linux::fuse::Connection;
+use crate::linux::mount::Place;
+use crate::linux::mount_table::{self, Entry};
+use crate::linux::{files, sys};
+use crate::unit::Life;
+use anyhow::Result;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags, openat};
+use rustix::process::Pid;
+use serde::Deserialize;
+use std::collections::HashMap;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+const LOOK_INTERVAL: Duration = Duration::from_secs(2);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Talos' cgroup for kubelet and the container runtime.
+const POD_RUNTIME: &str = "podruntime";
+
+#[derive(Default)]
+pub struct Watch {
+    looked_at: Option<Instant>,
+    /// By device.
+    probes: HashMap<u64, Probe>,
+}
+
+/// A child that does to a mount what Talos does.
+struct Probe {
+    connection: Connection,
+    /// The child has the other end for as long as it lives.
+    child: UnixStream,
+    began: Instant,
+}
+
+impl Watch {
+    /// Returns when to call it again. `None` on any other host.
+    pub fn free_hung_mounts(&mut self, dir: &RunDir) -> Option<Timespec> {
+        if !Cgroup::at(POD_RUNTIME).exists() {
+            return None;
+        }
+        if self.looked_at.is_none_or(|last| last.elapsed() >= LOOK_INTERVAL) {
+            self.looked_at = Some(Instant::now());
+            // What cannot be found out now is looked at again.
+            let _ = self.look(dir);
+        }
+        LOOK_INTERVAL.try_into().ok()
+    }
+
+    fn look(&mut self, dir: &RunDir) -> Result<()> {
+        self.probes.retain(|_, probe| !probe.has_ended());
+        if !is_going_down()? {
+            return Ok(());
+        }
+        for mount in mounts_of_units(dir)? {
+            match self.probes.get(&mount.device) {
+                Some(probe) if probe.began.elapsed() >= PROBE_TIMEOUT => _ = probe.connection.abort(),
+                Some(_) => {}
+                None => {
+                    self.probes.extend(Probe::begin(&mount).ok().flatten().map(|probe| (mount.device, probe)))
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Probe {
+    /// `None` if no one waits for the mount.
+    fn begin(mount: &Entry) -> Result<Option<Self>> {
+        let connection = Connection::open(mount.device)?;
+        if connection.waiting()?.unwrap_or(0) == 0 {
+            return Ok(None);
+        }
+        let (child, theirs) = UnixStream::pair()?;
+        sys::fork(None, &[theirs.as_fd()], || open_and_ask(&mount.point).is_err().into())?;
+        Ok(Some(Self { connection, child, began: Instant::now() }))
+    }
+
+    fn has_ended(&self) -> bool {
+        poll(&mut [PollFd::new(&self.child, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
+    }
+}
+
+/// Through a clone, so that Talos does not find the mount busy.
+fn open_and_ask(point: &Path) -> Result<()> {
+    // The keeper's standard input is its listening socket, which must close when the keeper dies.
+    rustix::stdio::dup2_stdin(rustix::stdio::stderr())?;
+    let mount = Place::open(point)?.clone_mount()?;
+    rustix::fs::fstatfs(&mount)?;
+    Ok(openat(&mount, ".", OFlags::DIRECTORY, Mode::empty()).map(drop)?)
+}
+
+/// A restart of kubelet or of the runtime leaves the pods running. Only a shutdown ends all three.
+fn is_going_down() -> Result<bool> {
+    let is_running = |service| Cgroup::at(POD_RUNTIME).child(service).is_populated();
+    Ok(!is_running("runtime")? && !is_running("kubelet")? && !has_live_pod(&Cgroup::at("kubepods"))?)
+}
+
+fn has_live_pod(cgroup: &Cgroup) -> Result<bool> {
+    if cgroup.name() == crate::layout::CGROUP || !cgroup.is_populated()? {
+        return Ok(false);
+    }
+    let has_live_process = cgroup.pids()?.into_iter().any(|pid| !is_killed(pid));
+    cgroup.children()?.iter().try_fold(has_live_process, |found, child| Ok(found || has_live_pod(child)?))
+}
+
+/// A process that waits for a hung mount outlasts SIGKILL.
+fn is_killed(pid: Pid) -> bool {
+    let status = files::read(format!("/proc/{}/status", pid.as_raw_pid())).unwrap_or_default();
+    let pending =
+        status.lines().filter_map(|line| line.strip_prefix("SigPnd:").or(line.strip_prefix("ShdPnd:")));
+    pending
+        .filter_map(|set| u64::from_str_radix(set.trim(), 16).ok())
+        .any(|set| set >> (libc::SIGKILL - 1) & 1 == 1)
+}
+
+/// The FUSE mounts that records name, as targets or as binds.
+fn mounts_of_units(dir: &RunDir) -> Result<Vec<Entry>> {
+    #[derive(Deserialize)]
+    struct Record {
+        life: Life,
+    }
+    let records = files::list(&dir.records()).into_iter().filter_map(|path| files::read_json(&path).ok()?);
+    let known = records
+        .flat_map(|Record { life }| life.binds.into_iter().map(|bound| bound.mount).chain([life.mount]));
+    let known = known.flatten().filter(|mount| mount.unique.and_then(sys::is_mounted) != Some(false));
+    let devices: HashMap<u64, u64> = known.map(|mount| (mount.id, mount.device)).collect();
+    let mut table = mount_table::read()?;
+    table.retain(|entry| entry.is_fuse() && devices.get(&entry.id) == Some(&entry.device));
+    Ok(table)
+}

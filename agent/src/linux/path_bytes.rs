@@ -1,0 +1,26 @@
+//! Stores a path that a tenant has named, which need not be UTF-8: as text if it is, and else as its bytes.
+
+use serde::{Deserialize, Deserializer, Serializer};
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+pub fn serialize<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    match path.to_str() {
+        Some(text) => serializer.serialize_str(text),
+        None => serializer.serialize_bytes(path.as_os_str().as_bytes()),
+    }
+}
+
+pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PathBuf, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Stored {
+        Text(PathBuf),
+        Bytes(Vec<u8>),
+    }
+    Ok(match Stored::deserialize(deserializer)? {
+        Stored::Text(path) => path,
+        Stored::Bytes(bytes) => OsString::from_vec(bytes).into(),
+    })
+}

@@ -1,0 +1,76 @@
+//! Finds out why a mount has gone from its target: someone unmounted it, or its daemon is failing.
+//!
+//! Many daemons unmount first, and exit later. So the agent waits for the daemon before it decides, and
+//! meanwhile keeps the binds and guards the bare target.
+
+use super::Record;
+use super::run::Run;
+use super::supervised::Supervised;
+use crate::helper::{Answer, Job};
+use crate::unit::{Cause, Event, Health, Target};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A daemon that still serves after this time has only lost its target.
+const EXIT_TIME: Duration = Duration::from_secs(5);
+const UNDECIDED: &str = "its mount has gone, and the agent waits to see whether its daemon fails";
+
+impl Supervised {
+    pub(super) async fn explain_lost_mount(self: &Arc<Self>, record: &Record, run: &Run<'_>) -> Cause {
+        if let Some(crash) = run.explain().await.filter(Cause::is_crash) {
+            return crash;
+        }
+        // A service's driver is known to unmount, and to remove the target at once.
+        if !record.spec.has_daemon() || record.spec.is_service() {
+            return Cause::Unmounted;
+        }
+        let (keeper, journal) = (&self.node().keeper, self.node().data_dir.guard(record.id));
+        if run.is_populated().await {
+            self.apply(Event::Checked(Health::Degraded(UNDECIDED.to_owned())));
+            if let Some(directory) = record.target.clone().filter(|_| record.spec.target != Target::Chosen) {
+                // It fails if whoever unmounted has removed the directory too.
+                let _ = keeper
+                    .timeout(EXIT_TIME, self.ask::<()>(Job::Guard { directory, journal: journal.clone() }))
+                    .await;
+            }
+        }
+        let cause = self.await_verdict(record, run).await;
+        if cause == Cause::Unmounted && journal.exists() {
+            // The unit's release tries again.
+            let _ = keeper.timeout(EXIT_TIME, self.ask::<bool>(Job::Unguard { journal })).await;
+        }
+        cause
+    }
+
+    async fn await_verdict(&self, record: &Record, run: &Run<'_>) -> Cause {
+        let keeper = &self.node().keeper;
+        let ending = keeper.timeout(EXIT_TIME, run.ended()).await;
+        if let Some(crash) = ending.clone().filter(Cause::is_crash) {
+            return crash;
+        }
+        // An unmount from outside leaves the binds alive, and no one outside knows a chosen target.
+        let is_leaving = match self.probe_a_bind().await {
+            Some(Answer::Dead) => true,
+            Some(Answer::Alive(_)) => false,
+            _ => record.spec.owns_target(),
+        };
+        match ending {
+            _ if !is_leaving => Cause::Unmounted,
+            Some(cause) => cause,
+            // It may be finishing its uploads.
+            None => keeper.timeout(record.spec.grace(), run.ended()).await.unwrap_or(Cause::DeadMount),
+        }
+    }
+
+    async fn probe_a_bind(&self) -> Option<Answer> {
+        for bound in self.read(|record| record.life.binds.clone()) {
+            let Some(mount) = bound.mount else { continue };
+            let probe = self.ask(Job::Probe { target: bound.path, mount, is_drivers: false });
+            let answer = self.node().keeper.timeout(self.node().settings.probe_timeout, probe).await?;
+            if let Ok(answer @ (Answer::Dead | Answer::Alive(_))) = answer {
+                return Some(answer);
+            }
+        }
+        None
+    }
+}

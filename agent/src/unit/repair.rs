@@ -1,0 +1,55 @@
+//! What a restart did for the consumers that held the dead mount.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+const MAX_NAMED: usize = 5;
+
+/// A mount namespace, by its inode and its oldest process.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Consumer {
+    pub inode: u64,
+    pub pid: u32,
+    /// Names it for people.
+    pub label: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RepairReport {
+    pub repaired: u32,
+    /// One line for each consumer that stays broken.
+    pub failures: Vec<String>,
+    /// The consumers whose repair hangs, and goes on.
+    #[serde(default)]
+    pub waiting: Vec<Consumer>,
+}
+
+impl RepairReport {
+    /// How many consumers are broken now.
+    pub fn failed(&self) -> usize {
+        self.failures.len() + self.waiting.len()
+    }
+}
+
+impl fmt::Display for RepairReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (repaired, failed) = (self.repaired, self.failed());
+        write!(
+            f,
+            "consumers: {repaired} repaired, {failed} not; files that were open at the crash stay broken"
+        )?;
+        if !self.failures.is_empty() {
+            write!(f, ". Restart these: {}", self.failures[..self.failures.len().min(MAX_NAMED)].join("; "))?;
+        }
+        if !self.waiting.is_empty() {
+            let labels: Vec<&str> =
+                self.waiting.iter().take(MAX_NAMED).map(|waiting| &*waiting.label).collect();
+            write!(
+                f,
+                ". These wait for a mount that hangs, and are repaired when it answers: {}",
+                labels.join("; ")
+            )?;
+        }
+        Ok(())
+    }
+}
