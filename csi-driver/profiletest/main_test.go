@@ -47,6 +47,8 @@ func furnish(root string) {
 	for _, folder := range []string{"/dev", "/proc"} {
 		check(syscall.Mount(folder, root+folder, "", syscall.MS_BIND, ""))
 	}
+	check(os.Chmod(root+"/tmp", 0o777|os.ModeSticky))
+	serveMounts(root)
 	agent := must(os.ReadFile(os.Getenv("MOUNTWARDEN_AGENT")))
 	for _, name := range []string{"fusermount", "fusermount3"} {
 		check(os.WriteFile(root+"/run/bin/"+name, agent, 0o755))

@@ -71,6 +71,7 @@ func newVolume(s *store, profile string) *mount {
 	for _, name := range []string{"target", "cache", "secrets"} {
 		check(os.Mkdir(m.own(name), 0o700))
 	}
+	check(os.Chmod(m.own("target"), 0o777))
 	m.Cleanup(func() {
 		m.kill()
 		if m.Failed() {
@@ -112,7 +113,20 @@ func (m *mount) replan() error {
 	for name, value := range m.plan.Secrets {
 		check(os.WriteFile(m.own("secrets/"+name), value, 0o600))
 	}
+	m.giveToUser()
 	return nil
+}
+
+// giveToUser covers the files that a test has put in the cache too. The daemon may be changing it.
+func (m *mount) giveToUser() {
+	user := m.plan.Spec.GetProgram().User
+	filepath.WalkDir(m.own(""), func(file string, _ fs.DirEntry, _ error) error {
+		if file == m.own("target") {
+			return fs.SkipDir
+		}
+		os.Lchown(file, int(user.GetUid()), int(user.GetGid()))
+		return nil
+	})
 }
 
 // command is run as the agent would run it.
@@ -122,6 +136,9 @@ func (m *mount) command(argv []string) *exec.Cmd {
 	command := &exec.Cmd{
 		Path: "/usr/bin/" + argv[0], Dir: "/", SysProcAttr: &syscall.SysProcAttr{Chroot: m.root, Setpgid: true},
 		Env: []string{"PATH=/run/bin:/usr/local/bin:/usr/bin:/bin", "MOUNTWARDEN_SECRETS=" + m.folder + "/secrets"},
+	}
+	if user := m.plan.Spec.GetProgram().User; user != nil {
+		command.SysProcAttr.Credential = &syscall.Credential{Uid: user.Uid, Gid: user.Gid}
 	}
 	if _, err := os.Stat(m.root + "/usr/local/bin/" + argv[0]); err == nil {
 		command.Path = "/usr/local/bin/" + argv[0]

@@ -48,7 +48,7 @@ pub fn prepare(cache: &CacheDir, label: &CacheLabel, user: Option<User>, size: O
     }
     files::make_folder(&cache.files(), 0o700)?;
     let top = open_files(cache)?;
-    give_to(&top, user).context("cannot give the cache to the daemon's user")?;
+    give_to(&cache.files(), &top, user).context("cannot give the cache to the daemon's user")?;
     match size {
         Some(size) => Project::create(&top)?.map_or(Ok(()), |project| {
             let room = project.used_bytes().saturating_add(START_ROOM);
@@ -59,9 +59,11 @@ pub fn prepare(cache: &CacheDir, label: &CacheLabel, user: Option<User>, size: O
 }
 
 /// The cache may be from a daemon of another user. The top comes last, so that the work can be cut short.
-fn give_to(top: &File, user: Option<User>) -> Result<()> {
+/// 0.1.0 gave away only the top.
+fn give_to(folder: &Path, top: &File, user: Option<User>) -> Result<()> {
     let User { uid, gid } = user.unwrap_or(User { uid: 0, gid: 0 });
-    if user.is_some() && top.metadata()?.uid() != uid {
+    let is_anothers = |path: &PathBuf| path.symlink_metadata().is_ok_and(|found| found.uid() != uid);
+    if user.is_some() && (top.metadata()?.uid() != uid || files::try_list(folder)?.iter().any(is_anothers)) {
         tree::walk(top, |entry| entry.chown(uid, gid))?;
     }
     Ok(std::os::unix::fs::fchown(top, Some(uid), Some(gid))?)

@@ -13,7 +13,10 @@ import (
 	pb "mountwarden.invalid/api/mountwardenv1"
 )
 
-const maxUnits = 4096
+const (
+	maxUnits      = 4096
+	sidecarMemory = 8 << 20
+)
 
 func valueOr[T any](value *T, otherwise T) T {
 	return *cmp.Or(value, &otherwise)
@@ -34,22 +37,30 @@ func withDefaults(asked *pb.Resources) *pb.Resources {
 	return limits
 }
 
+// share is what a unit takes of the budget.
+func share(spec *pb.Spec, limits *pb.Resources) uint64 {
+	if spec.GetSidecar() != nil {
+		return sidecarMemory
+	}
+	return limits.GetMemoryRequestBytes()
+}
+
 // admitted counts the units that hold a share of the budget, leaving one out.
 func (n *node) admitted(except string) (units uint32, requested uint64) {
 	for name, u := range n.units {
 		if name != except && !u.hasEnded() {
-			units, requested = units+1, requested+u.Resources.GetMemoryRequestBytes()
+			units, requested = units+1, requested+share(u.Spec, u.Resources)
 		}
 	}
 	return units, requested
 }
 
-func (n *node) checkRoom(name string, limits *pb.Resources) error {
+func (n *node) checkRoom(name string, spec *pb.Spec, limits *pb.Resources) error {
 	units, requested := n.admitted(name)
 	if units >= maxUnits {
 		return status.Errorf(codes.ResourceExhausted, "the node has its limit of %d units", maxUnits)
 	}
-	if asked, left := limits.GetMemoryRequestBytes(), n.MemoryBudget-requested; asked > left {
+	if asked, left := share(spec, limits), n.MemoryBudget-requested; asked > left {
 		return status.Errorf(codes.ResourceExhausted, "%s requests %d bytes, but %d of the budget are left", name, asked, left)
 	}
 	return nil
@@ -73,7 +84,7 @@ func (n *node) SetLimits(_ context.Context, request *pb.SetLimitsRequest) (*pb.S
 		limits.CpuRequestMillis = cmp.Or(asked.CpuLimitMillis, limits.CpuRequestMillis)
 	}
 	proto.Merge(limits, asked)
-	if err := cmp.Or(checkResources("resources", limits), n.checkRoom(u.Name, limits)); err != nil {
+	if err := cmp.Or(checkResources("resources", limits), n.checkRoom(u.Name, u.Spec, limits)); err != nil {
 		return nil, err
 	}
 	u.Resources = limits

@@ -5,14 +5,17 @@ package fake
 import (
 	"archive/tar"
 	"bytes"
+	"compress/gzip"
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
 	"path/filepath"
 	"regexp"
 	"slices"
+	"testing/iotest"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -31,16 +34,17 @@ func (n *node) ImportRuntime(stream pb.AgentService_ImportRuntimeServer) error {
 	if err := checkName("header.name", header.GetName()); err != nil {
 		return err
 	}
-	if !digestPattern.MatchString(header.Digest) {
+	if header.Digest != "" && !digestPattern.MatchString(header.Digest) {
 		return invalid("header.digest", "is not sha256: and 64 lower-case hex digits")
 	}
-	if !n.hasDigest(header.Digest) {
-		if err := receiveArchive(stream, header.Digest); err != nil {
+	digest := header.Digest
+	if digest == "" || !n.hasDigest(digest) {
+		if digest, err = receiveArchive(stream, digest); err != nil {
 			return err
 		}
 	}
-	n.runtimes[header.Name] = header.Digest
-	return stream.SendAndClose(&pb.ImportRuntimeResponse{})
+	n.runtimes[header.Name] = digest
+	return stream.SendAndClose(&pb.ImportRuntimeResponse{Digest: digest})
 }
 
 // A version is kept for as long as a name or a unit refers to it.
@@ -52,8 +56,9 @@ func (n *node) hasDigest(digest string) bool {
 	return slices.Contains(digests, digest)
 }
 
-func receiveArchive(stream pb.AgentService_ImportRuntimeServer, digest string) error {
-	var data bytes.Buffer
+// receiveArchive returns its digest.
+func receiveArchive(stream pb.AgentService_ImportRuntimeServer, digest string) (string, error) {
+	var data []byte
 	for {
 		request, err := stream.Recv()
 		if err == io.EOF {
@@ -63,23 +68,36 @@ func receiveArchive(stream pb.AgentService_ImportRuntimeServer, digest string) e
 			err = checkSize(request)
 		}
 		if err != nil {
-			return err
+			return "", err
 		}
-		data.Write(request.GetData())
+		data = append(data, request.GetData()...)
 	}
-	if data.Len() == 0 {
-		return status.Errorf(codes.NotFound, "there is no runtime with the digest %s; send its archive", digest)
+	if len(data) == 0 && digest != "" {
+		return "", status.Errorf(codes.NotFound, "there is no runtime with the digest %s; send its archive", digest)
 	}
-	if actual := fmt.Sprintf("sha256:%x", sha256.Sum256(data.Bytes())); actual != digest {
-		return invalid("data", "has the digest "+actual)
+	actual := fmt.Sprintf("sha256:%x", sha256.Sum256(data))
+	if digest != "" && actual != digest {
+		return "", invalid("data", "has the digest "+actual)
 	}
-	for archive := tar.NewReader(&data); ; {
+	return actual, checkArchive(data)
+}
+
+func checkArchive(data []byte) error {
+	if unzipped, err := gzip.NewReader(bytes.NewReader(data)); err == nil {
+		// What follows the last member is no part of it.
+		if data, err = io.ReadAll(unzipped); err != nil && err != gzip.ErrHeader {
+			return invalid("data", "is damaged: "+err.Error())
+		}
+	}
+	// The library takes the end of its input for the mark that ends a tar, so the input gets another end.
+	archive := tar.NewReader(io.MultiReader(bytes.NewReader(data), iotest.ErrReader(errors.New("it is cut short"))))
+	for count := 0; ; count++ {
 		entry, err := archive.Next()
 		switch {
-		case err == io.EOF:
+		case err == io.EOF && count > 0:
 			return nil
 		case err != nil:
-			return invalid("data", "is damaged: "+err.Error())
+			return invalid("data", "is damaged or empty: "+err.Error())
 		case !filepath.IsLocal(entry.Name):
 			return invalid("data", entry.Name+" reaches outside the runtime")
 		}

@@ -124,7 +124,7 @@ func (n *node) admit(request *pb.StartRequest) (*unit, error) {
 	if spec.PodUid != "" && n.Pods != nil && !slices.Contains(n.Pods, spec.PodUid) {
 		return nil, status.Errorf(codes.FailedPrecondition, "the pod %s has no cgroup on this node", spec.PodUid)
 	}
-	if err := n.checkRoom(name, u.Resources); err != nil {
+	if err := n.checkRoom(name, u.Spec, u.Resources); err != nil {
 		return nil, err
 	}
 	if spec.Target.GetChosenByAgent() {
@@ -198,6 +198,13 @@ func (n *node) List(_ context.Context, request *pb.ListRequest) (*pb.ListRespons
 units:
 	for _, name := range slices.Sorted(maps.Keys(n.units)) {
 		shown := n.units[name].shown()
+		isThere := func(bind *pb.Bind) bool { return path.Clean(bind.Target) == path.Clean(request.Target) }
+		if request.Target != "" && !isThere(&pb.Bind{Target: shown.Target}) && !slices.ContainsFunc(shown.Binds, isThere) {
+			continue
+		}
+		if request.OmitUsage {
+			shown.Usage = nil
+		}
 		for key, wanted := range request.Labels {
 			if value, ok := shown.Spec.Labels[key]; !ok || value != wanted {
 				continue units

@@ -971,11 +971,12 @@ type isImportRuntimeRequest_Part interface {
 }
 
 type ImportRuntimeRequest_Header struct {
+	// Its digest is that of the bytes as they are sent. Leave it empty for an archive that can be read only once.
 	Header *Runtime `protobuf:"bytes,1,opt,name=header,proto3,oneof"`
 }
 
 type ImportRuntimeRequest_Data struct {
-	// The next bytes of an uncompressed tar of files, folders and links.
+	// The next bytes of a tar, or of a gzip of one. Devices and pipes in it are left out.
 	Data []byte `protobuf:"bytes,2,opt,name=data,proto3,oneof"`
 }
 
@@ -985,6 +986,7 @@ func (*ImportRuntimeRequest_Data) isImportRuntimeRequest_Part() {}
 
 type ImportRuntimeResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	Digest        string                 `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1017,6 +1019,13 @@ func (x *ImportRuntimeResponse) ProtoReflect() protoreflect.Message {
 // Deprecated: Use ImportRuntimeResponse.ProtoReflect.Descriptor instead.
 func (*ImportRuntimeResponse) Descriptor() ([]byte, []int) {
 	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *ImportRuntimeResponse) GetDigest() string {
+	if x != nil {
+		return x.Digest
+	}
+	return ""
 }
 
 type ListRuntimesRequest struct {
@@ -1272,7 +1281,9 @@ type CacheFolder struct {
 	LeftOver      bool   `protobuf:"varint,5,opt,name=left_over,json=leftOver,proto3" json:"left_over,omitempty"`
 	SetAsideFiles uint64 `protobuf:"varint,6,opt,name=set_aside_files,json=setAsideFiles,proto3" json:"set_aside_files,omitempty"`
 	// Of that unit.
-	Labels        map[string]string `protobuf:"bytes,7,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Labels map[string]string `protobuf:"bytes,7,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Why its files could not be counted. The counts are then 0.
+	Problem       string `protobuf:"bytes,8,opt,name=problem,proto3" json:"problem,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1356,6 +1367,13 @@ func (x *CacheFolder) GetLabels() map[string]string {
 	return nil
 }
 
+func (x *CacheFolder) GetProblem() string {
+	if x != nil {
+		return x.Problem
+	}
+	return ""
+}
+
 type ListSetAsideRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The unit that has the cache, or had it. Empty means all caches.
@@ -1405,7 +1423,9 @@ type ListSetAsideResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Files []*SetAsideFile        `protobuf:"bytes,1,rep,name=files,proto3" json:"files,omitempty"`
 	// How many more there are than one reply can hold. An export has them all.
-	Omitted       uint64 `protobuf:"varint,2,opt,name=omitted,proto3" json:"omitted,omitempty"`
+	Omitted uint64 `protobuf:"varint,2,opt,name=omitted,proto3" json:"omitted,omitempty"`
+	// One for each cache that could not be read whole. A call that names its unit fails instead.
+	Problems      []string `protobuf:"bytes,3,rep,name=problems,proto3" json:"problems,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1452,6 +1472,13 @@ func (x *ListSetAsideResponse) GetOmitted() uint64 {
 		return x.Omitted
 	}
 	return 0
+}
+
+func (x *ListSetAsideResponse) GetProblems() []string {
+	if x != nil {
+		return x.Problems
+	}
+	return nil
 }
 
 type SetAsideFile struct {
@@ -1581,7 +1608,9 @@ func (x *ExportSetAsideRequest) GetWholeCache() bool {
 type ExportSetAsideResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The next bytes of the tar.
-	Data          []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	Data []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	// As for ListSetAside. They come after the last data.
+	Problems      []string `protobuf:"bytes,2,rep,name=problems,proto3" json:"problems,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1619,6 +1648,13 @@ func (*ExportSetAsideResponse) Descriptor() ([]byte, []int) {
 func (x *ExportSetAsideResponse) GetData() []byte {
 	if x != nil {
 		return x.Data
+	}
+	return nil
+}
+
+func (x *ExportSetAsideResponse) GetProblems() []string {
+	if x != nil {
+		return x.Problems
 	}
 	return nil
 }
@@ -1878,7 +1914,11 @@ type ListRequest struct {
 	// Only units that have all of these labels.
 	Labels map[string]string `protobuf:"bytes,1,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// On the operator's socket: the units of every owner.
-	AllOwners     bool `protobuf:"varint,2,opt,name=all_owners,json=allOwners,proto3" json:"all_owners,omitempty"`
+	AllOwners bool `protobuf:"varint,2,opt,name=all_owners,json=allOwners,proto3" json:"all_owners,omitempty"`
+	// Only the unit that has this path as its target or as a bind.
+	Target string `protobuf:"bytes,3,opt,name=target,proto3" json:"target,omitempty"`
+	// Leave out `usage`, which takes the agent several file reads for each unit.
+	OmitUsage     bool `protobuf:"varint,4,opt,name=omit_usage,json=omitUsage,proto3" json:"omit_usage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1923,6 +1963,20 @@ func (x *ListRequest) GetLabels() map[string]string {
 func (x *ListRequest) GetAllOwners() bool {
 	if x != nil {
 		return x.AllOwners
+	}
+	return false
+}
+
+func (x *ListRequest) GetTarget() string {
+	if x != nil {
+		return x.Target
+	}
+	return ""
+}
+
+func (x *ListRequest) GetOmitUsage() bool {
+	if x != nil {
+		return x.OmitUsage
 	}
 	return false
 }
@@ -2699,8 +2753,9 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x14ImportRuntimeRequest\x121\n" +
 	"\x06header\x18\x01 \x01(\v2\x17.mountwarden.v1.RuntimeH\x00R\x06header\x12\x14\n" +
 	"\x04data\x18\x02 \x01(\fH\x00R\x04dataB\x06\n" +
-	"\x04part\"\x17\n" +
-	"\x15ImportRuntimeResponse\"\x15\n" +
+	"\x04part\"/\n" +
+	"\x15ImportRuntimeResponse\x12\x16\n" +
+	"\x06digest\x18\x01 \x01(\tR\x06digest\"\x15\n" +
 	"\x13ListRuntimesRequest\"K\n" +
 	"\x14ListRuntimesResponse\x123\n" +
 	"\bruntimes\x18\x01 \x03(\v2\x17.mountwarden.v1.RuntimeR\bruntimes\"*\n" +
@@ -2709,7 +2764,7 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x15RemoveRuntimeResponse\"\x13\n" +
 	"\x11ListCachesRequest\"I\n" +
 	"\x12ListCachesResponse\x123\n" +
-	"\x06caches\x18\x01 \x03(\v2\x1b.mountwarden.v1.CacheFolderR\x06caches\"\xab\x02\n" +
+	"\x06caches\x18\x01 \x03(\v2\x1b.mountwarden.v1.CacheFolderR\x06caches\"\xc5\x02\n" +
 	"\vCacheFolder\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x12\x12\n" +
@@ -2718,15 +2773,17 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"used_bytes\x18\x04 \x01(\x04R\tusedBytes\x12\x1b\n" +
 	"\tleft_over\x18\x05 \x01(\bR\bleftOver\x12&\n" +
 	"\x0fset_aside_files\x18\x06 \x01(\x04R\rsetAsideFiles\x12?\n" +
-	"\x06labels\x18\a \x03(\v2'.mountwarden.v1.CacheFolder.LabelsEntryR\x06labels\x1a9\n" +
+	"\x06labels\x18\a \x03(\v2'.mountwarden.v1.CacheFolder.LabelsEntryR\x06labels\x12\x18\n" +
+	"\aproblem\x18\b \x01(\tR\aproblem\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\")\n" +
 	"\x13ListSetAsideRequest\x12\x12\n" +
-	"\x04name\x18\x01 \x01(\tR\x04name\"d\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"\x80\x01\n" +
 	"\x14ListSetAsideResponse\x122\n" +
 	"\x05files\x18\x01 \x03(\v2\x1c.mountwarden.v1.SetAsideFileR\x05files\x12\x18\n" +
-	"\aomitted\x18\x02 \x01(\x04R\aomitted\"k\n" +
+	"\aomitted\x18\x02 \x01(\x04R\aomitted\x12\x1a\n" +
+	"\bproblems\x18\x03 \x03(\tR\bproblems\"k\n" +
 	"\fSetAsideFile\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x12\x12\n" +
@@ -2736,9 +2793,10 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x15ExportSetAsideRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1f\n" +
 	"\vwhole_cache\x18\x02 \x01(\bR\n" +
-	"wholeCache\",\n" +
+	"wholeCache\"H\n" +
 	"\x16ExportSetAsideResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data\"+\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\x12\x1a\n" +
+	"\bproblems\x18\x02 \x03(\tR\bproblems\"+\n" +
 	"\x15RemoveSetAsideRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"\x18\n" +
 	"\x16RemoveSetAsideResponse\"'\n" +
@@ -2749,11 +2807,14 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"GetRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"7\n" +
 	"\vGetResponse\x12(\n" +
-	"\x04unit\x18\x01 \x01(\v2\x14.mountwarden.v1.UnitR\x04unit\"\xa8\x01\n" +
+	"\x04unit\x18\x01 \x01(\v2\x14.mountwarden.v1.UnitR\x04unit\"\xdf\x01\n" +
 	"\vListRequest\x12?\n" +
 	"\x06labels\x18\x01 \x03(\v2'.mountwarden.v1.ListRequest.LabelsEntryR\x06labels\x12\x1d\n" +
 	"\n" +
-	"all_owners\x18\x02 \x01(\bR\tallOwners\x1a9\n" +
+	"all_owners\x18\x02 \x01(\bR\tallOwners\x12\x16\n" +
+	"\x06target\x18\x03 \x01(\tR\x06target\x12\x1d\n" +
+	"\n" +
+	"omit_usage\x18\x04 \x01(\bR\tomitUsage\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\":\n" +

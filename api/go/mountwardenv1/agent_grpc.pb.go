@@ -141,7 +141,7 @@ type AgentServiceClient interface {
 	// | code               | condition                                           | the caller should      |
 	// |--------------------|-----------------------------------------------------|------------------------|
 	// | NOT_FOUND          | Only a header was sent, and the digest is unknown   | send the archive too   |
-	// | INVALID_ARGUMENT   | A bad header; the archive is damaged, reaches outside its folder, or has another digest | correct it |
+	// | INVALID_ARGUMENT   | A bad header; the archive is damaged or incomplete, reaches outside its folder, or has another digest | correct it |
 	// | RESOURCE_EXHAUSTED | It is larger than the operator allows               | send less              |
 	// | ABORTED            | The upload broke off, or stalled for a minute       | retry                  |
 	ImportRuntime(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[ImportRuntimeRequest, ImportRuntimeResponse], error)
@@ -555,7 +555,7 @@ type AgentServiceServer interface {
 	// | code               | condition                                           | the caller should      |
 	// |--------------------|-----------------------------------------------------|------------------------|
 	// | NOT_FOUND          | Only a header was sent, and the digest is unknown   | send the archive too   |
-	// | INVALID_ARGUMENT   | A bad header; the archive is damaged, reaches outside its folder, or has another digest | correct it |
+	// | INVALID_ARGUMENT   | A bad header; the archive is damaged or incomplete, reaches outside its folder, or has another digest | correct it |
 	// | RESOURCE_EXHAUSTED | It is larger than the operator allows               | send less              |
 	// | ABORTED            | The upload broke off, or stalled for a minute       | retry                  |
 	ImportRuntime(grpc.ClientStreamingServer[ImportRuntimeRequest, ImportRuntimeResponse]) error

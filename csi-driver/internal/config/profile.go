@@ -21,6 +21,10 @@ type Profile struct {
 	Flush   []Template          `yaml:"flush"`
 	Report  []Template          `yaml:"report"`
 
+	User User `yaml:"user"`
+	// Capabilities is nil for all of root's.
+	Capabilities Capabilities `yaml:"capabilities"`
+
 	StartTimeout time.Duration `yaml:"startTimeout"`
 	Grace        time.Duration `yaml:"grace"`
 
@@ -110,6 +114,9 @@ func (p Profile) check() error {
 		if rule.broken {
 			return errors.New(rule.why)
 		}
+	}
+	if err := p.checkPrivileges(); err != nil {
+		return err
 	}
 	if err := p.Memory.check(); err != nil {
 		return fmt.Errorf("memory: %w", err)

@@ -33,6 +33,8 @@ rclone-s3:
     - --multi-thread-streams=2
   env:
     RCLONE_CA_CERT: "{{.caBundle}}"
+    RCLONE_GID: null
+    RCLONE_UID: null
     SSL_CERT_FILE: null
 `
 

@@ -13,6 +13,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	pb "mountwarden.invalid/api/mountwardenv1"
 	"mountwarden.invalid/csi-driver/internal/config"
 )
 
@@ -104,6 +105,25 @@ func TestTheExampleProfilesAreAddedToTheShippedOnes(t *testing.T) {
 	q := persistent("b", texts{"profile": "rclone-web-identity", "bucket": "photos", "role": "arn:aws:iam::1:role/photos"})
 	unit = r.published(with(q, "@serviceAccount.tokens", `{"sts.example.com":{"token":"made-up"}}`))
 	r.equal(r.agent.Secrets(unit.Name)["token"], "made-up")
+}
+
+func TestShippedDaemonsAreNotRootUnlessTheOperatorChangesTheirCommand(t *testing.T) {
+	r := newRig(t, "")
+	bucket := func(profile string) *pb.Program {
+		q := persistent(profile, texts{"profile": profile, "endpoint": "http://127.0.0.1", "bucket": "photos"})
+		q.Secrets = texts{"accessKeyID": "made-up", "secretAccessKey": "made-up"}
+		return r.published(q).Spec.GetProgram()
+	}
+	for _, profile := range renderedConfig(t).Profiles {
+		r.equal(profile.User.UID, uint32(60917))
+	}
+	r.rerunWith(renderedConfig(t, "--set", "csi.profiles.rclone-s3.grace=1m,csi.profiles.s3fs.capabilities={sys_admin,CAP_CHOWN}"))
+	r.equal(bucket("rclone-s3").User.GetGid(), uint32(60917))
+	asRoot := bucket("s3fs")
+	r.equal(asRoot.User.GetUid(), uint32(0))
+	r.equal(strings.Join(asRoot.Capabilities.GetKeep(), " "), "CAP_CHOWN CAP_SYS_ADMIN")
+	changed := renderedConfig(t, "--set", "csi.profiles.s3fs.args={-f},csi.profiles.sshfs.user.uid=0,csi.profiles.rclone-s3.user.uid=7")
+	r.equal([3]uint32{changed.Profiles["s3fs"].User.UID, changed.Profiles["sshfs"].User.UID, changed.Profiles["rclone-s3"].User.UID}, [3]uint32{0, 0, 7})
 }
 
 func TestTheDriversPodIsUnprivilegedAndHasAPIAccessOnlyOnRequest(t *testing.T) {

@@ -116,15 +116,21 @@ func (d *Driver) info(ctx context.Context) (*pb.InfoResponse, error) {
 
 // list returns the driver's own units.
 func (d *Driver) list(ctx context.Context) ([]*pb.Unit, error) {
+	return d.listAt(ctx, "")
+}
+
+// listAt returns those at one target. An agent of release 0.1.0 returns them all.
+func (d *Driver) listAt(ctx context.Context, target string) ([]*pb.Unit, error) {
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()
-	reply, err := d.Agent.List(ctx, &pb.ListRequest{Labels: map[string]string{volume.LabelDriver: volume.DriverName}})
+	ours := map[string]string{volume.LabelDriver: volume.DriverName}
+	reply, err := d.Agent.List(ctx, &pb.ListRequest{Labels: ours, Target: target, OmitUsage: true})
 	return reply.GetUnits(), err
 }
 
 // unitAt returns the unit that has a bind at a target, or nil.
 func (d *Driver) unitAt(ctx context.Context, target string) (*pb.Unit, error) {
-	units, err := d.list(ctx)
+	units, err := d.listAt(ctx, target)
 	for _, unit := range units {
 		if slices.ContainsFunc(unit.Binds, func(bind *pb.Bind) bool { return bind.Target == target }) {
 			return unit, nil

@@ -3,6 +3,7 @@
 package volume
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -50,6 +51,11 @@ func (p *Planner) planDaemon(r *Request, name string, profile config.Profile, gi
 
 	spec := p.basicSpec(r, chosen, profile, command)
 	spec.GetProgram().ReportArgv = command.Report
+	if user := profile.User; user.UID != 0 {
+		spec.GetProgram().User = &pb.User{Uid: user.UID, Gid: *cmp.Or(user.GID, &user.UID)}
+	} else if profile.Capabilities != nil {
+		spec.GetProgram().Capabilities = &pb.Capabilities{Keep: profile.Capabilities.Names()}
+	}
 	if profile.StartTimeout > 0 {
 		spec.StartTimeout = durationpb.New(profile.StartTimeout)
 	}

@@ -151,6 +151,9 @@ func Memory(spec *pb.Spec, limits *pb.Resources) config.Bytes {
 	if spec.GetProgram() != nil {
 		return config.Bytes(limits.GetMemoryRequestBytes())
 	}
+	if spec.GetSidecar() != nil {
+		return sidecarMemory
+	}
 	size, _ := config.Sizes{Min: 1, Max: 1 << 50}.Choose(spec.GetLabels()[labelSize])
 	return size
 }

@@ -11,6 +11,9 @@ import (
 	pb "mountwarden.invalid/api/mountwardenv1"
 )
 
+// What the agent takes from its budget for each of these volumes.
+const sidecarMemory = 8 << 20
+
 var volumeName = regexp.MustCompile(`^[a-z0-9][a-z0-9-]{0,62}$`)
 
 // sidecar has the agent put its socket in one of the pod's emptyDir volumes. The agent checks the options.

@@ -1,6 +1,7 @@
 # An S3 bucket through rclone. Writes go to a cache on the node's disk, and are uploaded after close.
 runtime: rclone
 program: rclone-helper
+user: {uid: 60917}
 args:
   - mount
   - "store:{{.bucket}}{{with .prefix}}/{{.}}{{end}}"
@@ -25,6 +26,9 @@ args:
 env:
   GOMEMLIMIT: "{{div .memoryMiB 2}}MiB"
   RCLONE_CONFIG: /dev/null
+  # Files are shown as root's, and not as the daemon's.
+  RCLONE_UID: "0"
+  RCLONE_GID: "0"
   # Go trusts this file besides the public roots in /etc/ssl/certs. RCLONE_CA_CERT would replace those.
   SSL_CERT_FILE: "{{.caBundle}}"
   RCLONE_CONFIG_STORE_TYPE: s3

@@ -1,6 +1,7 @@
 # An S3 bucket through s3fs. A file has been uploaded when close returns, so it needs no flush.
 runtime: s3fs
 program: s3fs
+user: {uid: 60917}
 args:
   - "{{.bucket}}{{with .prefix}}:/{{.}}{{end}}"
   - $(MOUNTWARDEN_TARGET)
@@ -8,8 +9,8 @@ args:
   - "-ourl={{.endpoint}},endpoint={{.region}},use_path_request_style,sigv4"
   # Not every S3 server can copy an object onto itself.
   - -onocopyapi
-  # s3fs checks modes itself, and does not see supplementary groups such as fsGroup.
-  - "-oallow_other,umask=0000{{with .fsGroup}},gid={{.}}{{end}}"
+  # s3fs checks modes itself, and does not see supplementary groups such as fsGroup. Only root may name group 0.
+  - '-oallow_other,umask=0000{{if and .fsGroup (ne .fsGroup "0")}},gid={{.fsGroup}}{{end}}'
   # By default it would publish the first 5 GiB of a file that is still being written.
   - -omax_dirty_data=-1
   - -otmpdir=$(MOUNTWARDEN_CACHE)

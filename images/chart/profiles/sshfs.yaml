@@ -1,6 +1,7 @@
 # A folder of an SSH server. Its host key must be in the Secret, and only the Secret's key is offered.
 runtime: sshfs
 program: sshfs
+user: {uid: 60917}
 args:
   - "{{.user}}@{{.endpointHost}}:{{.path}}"
   - $(MOUNTWARDEN_TARGET)

@@ -8,7 +8,12 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- $profiles := dict }}
 {{- range $csi.shippedProfiles }}
 {{- $text := $.Files.Get (printf "profiles/%s.yaml" .) | required (printf "csi.shippedProfiles: the chart has no profile %q; define it in csi.profiles" .) }}
-{{- $_ := set $profiles . (fromYaml $text) }}
+{{- $profile := fromYaml $text }}
+{{- /* A command line of the operator's own may need root. */}}
+{{- if pick (get $csi.profiles . | default dict) "runtime" "program" "args" "user" "capabilities" }}
+{{- $_ := unset $profile "user" }}
+{{- end }}
+{{- $_ := set $profiles . $profile }}
 {{- end }}
 {{- $config := pick $csi "inlineEndpoints" "memoryPerVolume" "namespaceSharePercent" "nodeDirectorySize" "sidecars" }}
 {{- $_ := set $config "profiles" (mergeOverwrite $profiles (deepCopy $csi.profiles)) }}

@@ -17,6 +17,12 @@ pub fn carry_out(order: &str, target: &Path) {
             crate::unmount_own(target);
             std::process::exit(number)
         }
+        "unmount" => crate::unmount_own(target),
+        "unmount-and-exit-later" => {
+            crate::unmount_own(target);
+            std::thread::sleep(std::time::Duration::from_secs(1));
+            std::process::exit(number)
+        }
         // Rust's own handler takes the first one.
         "segv" => (0..2).for_each(|_| _ = raise(Signal::SIGSEGV)),
         "freeze" => freeze(),

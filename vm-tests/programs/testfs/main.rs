@@ -54,6 +54,9 @@ struct Flags {
     /// After the unmount, take this long to leave.
     #[arg(long, default_value = "0")]
     linger_ms: u64,
+    /// After the unmount, leave with an error.
+    #[arg(long)]
+    fail_at_end: bool,
     #[arg(long)]
     ignore_sigterm: bool,
     /// Start a child that holds the connection open and does nothing.
@@ -131,7 +134,7 @@ fn run(flags: &Flags) -> Result {
     for file in flags.cache.iter().flat_map(fs::read_dir).flatten().flatten() {
         fs::rename(file.path(), flags.store.join(file.file_name()))?;
     }
-    Ok(())
+    if flags.fail_at_end { Err("the last upload failed".into()) } else { Ok(()) }
 }
 
 fn wait_for(file: &Path) {

@@ -69,8 +69,9 @@ fn binds_and_their_containers_are_redone_after_any_crash() {
         assert_eq!([name_at(&whole), name_at(&part)], ["a", "inner"]);
         assert!(the_mount_at(&part).options.starts_with("ro,nosuid,nodev"));
         assert_eq!((mounts().len(), mounts_at(&removed)), (size, vec![]));
-        assert!(run == 4 || container.read("/data/name") == "inner");
+        assert_eq!(container.read("/data/name"), "inner");
     }
+    drop(container);
     node.cli("drain").succeeds();
     node.assert_nothing_runs();
     node.cli("drain --undo").succeeds();

@@ -36,7 +36,7 @@ fn a_cache_is_private_measured_and_removed_only_after_a_flush_or_if_disposable()
     }
 
     let listed = node.cli("cache list -o json").json();
-    let expected = serde_json::json!({ "name": "failed", "owner": "root", "path": folders[2], "used_bytes": 1 << 20, "left_over": true, "set_aside_files": 0, "labels": {} });
+    let expected = serde_json::json!({ "name": "failed", "owner": "root", "path": folders[2], "used_bytes": 1 << 20, "left_over": true, "set_aside_files": 0, "labels": {}, "problem": null });
     assert_eq!((listed.as_array().unwrap().len(), &listed[0]), (2, &expected));
     for name in ["failed", "unflushed", "unflushed"] {
         node.cli(&format!("cache prune {name}")).succeeds();
@@ -192,4 +192,19 @@ fn set_aside_files_outlast_a_flush_and_are_listed_exported_and_removed_only_on_r
     node.cli("set-aside remove a").succeeds();
     assert_eq!(names(CACHES), [""; 0]);
     node.assert_empty();
+}
+
+#[test]
+fn a_cache_that_root_wrote_goes_whole_to_a_daemon_that_is_a_user() {
+    let node = Node::new();
+    let folder = mount(&node, "a", "");
+    sh(&format!(
+        "cd {folder}; mkdir -m 700 deep; touch deep/file /var/scratch/roots; ln -s /var/scratch/roots link"
+    ));
+    node.stop("a");
+    node.script("run a --cache --user 1000", "sleep 1000").succeeds();
+    assert_eq!(
+        sh(&format!("find {folder} -printf '%U:%G\\n' | sort -u; stat -c %u /var/scratch/roots")),
+        "1000:1000\n0\n"
+    );
 }

@@ -49,11 +49,29 @@ fn a_daemon_can_be_given_fewer_capabilities() {
 #[test]
 fn the_agent_keeps_no_copy_of_a_connection() {
     let node = Node::new();
-    node.mount("a", "", "--fusermount");
-    node.crash("a");
-    for pid in [node.supervisor_pid(), node.keeper_pid()] {
-        assert!(!sh(&format!("ls -l /proc/{pid}/fd || true")).contains("/dev/fuse"));
+    let image = squash_image();
+    node.mount("root", "", "--fusermount");
+    sh("chmod -R a+rX /var/scratch");
+    node.mount("user", "--user 1000", "--fusermount");
+    let passed = node.directory("passed");
+    node.cli(&format!(
+        "mount passed --target {passed} --user 1000 --fuse-fd -- squashfuse -f {image} /dev/fd/3"
+    ))
+    .succeeds();
+    for name in ["root", "user", "passed"] {
+        node.crash(name);
+        assert!(has_connection(node.pid(name)));
     }
+    let (folder, target) = (node.directory("empty-dir"), node.directory("sidecar"));
+    node.cli(&format!("mount sidecar --type sidecar --source {folder} --target {target}")).succeeds();
+    assert!(has_connection(node.supervisor_pid()), "it holds the connection until the sidecar comes");
+    let words = format!("sidecar -- squashfuse -f {image} /dev/fd/3");
+    let _sidecar = Process::spawn(Command::new(format!("{folder}/mountwarden")).args(words.split(' ')));
+    assert_eq!(read(format!("{target}/file")), "squashed");
+
+    wait_until("the agent to let go", || {
+        !node.keeper_family().into_iter().chain([node.supervisor_pid()]).any(has_connection)
+    });
 }
 
 #[test]

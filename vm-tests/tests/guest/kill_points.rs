@@ -1,14 +1,17 @@
 //! A kill at any step of a start, stop, restart or repair leaves the unit whole or gone.
 //!
-//! The agent has no hooks for this. strace kills it just before its n-th call of a kind that changes
-//! anything, for every n that the operation reaches.
+//! The agent has no hooks for this. strace kills the supervisor just before its n-th call of a kind that
+//! changes anything, for every n that the operation reaches. It counts for each process by itself, so helpers
+//! are stopped after each such call instead, and the test counts them all together.
 
 use crate::rig::*;
+use std::collections::BTreeSet;
 
 /// The supervisor's calls that save a record, give an order, or make or remove a cgroup or a file.
 const SUPERVISOR_CALLS: [&str; 5] = ["rename", "sendmsg", "mkdir", "rmdir", "unlink"];
 /// The calls with which helpers change mounts, flags and the journal.
-const HELPER_CALLS: [&str; 7] = ["move_mount", "umount2", "ioctl", "rename", "unlink", "rmdir", "symlink"];
+const HELPER_CALLS: &str =
+    "move_mount,umount2,mount_setattr,ioctl,rename,mkdir,mkdirat,unlink,unlinkat,rmdir,symlink";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Victim {
@@ -19,34 +22,25 @@ pub enum Victim {
     Helper,
 }
 
+type IsDone<'a> = &'a dyn Fn(&Node) -> bool;
+
 /// Runs `attempt` once for each kill point. It gets the node and a function that arms the kill, sets
-/// the operation going, and returns with a new agent running.
+/// the operation going, and returns with a new agent running. Each of the `expected` calls must be met.
 fn at_every_point(
     victim: Victim,
-    attempt: impl Fn(&mut Node, &mut dyn FnMut(&mut Node, &str, &dyn Fn(&Node) -> bool)),
+    expected: &str,
+    attempt: impl Fn(&mut Node, &mut dyn FnMut(&mut Node, &str, IsDone<'_>)),
 ) {
-    let (mut node, mut kills) = (Node::with("--probe-interval 24h"), 0);
-    for call in if victim == Victim::Helper { &HELPER_CALLS[..] } else { &SUPERVISOR_CALLS } {
+    let (mut node, mut met) = (Node::with("--probe-interval 24h"), BTreeSet::new());
+    for calls in if victim == Victim::Helper { &[HELPER_CALLS][..] } else { &SUPERVISOR_CALLS } {
         for count in 1.. {
-            println!("{victim:?} before {call} {count}");
-            let mut killed = false;
+            println!("{victim:?} at {calls} {count}");
+            let mut killed_at = None;
             attempt(&mut node, &mut |node, command, is_done| {
-                let (pid, follow) = if victim == Victim::Helper {
-                    (node.keeper_pid(), "-f ")
-                } else {
-                    (node.supervisor_pid(), "")
+                killed_at = match victim {
+                    Victim::Helper => kill_after_helpers_call(node, count, command, is_done),
+                    _ => kill_before_call(node, calls, count, command, is_done),
                 };
-                let tracer =
-                    trace(pid, &format!("{follow}-e trace={call} -e inject={call}:signal=KILL:when={count}"));
-                let _operation =
-                    Process::capture(Command::new("sh").args(["-c", &format!("exec {command}")]));
-                // A call that was cut off is the last line of its process, with no result.
-                let was_killed =
-                    || read(TRACE).lines().any(|line| line.contains(call) && line.ends_with("= ?"));
-                wait_until("the kill or the end", || was_killed() || is_done(node));
-                signal(tracer.pid(), Signal::TERM);
-                tracer.finish();
-                killed = was_killed();
                 if victim == Victim::Supervisor {
                     node.supervisor = None
                 } else {
@@ -55,13 +49,66 @@ fn at_every_point(
                 node.serve();
             });
             node.assert_empty();
-            if !killed {
-                break;
-            }
-            kills += 1;
+            let Some(call) = killed_at else { break };
+            met.insert(call);
         }
     }
-    assert!(kills > 0);
+    assert!(expected.split(' ').all(|call| met.contains(call)), "it was killed only at {met:?}");
+}
+
+fn begin(command: &str) -> Process {
+    Process::capture(Command::new("sh").args(["-c", &format!("exec {command}")]))
+}
+
+fn kill_before_call(
+    node: &Node,
+    call: &str,
+    count: usize,
+    command: &str,
+    is_done: IsDone<'_>,
+) -> Option<String> {
+    let tracer =
+        trace(node.supervisor_pid(), &format!("-e trace={call} -e inject={call}:signal=KILL:when={count}"));
+    let _operation = begin(command);
+    // A call that was cut off is the last line of its process, with no result.
+    let was_killed = || read(TRACE).lines().any(|line| line.contains(call) && line.ends_with("= ?"));
+    wait_until("the kill or the end", || was_killed() || is_done(node));
+    signal(tracer.pid(), Signal::TERM);
+    tracer.finish();
+    was_killed().then(|| call.to_owned())
+}
+
+/// Returns the name of the call.
+fn kill_after_helpers_call(
+    node: &mut Node,
+    count: usize,
+    command: &str,
+    is_done: IsDone<'_>,
+) -> Option<String> {
+    let tracer = trace(
+        node.keeper_pid(),
+        &format!("-f -b execve -e trace={HELPER_CALLS} -e inject={HELPER_CALLS}:signal=STOP"),
+    );
+    let (_operation, mut continued) = (begin(command), 0);
+    let last_call = poll_for("the kill or the end", Duration::from_millis(2), PATIENCE, || {
+        let trace = read(TRACE);
+        if let Some(line) = trace.lines().filter(|line| line.ends_with("= 0")).nth(count - 1) {
+            let mut words = line.split([' ', '(']);
+            return Some(
+                words.find(|word| HELPER_CALLS.split(',').any(|call| call == *word)).map(str::to_owned),
+            );
+        }
+        let stops: Vec<&str> =
+            trace.lines().filter(|line| line.ends_with("stopped by SIGSTOP ---")).collect();
+        for stop in &stops[continued..] {
+            signal(stop.split(' ').next().unwrap().parse().unwrap(), Signal::CONT);
+        }
+        (std::mem::replace(&mut continued, stops.len()) == stops.len() && is_done(node)).then_some(None)
+    });
+    node.kill_agent();
+    signal(tracer.pid(), Signal::TERM);
+    tracer.finish();
+    last_call
 }
 
 /// Asks without failing when the agent has just been killed.
@@ -73,7 +120,7 @@ fn state(node: &Node) -> Option<(v1::State, u32)> {
 }
 
 pub fn start(victim: Victim) {
-    at_every_point(victim, |node, kill_during| {
+    at_every_point(victim, "rename sendmsg mkdir", |node, kill_during| {
         let volume = node.volume("a");
         kill_during(node, &format!("{AGENT} {}", volume.words("", "")), &|node| {
             state(node) == Some((v1::State::Ready, 1))
@@ -95,58 +142,69 @@ pub fn start(victim: Victim) {
 }
 
 pub fn stop(victim: Victim) {
-    at_every_point(victim, |node, kill_during| {
-        fs::create_dir_all("/var/scratch/cache").unwrap();
-        sh(
-            "rm -f /var/scratch/flushed; echo '#!/bin/sh\ntouch /var/scratch/flushed' > /var/scratch/flush; chmod +x /var/scratch/flush",
-        );
-        let options = format!("--flush /var/scratch/flush --bind {}", node.directory("bind"));
-        let volume = node.mount("a", &options, "--cache /var/scratch/cache --linger-ms 100");
-        fs::write(volume.path("file"), "uploaded late").unwrap();
-        kill_during(node, &format!("{AGENT} stop a"), &|node| state(node) == Some((v1::State::Stopped, 0)));
-        let settled = [v1::State::Ready, v1::State::Stopped];
-        if wait_for("the unit to settle", || state(node).filter(|(state, _)| settled.contains(state))).0
-            == v1::State::Ready
-        {
-            assert_eq!(read(volume.path("file")), "uploaded late");
-            node.stop_cleanly("a");
-        }
-        assert_eq!(read(format!("{}/file", volume.store)), "uploaded late");
-        assert!(exists("/var/scratch/flushed"));
-        fs::remove_file(format!("{}/file", volume.store)).unwrap();
-        volume.assert_bare();
-    });
+    at_every_point(
+        victim,
+        if victim == Victim::Helper { "umount2" } else { "rename sendmsg mkdir rmdir unlink" },
+        |node, kill_during| {
+            fs::create_dir_all("/var/scratch/cache").unwrap();
+            sh(
+                "rm -f /var/scratch/flushed; echo '#!/bin/sh\ntouch /var/scratch/flushed' > /var/scratch/flush; chmod +x /var/scratch/flush",
+            );
+            let options = format!("--flush /var/scratch/flush --bind {}", node.directory("bind"));
+            let volume = node.mount("a", &options, "--cache /var/scratch/cache --linger-ms 100");
+            fs::write(volume.path("file"), "uploaded late").unwrap();
+            kill_during(node, &format!("{AGENT} stop a"), &|node| {
+                state(node) == Some((v1::State::Stopped, 0))
+            });
+            let settled = [v1::State::Ready, v1::State::Stopped];
+            if wait_for("the unit to settle", || state(node).filter(|(state, _)| settled.contains(state))).0
+                == v1::State::Ready
+            {
+                assert_eq!(read(volume.path("file")), "uploaded late");
+                node.stop_cleanly("a");
+            }
+            assert_eq!(read(format!("{}/file", volume.store)), "uploaded late");
+            assert!(exists("/var/scratch/flushed"));
+            fs::remove_file(format!("{}/file", volume.store)).unwrap();
+            volume.assert_bare();
+        },
+    );
 }
 
 pub fn restart(victim: Victim) {
-    at_every_point(victim, |node, kill_during| {
-        let bind = node.directory("bind");
-        let volume = node.mount("a", &format!("--bind {bind}"), "");
-        let containers =
-            [Container::of(&volume.target), Container::with(&[format!("{}:/data:ro", volume.target)])];
-        let (size, is_back) = (mounts().len(), |node: &Node| {
-            state(node).is_some_and(|(state, run)| state == v1::State::Ready && run > 1)
-        });
-        kill_during(node, &format!("kill -9 {}", node.pid("a")), &is_back);
-        let unit = node.wait_ready("a", 2);
-        volume.assert_works();
-        assert_eq!(read(format!("{bind}/name")), "a");
-        for container in &containers {
-            assert_eq!((container.read("/data/name").as_str(), container.mounts().len()), ("a", 2));
-        }
-        assert_eq!(
-            (mounts().len(), node.run_cgroups().len(), unit.last_repair.unwrap().failed),
-            (size, 1, 0)
-        );
-        drop(containers);
-        node.stop_cleanly("a");
-        volume.assert_bare();
-    });
+    let of_helpers = "move_mount umount2 mount_setattr ioctl rename mkdir unlink rmdir";
+    at_every_point(
+        victim,
+        if victim == Victim::Helper { of_helpers } else { "rename sendmsg mkdir rmdir unlink" },
+        |node, kill_during| {
+            let bind = node.directory("bind");
+            let volume = node.mount("a", &format!("--bind {bind}"), "");
+            let containers =
+                [Container::of(&volume.target), Container::with(&[format!("{}:/data:ro", volume.target)])];
+            let (size, is_back) = (mounts().len(), |node: &Node| {
+                state(node).is_some_and(|(state, run)| state == v1::State::Ready && run > 1)
+            });
+            kill_during(node, &format!("kill -9 {}", node.pid("a")), &is_back);
+            let unit = node.wait_ready("a", 2);
+            volume.assert_works();
+            assert_eq!(read(format!("{bind}/name")), "a");
+            for container in &containers {
+                assert_eq!((container.read("/data/name").as_str(), container.mounts().len()), ("a", 2));
+            }
+            assert_eq!(
+                (mounts().len(), node.run_cgroups().len(), unit.last_repair.unwrap().failed),
+                (size, 1, 0)
+            );
+            drop(containers);
+            node.stop_cleanly("a");
+            volume.assert_bare();
+        },
+    );
 }
 
 pub fn bind_and_unbind(victim: Victim) {
     for is_bind in [true, false] {
-        at_every_point(victim, |node, kill_during| {
+        at_every_point(victim, "rename sendmsg", |node, kill_during| {
             let (target, has_bind) = (format!("{}/made", Node::ROOT), |node: &Node| {
                 node.find("a").is_some_and(|unit| !unit.binds.is_empty())
             });

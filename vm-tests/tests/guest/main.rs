@@ -4,6 +4,7 @@
 mod rig;
 
 mod agent_death;
+mod agent_trouble;
 mod api;
 mod bad_input;
 mod bare;
@@ -25,15 +26,19 @@ mod kill_points;
 mod limits;
 mod logs;
 mod metrics;
+mod neighbours;
 mod no_controllers;
 mod pods;
 mod policy;
 mod real_daemons;
 mod records;
 mod repair;
+mod repair_rights;
 mod runtimes;
 mod secrets;
+mod self_unmount;
 mod services;
+mod shutdown;
 mod sidecars;
 mod slow;
 mod soak;

@@ -20,7 +20,7 @@ fn live_a_life(node: &Node, volume: &Volume, store: &str, is_writable: bool) {
     }
 
     let container = Container::of(&volume.target);
-    let holds_connection = |pid: &u32| sh(&format!("ls -l /proc/{pid}/fd || true")).contains("/dev/fuse");
+    let holds_connection = |pid: &u32| has_connection(*pid);
     signal(members(&cgroup).into_iter().find(holds_connection).unwrap(), Signal::KILL);
     assert_eq!(node.wait_ready(name, 2).last_ending.unwrap().signal, Some(9));
     assert!(fs::read(container.path("/data/given")).unwrap() == noise(300_000));

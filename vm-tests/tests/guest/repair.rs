@@ -4,11 +4,6 @@ use crate::rig::*;
 use std::io::{ErrorKind, Read};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-fn counts(unit: &v1::Unit) -> (u32, u32) {
-    let repair = unit.last_repair.as_ref().unwrap();
-    (repair.repaired, repair.failed)
-}
-
 fn with_subdirectory(node: &Node, name: &str, flags: &str) -> Volume {
     let volume = node.mount(name, "", flags);
     sh(&format!("cd {}; mkdir -p sub/deep nested; echo inner > sub/deep/file", volume.store));

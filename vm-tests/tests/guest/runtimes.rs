@@ -161,7 +161,7 @@ fn a_runtime_is_sent_once_and_never_run_half_written() {
 fn an_archive_that_reaches_outside_or_is_too_large_is_refused() {
     let node = Node::with("--max-runtime-size 1Mi");
     sh(
-        "cd /var/scratch; mkdir outside; echo kept > outside/file; echo x > file; ln file twin; ln -s /var/scratch/outside link; ln -s ../../../../scratch/outside up",
+        "cd /var/scratch; mkdir outside; echo kept > outside/file; echo x > file; ln file twin; truncate -s 9M zeros; ln -s /var/scratch/outside link; ln -s ../../../../scratch/outside up",
     );
     let outside = "reaches outside its folder";
     let cases = [
@@ -171,8 +171,8 @@ fn an_archive_that_reaches_outside_or_is_too_large_is_refused() {
         ("up --transform s,^file,up/file, file", Code::InvalidArgument, outside),
         ("-P --transform s,^file,/var/scratch/outside/file,RS file twin", Code::InvalidArgument, outside),
         ("--transform s,^link,etc, link", Code::InvalidArgument, "must be a folder"),
-        ("-C / dev/null", Code::InvalidArgument, "not a plain file"),
-        ("-z file", Code::InvalidArgument, "no uncompressed tar"),
+        ("-T /dev/null", Code::InvalidArgument, "it is empty"),
+        ("-z zeros", Code::ResourceExhausted, "--max-runtime-size"),
         ("-C / payload/mountwarden", Code::ResourceExhausted, "--max-runtime-size"),
     ];
     for (arguments, code, cause) in cases {
@@ -217,4 +217,48 @@ fn a_daemon_uses_its_own_resolver_and_ca_and_outlives_the_networks_of_driver_and
     node.cli("run b --runtime tools -- cat /etc/resolv.conf").succeeds();
     node.wait_state("b", v1::State::Exited);
     assert_eq!(node.cli("logs b").succeeds(), "# the host's\n");
+}
+
+#[test]
+fn ordinary_archives_load_and_a_damaged_one_never_replaces_a_good_one() {
+    let node = Node::new();
+    pack(1);
+    sh(&format!("tar -rf {ARCHIVE} -C / dev/null; gzip -1k {ARCHIVE}"));
+    let import =
+        |source: &str, file: &str| {
+            Ran::of(Command::new("sh").args([
+                "-c",
+                &format!("cd /var/scratch; {source} | mountwarden runtime import tools {file}"),
+            ]))
+        };
+    let ordinary = [
+        ("true", "runtime.tar.gz"),
+        ("cat runtime.tar", "-"),
+        ("cat runtime.tar.gz", "/proc/self/fd/0"),
+        (
+            "(head -c 4096 runtime.tar | gzip; tail -c +4097 runtime.tar | gzip -1; head -c 999 /dev/zero)",
+            "-",
+        ),
+    ];
+    for (source, file) in ordinary {
+        node.cli("runtime remove tools").succeeds();
+        assert_contains(import(source, file).succeeds(), "tools is sha256:");
+        node.script("run a --runtime tools", "cat /store/name /dev/null").succeeds();
+        node.wait_state("a", v1::State::Exited);
+        assert_eq!(node.cli("logs a").succeeds(), "1\n", "{source}");
+    }
+
+    let good = node.cli("runtime list").succeeds();
+    sh("cd /var/scratch; echo x > one; tar -cf small.tar one one; head -c 1024 small.tar > cut.tar");
+    let damaged = [
+        ("true", "cut.tar", "cut short"),
+        ("head -c 700 small.tar", "-", "damaged"),
+        ("true", "-", "empty"),
+        ("head -c -8 runtime.tar.gz", "-", "damaged"),
+        ("(head -c 1024 small.tar; head -c 512 /dev/zero; cat small.tar)", "-", "data follows"),
+    ];
+    for (source, file, cause) in damaged {
+        assert_contains(import(source, file).fails(Code::InvalidArgument), cause);
+        assert_eq!(node.cli("runtime list").succeeds(), good);
+    }
 }

@@ -65,7 +65,7 @@ fn a_go_daemon_mounts_through_fusermount_and_reads_its_own_secrets_and_cache() {
 
 #[test]
 fn a_daemon_in_a_runtime_can_be_an_ordinary_user_too() {
-    let node = Node::new();
+    let mut node = Node::new();
     sh("cd /var/scratch; pack /payload/testfs > runtime.tar");
     node.cli("runtime import tools /var/scratch/runtime.tar").succeeds();
     let target = node.directory("a");
@@ -73,6 +73,18 @@ fn a_daemon_in_a_runtime_can_be_an_ordinary_user_too() {
     node.cli(&format!("mount a --target {target} --runtime tools --user 1000 -- {daemon}")).succeeds();
     assert_unprivileged(node.pid("a"), 1000);
     assert_eq!(names(&target), ["testfs"]);
+
+    // It reaches the socket of a later agent.
+    node.kill_agent();
+    node.serve();
+    let unmount = "/run/mountwarden/bin/fusermount3 -u /elsewhere";
+    let (daemon, cgroup) = (node.pid("a"), cgroup_of(node.pid("a")));
+    let script =
+        format!("echo 0 > {cgroup}/cgroup.procs; exec nsenter -m -t {daemon} -S 1000 -G 1000 {unmount}");
+    assert_contains(
+        Ran::of(Command::new("sh").args(["-c", &script])).stderr,
+        "is not the target of its unit",
+    );
 }
 
 #[test]

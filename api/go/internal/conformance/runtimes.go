@@ -5,7 +5,9 @@ package conformance
 import (
 	"archive/tar"
 	"bytes"
+	"compress/gzip"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
 
@@ -55,6 +57,11 @@ func runtimes(r rig) {
 	r.ok(r.send("b", digest(one), nil))
 	r.ok(r.send("a", digest(two), two))
 	r.shows(fmt.Sprintf("[root/a=%s root/b=%s]", digest(two), digest(one)), r.listRuntimes())
+	var zipped bytes.Buffer
+	zipper := gzip.NewWriter(&zipped)
+	r.ok(errors.Join(errorOf(zipper.Write(one)), zipper.Close()))
+	r.ok(r.send("b", "", zipped.Bytes()))
+	r.shows(fmt.Sprintf("[root/a=%s root/b=%s]", digest(two), digest(zipped.Bytes())), r.listRuntimes())
 	inRuntime := func(q *pb.StartRequest) { q.Spec.GetProgram().Runtime = "a" }
 	r.is(codes.InvalidArgument, "a target of the caller's", r.start("a", inRuntime, on(r.at("1").Target)))
 }
@@ -66,5 +73,8 @@ func badRuntimes(r rig) {
 	r.is(codes.InvalidArgument, "another digest", r.send("a", digest(nil), good))
 	r.is(codes.InvalidArgument, "a name that leads out", r.send("a", digest(escaping), escaping))
 	r.is(codes.InvalidArgument, "no tar", r.send("a", digest(damaged), damaged))
+	r.is(codes.InvalidArgument, "no end", r.send("a", "", good[:512]))
+	r.is(codes.InvalidArgument, "no entry", r.send("a", "", good[512:]))
+	r.is(codes.InvalidArgument, "no data", r.send("a", "", nil))
 	r.shows("[]", r.listRuntimes())
 }

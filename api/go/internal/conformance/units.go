@@ -3,11 +3,14 @@
 package conformance
 
 import (
+	"bytes"
+	"fmt"
 	"strings"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "mountwarden.invalid/api/mountwardenv1"
@@ -98,6 +101,15 @@ func labels(r rig) {
 	r.shows("[a b]", r.list(map[string]string{"driver": "s3"}))
 	r.shows("[b]", r.list(map[string]string{"driver": "s3", "volume": "2"}))
 	r.shows("[]", r.list(map[string]string{"absent": ""}))
+	r.ok(r.bind("b", r.at("1")))
+	for target, want := range map[string]int{r.at("1").Target + "/": 1, r.get("b").Target: 1, r.at("2").Target: 0} {
+		found, err := r.Client.List(r.Context(), &pb.ListRequest{Target: target, OmitUsage: true})
+		r.ok(err)
+		r.shows(fmt.Sprint(want), len(found.Units))
+		for _, unit := range found.Units {
+			r.shows("b true", unit.Name, unit.Usage == nil)
+		}
+	}
 	r.is(codes.AlreadyExists, "other labels", r.start("a", labelled(map[string]string{"driver": "s3"})))
 }
 
@@ -109,13 +121,21 @@ func secrets(r rig) {
 	}
 	r.is(codes.InvalidArgument, "a start without a needed key", r.start("a", with(nil)))
 	r.ok(r.start("a", with(map[string][]byte{"token": []byte("first-value")})))
-	r.ok(r.start("a", with(map[string][]byte{"token": []byte("second-value")})))
+	started, err := r.Client.Start(r.Context(), r.request("a", with(map[string][]byte{"token": []byte("second-value")})))
+	r.ok(err)
 	r.ok(r.setSecrets("a", map[string][]byte{"token": []byte("third-value")}))
 	r.is(codes.InvalidArgument, "without a needed key", r.setSecrets("a", map[string][]byte{"other": nil}))
 	r.is(codes.InvalidArgument, "a bad key", r.setSecrets("a", map[string][]byte{"token": nil, "a/b": nil}))
 	r.is(codes.InvalidArgument, "too large", r.setSecrets("a", map[string][]byte{"token": make([]byte, 64<<10+1)}))
-	unit := r.get("a")
-	r.shows("1 false", unit.Run, strings.Contains(unit.String(), "-value"))
+	// Each reply that shows the unit names the secret, and holds none of its values.
+	list, err := r.Client.List(r.Context(), &pb.ListRequest{})
+	r.ok(err)
+	r.shows("1 map[TOKEN:token]", r.get("a").Run, r.get("a").Spec.GetProgram().SecretEnv)
+	for _, reply := range []proto.Message{r.get("a"), list, started} {
+		wire, err := proto.Marshal(reply)
+		r.ok(err)
+		r.shows("true false", bytes.Contains(wire, []byte("token")), bytes.Contains(wire, []byte("-value")))
+	}
 }
 
 func limits(r rig) {

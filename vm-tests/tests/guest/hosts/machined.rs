@@ -195,7 +195,7 @@ impl Machine {
         Ran::of(Command::new(hook.entrypoint).args(hook.args).env_clear()).succeeds();
     }
 
-    /// Each mount is opened and synced, and then gets one plain unmount. After that the disk must be free.
+    /// Each mount is opened and synced, with no time limit, and then gets one plain unmount. After that the disk must be free.
     pub fn unmount_var(&self) {
         let mut points: Vec<String> = mounts().into_iter().map(|mount| mount.point).collect();
         points.retain(|point| point.starts_with("/var/"));

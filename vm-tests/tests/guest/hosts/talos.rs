@@ -3,6 +3,7 @@
 use super::machined::{Machine, SERVICE_CGROUP, Service, unpack, yaml};
 use super::workload::*;
 use crate::rig::*;
+use crate::shutdown::PodRuntime;
 
 const SUBTREE: &str = "/kubepods/mountwarden";
 
@@ -138,6 +139,18 @@ fn with_the_daemon_set_live_mounts_do_not_keep_var_busy() {
     mount_local_directory(&node);
     machine.stop_service();
     assert!(is_alive(daemon));
+    machine.unmount_var();
+}
+
+#[test]
+fn with_the_daemon_set_a_hung_daemon_does_not_hang_the_shutdown() {
+    let ((mut machine, node), mut runtime) = (boot("image"), PodRuntime::start());
+    machine.start_pod();
+    let mut workload = Workload::mount(&node, SUBTREE);
+    signal(workload.daemon(), Signal::STOP);
+    workload.consumer = None;
+    machine.stop_service();
+    runtime.stop();
     machine.unmount_var();
 }
 

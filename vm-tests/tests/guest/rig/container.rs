@@ -8,9 +8,22 @@ pub struct Container(Process);
 impl Container {
     /// See programs/container.rs for how a volume is written.
     pub fn with(volumes: &[String]) -> Self {
-        let mut process = Process::spawn(
-            Command::new("/payload/container").args(volumes).stdin(Stdio::piped()).stdout(Stdio::piped()),
-        );
+        Self::run(Command::new("/payload/container").args(volumes))
+    }
+
+    /// A shell that has run `script` in a private copy of the host's mounts. `flags` are for `unshare`.
+    pub fn after(flags: &str, script: &str) -> Self {
+        let script = format!("{script}; echo ready; read line");
+        Self::run(
+            Command::new("unshare")
+                .arg("--mount")
+                .args(flags.split_whitespace())
+                .args(["sh", "-ec", &script]),
+        )
+    }
+
+    fn run(command: &mut Command) -> Self {
+        let mut process = Process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()));
         let mut line = String::new();
         BufReader::new(process.0.stdout.take().unwrap()).read_line(&mut line).unwrap();
         assert_eq!(line, "ready\n");

@@ -90,8 +90,15 @@ pub fn exists(path: &str) -> bool {
     fs::symlink_metadata(path).is_ok()
 }
 
-/// The names in a folder, sorted; none if it is missing.
+/// The names in a folder, sorted.
+#[track_caller]
 pub fn names(folder: &str) -> Vec<String> {
+    fs::read_dir(folder).unwrap_or_else(|error| panic!("{folder}: {error}"));
+    names_if_any(folder)
+}
+
+/// The same for a folder that may be missing.
+pub fn names_if_any(folder: &str) -> Vec<String> {
     let mut names: Vec<_> = fs::read_dir(folder)
         .into_iter()
         .flatten()
@@ -148,6 +155,24 @@ pub fn variable(pid: u32, name: &str) -> String {
 pub fn parent_of(pid: u32) -> Option<u32> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+}
+
+/// Whether a process has a FUSE connection open.
+pub fn has_connection(pid: u32) -> bool {
+    let is_device = |number: &String| {
+        fs::read_link(format!("/proc/{pid}/fd/{number}")).is_ok_and(|file| file == Path::new("/dev/fuse"))
+    };
+    names_if_any(&format!("/proc/{pid}/fd")).iter().any(is_device)
+}
+
+/// The CPU time that a process has used, in clock ticks.
+pub fn cpu_ticks(pid: u32) -> u64 {
+    read(format!("/proc/{pid}/stat"))
+        .split(' ')
+        .skip(13)
+        .take(2)
+        .map(|ticks| ticks.parse::<u64>().unwrap())
+        .sum()
 }
 
 /// A zombie is not.

@@ -62,6 +62,12 @@ pub fn assert_contains(text: impl Display, part: &str) {
     assert!(text.contains(part), "{part:?} is not in:\n{text}");
 }
 
+/// How many consumers the last restart repaired, and how many it did not.
+pub fn counts(unit: &v1::Unit) -> (u32, u32) {
+    let repair = unit.last_repair.as_ref().unwrap();
+    (repair.repaired, repair.failed)
+}
+
 /// Runs a script that must succeed, and returns its output.
 #[track_caller]
 pub fn sh(script: &str) -> String {

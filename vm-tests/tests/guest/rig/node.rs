@@ -57,6 +57,8 @@ impl Node {
     pub const SCRATCH: &str = "/var/scratch";
     pub const STATE: &str = "/run/mountwarden/state";
     pub const SUBTREE: &str = "/sys/fs/cgroup/mountwarden";
+    /// It is made for the first guard.
+    pub const GUARDS: &str = "/var/lib/mountwarden/guards";
     pub const LOG: &str = "/var/scratch/agent.log";
 
     pub fn new() -> Self {
@@ -134,9 +136,9 @@ impl Node {
     fn cgroups(&self, of_keeper: bool) -> Vec<String> {
         let subtrees =
             ["", "/kubepods", "/kubepods.slice"].map(|parent| format!("/sys/fs/cgroup{parent}/mountwarden"));
-        let children = subtrees
-            .iter()
-            .flat_map(|subtree| names(subtree).into_iter().map(move |name| format!("{subtree}/{name}")));
+        let children = subtrees.iter().flat_map(|subtree| {
+            names_if_any(subtree).into_iter().map(move |name| format!("{subtree}/{name}"))
+        });
         children
             .filter(|path| exists(&format!("{path}/cgroup.procs")) && path.contains("/keeper-") == of_keeper)
             .collect()
@@ -287,13 +289,10 @@ impl Node {
         };
         assert_eq!(mounts().into_iter().filter(is_units).collect::<Vec<_>>(), []);
         assert_eq!(self.run_cgroups(), [""; 0]);
-        for folder in [
-            &format!("{}/runs", Self::STATE),
-            &format!("{}/tmpfs/pins", Self::STATE),
-            "/var/lib/mountwarden/guards",
-        ] {
-            assert_eq!(names(folder), [""; 0], "in {folder}");
+        for folder in ["runs", "tmpfs/pins"] {
+            assert_eq!(names(&format!("{}/{folder}", Self::STATE)), [""; 0], "in {folder}");
         }
+        assert_eq!(names_if_any(Self::GUARDS), [""; 0]);
     }
 
     /// No record, log or helper either.

@@ -53,6 +53,7 @@ impl Node {
             self.cli(&format!("logs {}", volume.name)).succeeds() == "starting\nstarting\n"
         });
         assert_eq!(mounts_at(&volume.target), []);
+        assert_ne!(names(Self::GUARDS), [""; 0]);
     }
 
     /// Kills the daemon, and waits for the next run.
