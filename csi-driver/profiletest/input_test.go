@@ -16,6 +16,7 @@ import (
 	"io"
 	"log"
 	"net"
+	"net/http"
 	"net/http/httptest"
 	"os"
 	"strings"
@@ -157,5 +158,18 @@ func TestACABundleAddsToThePublicRoots(t *testing.T) {
 			}
 			m.kill()
 		}
+	})
+}
+
+func TestAWholeBucketIsMountedEvenWhereItsRootAnswersAsAnObject(t *testing.T) {
+	each(t, "rclone-s3 s3fs", func(t *testing.T, profile string) {
+		m := newVolume(newStore(t), profile)
+		m.store.intercept.Store(new(func(_ http.ResponseWriter, request *http.Request) bool {
+			return request.Method == http.MethodHead && request.URL.Path == "/"+bucket+"//"
+		}))
+		m.put("file", "stored")
+		delete(m.attributes, "prefix")
+		m.secrets = texts{"accessKeyID": admin.KeyID, "secretAccessKey": admin.Key}
+		equal(t, "the file", m.start().read(m.store.prefix+"/file"), "stored")
 	})
 }

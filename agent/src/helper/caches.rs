@@ -63,7 +63,7 @@ pub fn prepare(cache: &CacheDir, label: &CacheLabel, user: Option<User>, size: O
 fn give_to(folder: &Path, top: &File, user: Option<User>) -> Result<()> {
     let User { uid, gid } = user.unwrap_or(User { uid: 0, gid: 0 });
     let is_anothers = |path: &PathBuf| path.symlink_metadata().is_ok_and(|found| found.uid() != uid);
-    if user.is_some() && (top.metadata()?.uid() != uid || files::try_list(folder)?.iter().any(is_anothers)) {
+    if top.metadata()?.uid() != uid || user.is_some() && files::try_list(folder)?.iter().any(is_anothers) {
         tree::walk(top, |entry| entry.chown(uid, gid))?;
     }
     Ok(std::os::unix::fs::fchown(top, Some(uid), Some(gid))?)

@@ -66,17 +66,20 @@ pub fn describe(label: &str, point: &Path) -> String {
 /// Pins the mount of a connection that only consumers still hold.
 pub fn pin_from_consumer(pins: &Pins<'_>, device: u64, connection: &Connection) -> Result<()> {
     let (host, mut found) = (Host::here()?, None);
-    host.for_each_namespace(|namespace| {
-        if found.is_none() {
-            let table = host.table_of(namespace, |entry| entry.device == device).unwrap_or_default();
-            let clone = |entry: &Entry| {
-                let place = Place::open_cached(&entry.point).ok()?;
-                (place.facts().ok()?.device == device).then(|| place.clone_mount().ok())?
-            };
-            let mut mounts = table.iter().filter(|entry| entry.device == device).take(MAX_MOUNTS);
-            found = host.visit(namespace, || Ok(mounts.find_map(clone))).ok().flatten();
-        }
-    })?;
+    // The second way may hang.
+    for open in [Place::open_cached, Place::open] {
+        let clone = |entry: &Entry| {
+            let place = open(&entry.point).ok()?;
+            (place.facts().ok()?.device == device).then(|| place.clone_mount().ok())?
+        };
+        host.for_each_namespace(|namespace| {
+            if found.is_none() {
+                let table = host.table_of(namespace, |entry| entry.device == device).unwrap_or_default();
+                let mut mounts = table.iter().filter(|entry| entry.device == device).take(MAX_MOUNTS);
+                found = host.visit(namespace, || Ok(mounts.find_map(clone))).ok().flatten();
+            }
+        })?;
+    }
     // While the connection lasts, its number cannot be another's.
     match found {
         Some(clone) if connection.is_held()? => {

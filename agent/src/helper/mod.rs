@@ -161,20 +161,24 @@ impl Job {
             Greet { .. } => Lane::Greet,
             Probe { .. } | Sweep { .. } => Lane::Probe,
             Holders { .. } | FindConsumers { .. } | Repair { .. } | Review { .. } => Lane::Survey,
+            PinFromConsumer { .. } => Lane::Survey,
             Bind { .. } => Lane::Bind,
             SetLimits { .. } | EnforceCacheSize { .. } => Lane::Limits,
             Unpack { .. } | Delete { .. } | MeasureCache { .. } | KeepOnlySetAside { .. } => Lane::Files,
             ListSetAside { .. } | ExportSetAside { .. } | RemoveSetAside { .. } => Lane::Files,
             Prepare { .. } | Locate { .. } | Claim { .. } | Unmount { .. } | Unbind { .. } => Lane::Change,
-            Cover { .. } | Uncover { .. } | Settle { .. } | Release { .. } | PinFromConsumer { .. } => {
-                Lane::Change
-            }
+            Cover { .. } | Uncover { .. } | Settle { .. } | Release { .. } => Lane::Change,
             Guard { .. } | Unguard { .. } | MountFuse { .. } | MountForSidecar { .. } => Lane::Change,
         }
     }
 
     pub fn name(&self) -> String {
-        format!("{self:?}").chars().take_while(char::is_ascii_alphabetic).collect()
+        serde_json::to_string(self)
+            .unwrap_or_default()
+            .trim_start_matches(['{', '"'])
+            .chars()
+            .take_while(char::is_ascii_alphabetic)
+            .collect()
     }
 
     /// Whether it may be killed at any point. The others change what the next job must find in order.
@@ -185,8 +189,7 @@ impl Job {
 
     /// Whether a tenant chooses how much it reads. If memory runs out, it must be killed before any daemon.
     fn reads_tenants_input(&self) -> bool {
-        matches!(self.lane(), Lane::Survey | Lane::Files)
-            || matches!(self, Self::Cover { .. } | Self::PinFromConsumer { .. })
+        matches!(self.lane(), Lane::Survey | Lane::Files) || matches!(self, Self::Cover { .. })
     }
 
     fn run(self, channel: &UnixStream, input: impl BufRead, passed: Option<BorrowedFd<'_>>) -> Result<Value> {

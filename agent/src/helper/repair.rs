@@ -144,7 +144,8 @@ impl Repair<'_> {
             clone.with_context(|| cannot_keep(nested))
         };
         let clones: Vec<Place> = nested.iter().map(clone).collect::<Result<_>>()?;
-        let top = self.clone_fresh(subpath, itself.first().map_or(&stale.settings, |seen| &seen.settings))?;
+        let propagation = itself.first().map_or(&stale.settings, |seen| &seen.settings).propagation;
+        let top = self.clone_fresh(subpath, &Settings { propagation, ..stale.settings.clone() })?;
         let needs_locks = self.host.is_foreign(&self.namespace()?)?;
         if nested.is_empty() && !needs_locks {
             return Ok(top);

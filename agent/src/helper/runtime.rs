@@ -61,9 +61,10 @@ fn extract(input: impl Read, meter: &Meter) -> Result<()> {
     let (mut entries, mut count) = (archive.entries()?, 0);
     let oversized = || format!("an entry has more than {} MiB of headers", MAX_HEADER_BYTES >> 20);
     while let Some(entry) = meter.within(MAX_HEADER_BYTES, || entries.next()).with_context(oversized)? {
-        count += 1;
+        let entry = entry.ok().context(DAMAGED)?;
+        count += 1 + missing_parents(&entry.path()?);
         ensure!(count <= MAX_ENTRIES, "it has more than {MAX_ENTRIES} entries");
-        extract_entry(entry.ok().context(DAMAGED)?)?;
+        extract_entry(entry)?;
     }
     // The library takes the end of its input, and any block of zeros, for the end of the archive.
     ensure!(!meter.saw_end(), "it is cut short, and lacks the mark that ends a tar; make it again");
@@ -78,6 +79,13 @@ fn extract(input: impl Read, meter: &Meter) -> Result<()> {
         rest.consume(length);
     }
     Ok(())
+}
+
+/// They are made with the entry, and take no room in the archive.
+fn missing_parents(path: &Path) -> usize {
+    let parents =
+        path.ancestors().skip(1).filter(|parent| (1..MAX_PATH_BYTES).contains(&parent.as_os_str().len()));
+    parents.take_while(|parent| !parent.exists()).count()
 }
 
 fn extract_entry(mut entry: tar::Entry<'_, impl Read>) -> Result<()> {
@@ -138,4 +146,13 @@ fn is_hosts_fault(error: &(dyn std::error::Error + 'static)) -> bool {
         ErrorKind::OutOfMemory,
     ];
     error.downcast_ref::<io::Error>().is_some_and(|error| kinds.contains(&error.kind()))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_folders_that_an_entry_only_implies_are_counted() {
+        let top = tempfile::tempdir().unwrap();
+        assert_eq!(["file", "a/b/c/file"].map(|path| super::missing_parents(&top.path().join(path))), [0, 3]);
+    }
 }

@@ -5,12 +5,12 @@ use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 pub const OWN: &str = "/proc/self/mountinfo";
-const MAX_BYTES: usize = 16 << 20;
+const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
@@ -62,18 +62,16 @@ pub fn read() -> Result<Vec<Entry>> {
     Ok(parse(&std::fs::read(OWN).with_context(|| format!("cannot read {OWN}"))?))
 }
 
-/// Reads the table of a tenant, who chooses its size. One that has no `wanted` mount is given as empty.
+/// Reads the table of a tenant, who chooses its size. One that begins with no `wanted` mount is given as empty.
 pub fn read_if_any(file: File, wanted: impl Fn(&Entry) -> bool) -> Result<Vec<Entry>> {
-    let (mut table, mut bytes, mut is_wanted) = (Vec::new(), 0, false);
-    for line in BufReader::new(file).split(b'\n') {
-        let line = line?;
-        bytes += line.len();
-        let entry = parse_line(&line);
-        is_wanted |= entry.as_ref().is_some_and(&wanted);
-        ensure!(bytes <= MAX_BYTES || !is_wanted, "its mount table is larger than {} MiB", MAX_BYTES >> 20);
-        table.extend(entry.filter(|_| bytes <= MAX_BYTES));
+    let mut text = Vec::new();
+    file.take(MAX_BYTES).read_to_end(&mut text)?;
+    let table = parse(&text);
+    if !table.iter().any(wanted) {
+        return Ok(Vec::new());
     }
-    Ok(if is_wanted { table } else { Vec::new() })
+    ensure!((text.len() as u64) < MAX_BYTES, "its mount table is larger than {} MiB", MAX_BYTES >> 20);
+    Ok(table)
 }
 
 /// The mounts that are on each mount, by its ID.

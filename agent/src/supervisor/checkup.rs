@@ -100,7 +100,7 @@ impl Supervised {
                 return Ok(event);
             }
             Some(cause) = OptionFuture::from(record.spec.sidecar().map(|_| self.tend_sidecar(record).boxed())) => cause?,
-            Err(error) = self.repair_waiting(record).boxed() => return Err(error),
+            Some(Err(error)) = OptionFuture::from(record.life.repair.as_ref().map(|_| self.repair_waiting(record).boxed())) => return Err(error),
             cause = self.checkups(record, &run) => cause,
             () = unmounted => Cause::Unmounted,
             () = steady, if record.life.failures > 0 => Cause::Unknown,
@@ -108,7 +108,7 @@ impl Supervised {
         let is_lost = match (&cause, record.life.mount, record.target.clone()) {
             // An unmount makes a daemon leave quietly.
             (Cause::Exited(0) | Cause::Unknown, Some(mount), Some(target)) => {
-                let located = self.ask::<Presence>(Job::Locate { target, mount });
+                let located = self.ask::<Presence>(Job::Locate { target, mount }).boxed();
                 let located = self.node().keeper.timeout(self.node().settings.probe_timeout, located).await;
                 matches!(located, Some(Ok(Presence::Gone)))
             }
@@ -148,14 +148,14 @@ impl Supervised {
             }
             let asked = Instant::now();
             let answer = match record.life.mount.filter(|_| !was_patrolled) {
-                Some(mount) => self.probe(mount).await,
+                Some(mount) => self.probe(mount).boxed().await,
                 None => Some(Answer::Alive(None)),
             };
             silent_since = answer.is_none().then(|| silent_since.unwrap_or_else(Instant::now));
             self.apply(Event::Checked(match answer {
                 Some(Answer::Alive(_)) => strain.measure(&run.cgroup).map_or(Health::Ok, Health::Degraded),
                 Some(Answer::Obstructed(why)) => Health::Degraded(why),
-                Some(Answer::Dead) => return run.explain_dead_mount().await,
+                Some(Answer::Dead) => return run.explain_dead_mount().boxed().await,
                 Some(Answer::Gone) => return Cause::Unmounted,
                 None => Health::Unresponsive,
             }));

@@ -3,7 +3,7 @@
 
 use super::shortage::{self, outlast};
 use super::subtree::Subtree;
-use crate::helper::{Job, Turn};
+use crate::helper::{Job, Lane, Turn};
 use crate::keeper::launch::Launch;
 use crate::keeper::protocol::{CANNOT_FORK, Order, Reply, keeper_argv};
 use crate::layout::{RunDir, UnitId};
@@ -13,9 +13,11 @@ use crate::linux::shortage::is_shortage;
 use crate::linux::{descriptors, packets, sys};
 use crate::unit::{Code, Refusal};
 use anyhow::{Context, Result, anyhow};
+use futures_util::future::{BoxFuture, Either, FutureExt, select};
 use futures_util::{Stream, StreamExt};
 use rustix::net::SocketFlags;
-use serde::{Serialize, de::DeserializeOwned};
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use std::fs::File;
 use std::hash::Hash;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -100,9 +102,29 @@ impl KeeperLink {
         job: &Job,
         passed: Option<BorrowedFd<'_>>,
     ) -> Result<T> {
+        parse(&self.exchange(Turn::of(subject, job.lane()), job, passed).await?)
+    }
+
+    /// Returns the line of a helper that succeeded. It is boxed and not generic, so that each caller stays small.
+    fn exchange<'a>(
+        &'a self,
+        turn: Turn,
+        job: &'a Job,
+        passed: Option<BorrowedFd<'a>>,
+    ) -> BoxFuture<'a, Result<String>> {
+        Box::pin(self.send_until_answered(turn, job, passed))
+    }
+
+    async fn send_until_answered(
+        &self,
+        turn: Turn,
+        job: &Job,
+        passed: Option<BorrowedFd<'_>>,
+    ) -> Result<String> {
         let mut attempts = 0;
         loop {
-            let answer = self.begin(&subject, job, passed).await?.read().await;
+            let line = self.begin(turn, job, passed).await?.read_line().await;
+            let answer = line.map(|line| parse::<IgnoredAny>(&line).map(|_| line)).transpose();
             let error = match answer {
                 Ok(Some(result)) => return Ok(result),
                 Ok(None) => anyhow!("it died"),
@@ -126,10 +148,9 @@ impl KeeperLink {
 
     /// `None` if `work` takes longer than `sleep_fairly`.
     pub async fn timeout<T>(&self, time: Duration, work: impl Future<Output = T>) -> Option<T> {
-        tokio::select! {
-            biased;
-            result = work => Some(result),
-            () = self.sleep_fairly(time) => None,
+        match select(std::pin::pin!(work), self.sleep_fairly(time).boxed()).await {
+            Either::Left((result, _)) => Some(result),
+            Either::Right(_) => None,
         }
     }
 
@@ -140,7 +161,7 @@ impl KeeperLink {
         loop {
             let began = Instant::now();
             sleep(time).await;
-            let _ = Box::pin(self.ask::<()>(UnitId::generate(), &Job::Nothing)).await;
+            let _ = self.exchange(Turn::of(UnitId::generate(), Lane::Resolve), &Job::Nothing, None).await;
             let is_late = began.elapsed() > time + USUAL_LATENESS;
             if !shortage::was_seen_since(began) && (!is_late || std::mem::replace(&mut was_held_up, true)) {
                 return;
@@ -155,7 +176,8 @@ impl KeeperLink {
         job: &Job,
         mut input: impl Stream<Item = Result<Vec<u8>, Refusal>> + Unpin,
     ) -> Result<T, Refusal> {
-        let (mut channel, mut broke_off) = (self.begin(subject, job, None).await?, Ok(()));
+        let (mut channel, mut broke_off) =
+            (self.begin(Turn::of(subject, job.lane()), job, None).await?, Ok(()));
         let stalled = || Some(Err(Code::Aborted.because("nothing was sent for a minute; try again")));
         while let Some(data) = timeout(INPUT_TIMEOUT, input.next()).await.unwrap_or_else(|_| stalled()) {
             match data {
@@ -174,13 +196,13 @@ impl KeeperLink {
     /// The same for a job that has output.
     pub async fn stream(&self, subject: impl Hash, job: &Job) -> Result<Output> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        let channel = self.begin(subject, job, Some(theirs.as_fd())).await?;
+        let channel = self.begin(Turn::of(subject, job.lane()), job, Some(theirs.as_fd())).await?;
         ours.set_nonblocking(true)?;
         Ok(Output { data: UnixStream::from_std(ours)?, channel })
     }
 
-    async fn begin(&self, subject: impl Hash, job: &Job, passed: Option<BorrowedFd<'_>>) -> Result<Channel> {
-        let lock = self.take_turn(Turn::of(subject, job.lane())).await?;
+    async fn begin(&self, turn: Turn, job: &Job, passed: Option<BorrowedFd<'_>>) -> Result<Channel> {
+        let lock = self.take_turn(turn).await?;
         let mut channel = self.order(&Order::Helper, [Some(lock.as_fd()), passed]).await?;
         channel.write(job).await.map(|()| channel)
     }
@@ -250,12 +272,17 @@ impl Channel {
 
     /// `None` if the channel closed instead.
     async fn read<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
-        let mut line = String::new();
-        if self.0.read_line(&mut line).await.is_err() || !line.ends_with('\n') {
-            return Ok(None);
-        }
-        serde_json::from_str::<Reply<T>>(&line)?.map(Some).map_err(|message| anyhow!(message))
+        self.read_line().await.as_deref().map(parse).transpose()
     }
+
+    async fn read_line(&mut self) -> Option<String> {
+        let mut line = String::new();
+        (self.0.read_line(&mut line).await.is_ok() && line.ends_with('\n')).then_some(line)
+    }
+}
+
+fn parse<T: DeserializeOwned>(line: &str) -> Result<T> {
+    serde_json::from_str::<Reply<T>>(line)?.map_err(anyhow::Error::msg)
 }
 
 /// Connects to a keeper of this very version, which has finished all that it was asked before.

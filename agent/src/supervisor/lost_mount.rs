@@ -20,9 +20,13 @@ impl Supervised {
         if let Some(crash) = run.explain().await.filter(Cause::is_crash) {
             return crash;
         }
-        // A service's driver is known to unmount, and to remove the target at once.
-        if !record.spec.has_daemon() || record.spec.is_service() {
+        if !record.spec.has_daemon() {
             return Cause::Unmounted;
+        }
+        // A service's driver is known to unmount, and to remove the target at once, so that gets no guard.
+        if record.spec.is_service() {
+            let ending = self.node().keeper.timeout(EXIT_TIME, run.ended()).await;
+            return ending.filter(Cause::is_error_exit).unwrap_or(Cause::Unmounted);
         }
         let (keeper, journal) = (&self.node().keeper, self.node().data_dir.guard(record.id));
         if run.is_populated().await {
@@ -49,28 +53,31 @@ impl Supervised {
             return crash;
         }
         // An unmount from outside leaves the binds alive, and no one outside knows a chosen target.
-        let is_leaving = match self.probe_a_bind().await {
-            Some(Answer::Dead) => true,
+        let bind = self.probe_a_bind().await;
+        let is_leaving = match bind {
             Some(Answer::Alive(_)) => false,
-            _ => record.spec.owns_target(),
+            Some(Answer::Gone) => record.spec.owns_target(),
+            Some(Answer::Dead | Answer::Obstructed(_)) | None => true,
         };
+        let otherwise = if bind == Some(Answer::Dead) { Cause::DeadMount } else { Cause::Unmounted };
         match ending {
             _ if !is_leaving => Cause::Unmounted,
             Some(cause) => cause,
             // It may be finishing its uploads.
-            None => keeper.timeout(record.spec.grace(), run.ended()).await.unwrap_or(Cause::DeadMount),
+            None => keeper.timeout(record.spec.grace(), run.ended()).await.unwrap_or(otherwise),
         }
     }
 
+    /// `Gone` if no bind is in place, and `None` if the first that is gives no answer.
     async fn probe_a_bind(&self) -> Option<Answer> {
         for bound in self.read(|record| record.life.binds.clone()) {
             let Some(mount) = bound.mount else { continue };
             let probe = self.ask(Job::Probe { target: bound.path, mount, is_drivers: false });
-            let answer = self.node().keeper.timeout(self.node().settings.probe_timeout, probe).await?;
-            if let Ok(answer @ (Answer::Dead | Answer::Alive(_))) = answer {
+            let answer = self.node().keeper.timeout(self.node().settings.probe_timeout, probe).await?.ok()?;
+            if matches!(answer, Answer::Dead | Answer::Alive(_)) {
                 return Some(answer);
             }
         }
-        None
+        Some(Answer::Gone)
     }
 }

@@ -8,7 +8,7 @@ use super::supervised::Supervised;
 use crate::helper::{Answer, Awaited, Covering, Job, Making, Uncovering};
 use crate::unit::{Cause, Event, KernelMount, MountId, Phase, Source, Wanted};
 use anyhow::{Context, Result, bail};
-use futures_util::FutureExt;
+use futures_util::future::{FutureExt, OptionFuture};
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
@@ -63,7 +63,7 @@ impl Supervised {
                 Ok(event) => event,
                 Err(error) => failed(format!("{error:#}")).await,
             },
-            () = self.until_start_timeout(record), if is_start => Event::Ended(Cause::StartTimeout),
+            Some(()) = OptionFuture::from(is_start.then(|| self.until_start_timeout(record).boxed())) => Event::Ended(Cause::StartTimeout),
             () = self.until_too_late_to_flush(), if is_start || phase == Phase::BackingOff => Event::OutOfTime,
         })
     }

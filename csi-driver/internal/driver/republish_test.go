@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -158,4 +159,20 @@ func TestARepublishRevivesAUnitThatGaveUp(t *testing.T) {
 	r.equal(len(r.agent.Units()), 1)
 	unit = r.published(bucket("a"))
 	r.equal(fmt.Sprint(unit.Name, unit.State), "olderSTATE_READY")
+}
+
+func TestARepublishAndStatisticsFetchOnlyTheirOwnUnit(t *testing.T) {
+	r := newRig(t, "")
+	q := bucket("a")
+	r.published(q)
+	r.published(with(bucket("b"), "bucket", "other"))
+	var fetched []int
+	r.wrap("List", func(reply any, proceed func() error) error {
+		err := proceed()
+		fetched = append(fetched, len(reply.(*pb.ListResponse).Units))
+		return err
+	})
+	r.ok(r.publish(q))
+	must(r.node.NodeGetVolumeStats(t.Context(), &csi.NodeGetVolumeStatsRequest{VolumeId: q.VolumeId, VolumePath: q.TargetPath}))
+	r.equal(fmt.Sprint(len(r.agent.Units()), fetched), "2 [1 1]")
 }

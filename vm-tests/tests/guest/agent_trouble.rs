@@ -85,6 +85,7 @@ fn a_hang_on_the_way_to_a_mount_gets_its_daemon_not_killed() {
     outwait_the_limit();
     signal(foreign.pid(), Signal::CONT);
     assert_unharmed(&node, &volume, daemon);
+    node.stop_cleanly("a");
 }
 
 #[test]

@@ -136,7 +136,7 @@ fn after_a_power_cut_at_any_step_of_a_restart_the_target_can_be_removed() {
             flagged += u32::from(is_immutable(&volume.target));
             node.reboot();
             fs::remove_dir(&volume.target).unwrap_or_else(|error| panic!("{call} {count} {image}: {error}"));
-            assert_eq!(names("/var/lib/kubelet/data/guards"), [""; 0]);
+            assert_eq!(names_if_any("/var/lib/kubelet/data/guards"), [""; 0]);
         }
     }
     assert!(flagged > 0, "no cut found the flag set");

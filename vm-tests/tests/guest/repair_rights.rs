@@ -122,3 +122,23 @@ fn a_consumer_that_uses_the_volume_through_a_descriptor_is_not_counted_as_repair
         );
     }
 }
+
+#[test]
+fn a_flag_that_was_set_after_the_crash_is_kept() {
+    let node = Node::new();
+    let volume = node.mount_gated("a");
+    let consumer = Container::after(
+        "--propagation slave",
+        &format!("mkdir {OWN}; mount --bind {} {OWN}", volume.target),
+    );
+    node.hold_in_restart(&volume);
+    // A read-only remount, which `mount` would not try on a dead mount.
+    let perl = format!(r#"my $point = "{OWN}"; syscall(165, 0, $point, 0, 0x1027, 0) == 0 or die $!"#);
+    sh(&format!("nsenter -m -t {} perl -e '{perl}'", consumer.pid()));
+    volume.open_gate();
+    node.wait_ready("a", 2);
+    assert_eq!(
+        (consumer.read(&format!("{OWN}/name")).as_str(), &consumer.mount_at(OWN).options[..3]),
+        ("a", "ro,")
+    );
+}

@@ -108,3 +108,30 @@ fn undoing_a_drain_repairs_the_containers_that_ran_through_it() {
     node.stop("a");
     node.assert_empty();
 }
+
+#[test]
+fn a_service_that_exits_with_an_error_a_second_after_its_unmount_is_restarted() {
+    let node = Node::new();
+    let volume = node.volume("a");
+    Ran::of(&mut systemd_run(&format!("--unit a -p Restart=on-failure {}", volume.daemon("")))).succeeds();
+    node.wait("a.service", "to be discovered", |unit| unit.target == volume.target);
+    volume.tell("unmount-and-exit-later=1");
+    assert_eq!(node.wait_ready("a.service", 2).last_ending.unwrap().exit_code, Some(1));
+    volume.assert_works();
+}
+
+#[test]
+fn a_daemon_that_is_silent_after_its_unmount_keeps_its_binds_until_it_ends() {
+    let node = Node::with("--probe-timeout 500ms");
+    let bind = node.directory("bind");
+    let volume = node.mount("a", &format!("--bind {bind}"), "");
+    let daemon = node.pid("a");
+    assert_restarts(&node, &bind, || {
+        volume.tell("unmount");
+        wait_until("the guard", || mounts_at(&volume.target).is_empty() && is_immutable(&volume.target));
+        signal(daemon, Signal::STOP);
+        // Past the time for its exit, and for the probe of its bind.
+        std::thread::sleep(Duration::from_secs(8));
+        signal(daemon, Signal::KILL);
+    });
+}
