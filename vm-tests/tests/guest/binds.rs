@@ -202,3 +202,15 @@ fn statistics_are_the_daemons_and_a_frozen_one_gives_unavailable() {
     volume.tell("freeze");
     node.cli("stats a").fails(Code::Unavailable);
 }
+
+#[test]
+fn a_bind_that_was_refused_as_unresponsive_is_not_made_when_the_daemon_wakes() {
+    let node = Node::with("--probe-interval 24h --probe-timeout 1s");
+    let (_volume, target) = (node.mount("a", "", ""), node.directory("bind"));
+    let daemon = node.pid("a");
+    signal(daemon, Signal::STOP);
+    node.cli(&format!("bind a --target {target}")).fails(Code::Unavailable);
+    signal(daemon, Signal::CONT);
+    wait_until("the helper to end", || node.keeper_family().len() == 1);
+    assert_eq!(mounts_at(&target), []);
+}

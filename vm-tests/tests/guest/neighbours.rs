@@ -169,3 +169,35 @@ fn looking_up_one_volume_reads_no_file_of_any_unit() {
     assert_eq!(look_up_each(&node, 3, as_the_driver_does).0, 0);
     assert!(look_up_each(&node, 3, |_| v1::ListRequest::default()).0 > 0);
 }
+
+#[test]
+fn a_helper_that_reads_a_tenants_archive_is_the_first_to_be_killed_for_memory() {
+    let node = Node::new();
+    let mut import = Process::spawn(node.command("runtime import tools -").stdin(Stdio::piped()));
+    // One chunk, after which the helper waits for the next.
+    let mut header = tar::Header::new_gnu();
+    header.set_path("file").unwrap();
+    header.set_size(1 << 20);
+    header.set_cksum();
+    let chunk = [&header.as_bytes()[..], &[0; 600 << 10]].concat();
+    std::io::Write::write_all(import.0.stdin.as_mut().unwrap(), &chunk).unwrap();
+    wait_until("the helper", || {
+        let score = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/oom_score_adj")).unwrap_or_default();
+        node.keeper_family().iter().any(|pid| score(pid) == "1000\n")
+    });
+    drop(import);
+    wait_until("the helper to end", || node.keeper_family().len() == 1);
+}
+
+#[test]
+fn a_repair_that_hangs_ends_with_its_unit() {
+    let node = Node::with("--probe-interval 24h");
+    let (outer, volume) = (node.mount("outer", "", ""), node.mount("a", "", ""));
+    fs::create_dir(format!("{}/a", outer.store)).unwrap();
+    let _nesting =
+        Container::with(&[format!("{}:/data", outer.target), format!("{}:/data/a", volume.target)]);
+    signal(node.pid("outer"), Signal::STOP);
+    assert_eq!(counts(&node.crash("a")), (0, 1));
+    node.stop_cleanly("a");
+    wait_until("the helper to end", || node.keeper_family().len() == 1);
+}
