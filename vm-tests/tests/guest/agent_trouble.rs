@@ -28,9 +28,12 @@ fn a_supervisor_that_is_out_of_descriptors_kills_no_daemon_and_later_learns_of_a
     let [daemon, other] = ["a", "other"].map(|name| node.pid(name));
     limit_descriptors(&node, 3);
     // Each changes cgroup.events, so that the supervisor reads it.
-    ["1", "0"]
-        .iter()
-        .for_each(|state| fs::write(format!("{}/cgroup.freeze", cgroup_of(daemon)), state).unwrap());
+    for state in ["1", "0"] {
+        fs::write(format!("{}/cgroup.freeze", cgroup_of(daemon)), state).unwrap();
+        wait_until("the change", || {
+            field(&format!("{}/cgroup.events", cgroup_of(daemon)), "frozen") == state
+        });
+    }
     signal(other, Signal::KILL);
     outwait_the_limit();
     limit_descriptors(&node, 1024);
