@@ -289,4 +289,7 @@ pub mod inside {
     pub const SECRETS: &str = "/run/mountwarden/secrets";
     pub const STAGE: &str = "/run/mountwarden/mnt";
     pub const TARGET: &str = "/run/mountwarden/mnt/target";
+    /// The mount points that every runtime must have.
+    pub const FOLDERS: [&str; 6] = ["/dev", "/etc", "/proc", "/run", "/sys", "/tmp"];
+    pub const FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 }

@@ -1,13 +1,17 @@
 //! mountwarden: a node agent that runs FUSE daemons under cgroup limits, with no init system.
 //!
 //! One binary plays every part, chosen by `argv[0]` or by subcommand. Imports go one way:
-//! `front` → `supervisor` → `keeper` and `helper` → `layout` and `linux` → `unit`.
+//! `commands` → `front` → `supervisor` → `keeper` → `helper` → `protocol` → `layout` → `linux` → `unit`.
 
+mod commands;
 mod front;
+#[cfg(test)]
+mod fuzz;
 mod helper;
 mod keeper;
 mod layout;
 mod linux;
+mod protocol;
 mod supervisor;
 mod unit;
 
@@ -17,9 +21,9 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     let called_as = std::env::args_os().next().unwrap_or_default();
     match Path::new(&called_as).file_name().and_then(|name| name.to_str()) {
-        Some(name) if layout::FUSERMOUNT_NAMES.contains(&name) => front::fusermount::main(),
-        Some("systemd-run") => front::systemd::run::main(),
-        Some("umount") => front::umount::main(),
-        _ => front::cli::main(),
+        Some(name) if layout::FUSERMOUNT_NAMES.contains(&name) => commands::fusermount::main(),
+        Some("systemd-run") => commands::systemd_run::main(),
+        Some("umount") => commands::umount::main(),
+        _ => commands::cli::main(),
     }
 }

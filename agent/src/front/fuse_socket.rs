@@ -2,9 +2,9 @@
 //! Anyone may connect, and only a unit's own processes are listened to.
 
 use super::caller::Caller;
-use crate::helper::FuseReply;
 use crate::layout::FUSE_SOCKET;
 use crate::linux::packets::{self, Socket};
+use crate::protocol::fuse::FuseReply;
 use crate::supervisor::Supervisor;
 use crate::unit::Key;
 use anyhow::{Context, Result, ensure};

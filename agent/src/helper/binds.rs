@@ -1,11 +1,11 @@
 //! Makes and removes a unit's binds. Both can be repeated.
 
 use super::pins::Pins;
-use super::probe::{Answer, Presence, ask, locate, top};
-use super::target::{Site, is_fuse, make_directory, remove_directory, unmount_if_moved};
-use crate::linux::mount::Place;
+use super::probe::{Presence, ProbeResult, ask, locate, top};
+use super::target::{TargetPaths, is_fuse, make_directory, remove_directory, unmount_if_moved};
+use crate::linux::mount::PathFd;
 use crate::linux::mount_table::Propagation;
-use crate::unit::{Bound, MountId};
+use crate::unit::{MountId, ResolvedBind};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::FileType;
 use rustix::mount::MountFlags;
@@ -14,19 +14,19 @@ use std::path::PathBuf;
 
 /// A mount that waits for its sidecar has no daemon to ask.
 pub fn make(
-    site: &Site,
+    paths: &TargetPaths,
     mount: MountId,
-    binds: &[Bound],
+    binds: &[ResolvedBind],
     insist: bool,
     has_daemon: bool,
     supervisor: &UnixStream,
 ) -> Result<Vec<Result<MountId, String>>> {
-    let source = locate(&site.target, mount)?.1.context("the unit's mount is gone")?;
-    ensure!(!has_daemon || ask(&source, mount)? != Answer::Dead, "the unit's mount is dead");
-    let devices = devices(site, Some(mount))?;
-    let pins = Pins::at(&site.pins);
+    let source = locate(&paths.target, mount)?.1.context("the unit's mount is gone")?;
+    ensure!(!has_daemon || ask(&source, mount)? != ProbeResult::Dead, "the unit's mount is dead");
+    let devices = devices(paths, Some(mount))?;
+    let pins = Pins::at(&paths.pins);
     let interrupted: Option<PathBuf> = pins.interrupted_swap(None)?;
-    let make = |bound: &Bound| {
+    let make = |bound: &ResolvedBind| {
         let was_swapping = interrupted.as_ref() == Some(&bound.path);
         let stale = match (top(&bound.path)?, bound.mount) {
             (Some((found, _)), _) if !is_ours(bound, found, &devices)? => {
@@ -54,10 +54,10 @@ pub fn make(
                 if bound.bind.create {
                     make_directory(&bound.path)?;
                 }
-                clone.attach(&Place::open(&bound.path).context("cannot open it")?)?;
+                clone.attach(&PathFd::open(&bound.path).context("cannot open it")?)?;
             }
         }
-        Ok(clone.facts()?.into())
+        Ok(clone.stat()?.into())
     };
     let made = binds
         .iter()
@@ -67,9 +67,9 @@ pub fn make(
 }
 
 /// Tries them all, and fails with the first that remains.
-pub fn remove(site: &Site, mount: Option<MountId>, binds: &[Bound]) -> Result<()> {
-    let devices = if binds.is_empty() { Vec::new() } else { devices(site, mount)? };
-    let remove = |bound: &Bound| {
+pub fn remove(paths: &TargetPaths, mount: Option<MountId>, binds: &[ResolvedBind]) -> Result<()> {
+    let devices = if binds.is_empty() { Vec::new() } else { devices(paths, mount)? };
+    let remove = |bound: &ResolvedBind| {
         while let Some((found, place)) = top(&bound.path)? {
             if !is_ours(bound, found, &devices)? {
                 let is_hidden = bound.mount.map(|ours| locate(&bound.path, ours)).transpose()?;
@@ -95,10 +95,10 @@ pub fn remove(site: &Site, mount: Option<MountId>, binds: &[Bound]) -> Result<()
 }
 
 /// The device numbers that are known to be the unit's, because it still holds them.
-fn devices(site: &Site, mount: Option<MountId>) -> Result<Vec<u64>> {
-    let mut devices: Vec<u64> = Pins::at(&site.pins).devices()?.into_iter().collect();
+fn devices(paths: &TargetPaths, mount: Option<MountId>) -> Result<Vec<u64>> {
+    let mut devices: Vec<u64> = Pins::at(&paths.pins).devices()?.into_iter().collect();
     if let Some(mount) = mount
-        && locate(&site.target, mount)?.0 != Presence::Gone
+        && locate(&paths.target, mount)?.0 != Presence::Gone
     {
         devices.push(mount.device);
     }
@@ -107,7 +107,7 @@ fn devices(site: &Site, mount: Option<MountId>) -> Result<Vec<u64>> {
 
 /// A bind's ID is not yet recorded just after it was made, and changes when it is repaired. A disk's
 /// number is shared with other mounts, so for a disk it proves only the first of those.
-fn is_ours(bound: &Bound, found: MountId, devices: &[u64]) -> Result<bool> {
+fn is_ours(bound: &ResolvedBind, found: MountId, devices: &[u64]) -> Result<bool> {
     Ok(bound.mount == Some(found)
         || devices.contains(&found.device)
             && (bound.mount.is_none_or(|known| known.device != found.device) || is_fuse(found)?))

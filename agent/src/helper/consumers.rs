@@ -2,7 +2,7 @@
 
 use super::pins::{Held, Pins};
 use crate::linux::fuse::Connection;
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::linux::mount_table::{self, Entry, Propagation, Settings};
 use crate::linux::namespace::{Host, Namespace};
 use crate::linux::path_bytes;
@@ -67,10 +67,10 @@ pub fn describe(label: &str, point: &Path) -> String {
 pub fn pin_from_consumer(pins: &Pins<'_>, device: u64, connection: &Connection) -> Result<()> {
     let (host, mut found) = (Host::here()?, None);
     // The second way may hang.
-    for open in [Place::open_cached, Place::open] {
+    for open in [PathFd::open_cached, PathFd::open] {
         let clone = |entry: &Entry| {
             let place = open(&entry.point).ok()?;
-            (place.facts().ok()?.device == device).then(|| place.clone_mount().ok())?
+            (place.stat().ok()?.device == device).then(|| place.clone_mount().ok())?
         };
         host.for_each_namespace(|namespace| {
             if found.is_none() {
@@ -170,13 +170,13 @@ pub fn family_of(
 
 impl Nested {
     /// Opens its files on the host, if the mount that showed them there is still the same.
-    pub fn open_origin(&self) -> Result<Place> {
+    pub fn open_origin(&self) -> Result<PathFd> {
         let origin = self.origin.as_ref().context("the host does not show it")?;
         ensure!(!self.settings.is_id_mapped(), "it has an ID map, which a new mount would lack");
-        let mount = Place::open(&origin.point)?;
+        let mount = PathFd::open(&origin.point)?;
         let place = mount.beneath(self.root.strip_prefix(&origin.root).unwrap_or(Path::new("")))?;
-        let facts = place.facts()?;
-        ensure!(facts.mount_id == origin.id && facts.device == self.device, "the host no longer shows it");
+        let stat = place.stat()?;
+        ensure!(stat.mount_id == origin.id && stat.device == self.device, "the host no longer shows it");
         Ok(place)
     }
 }

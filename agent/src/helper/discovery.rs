@@ -1,6 +1,6 @@
 //! Finds where a service has mounted, among the directories that its arguments name.
 
-use super::probe::{Answer, ask, top};
+use super::probe::{ProbeResult, ask, top};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{fuse, mount_table};
 use crate::unit::MountId;
@@ -30,7 +30,7 @@ pub fn discover(
             };
             // `mount --bind` makes a FUSE mount too, of another's daemon.
             if is_fuse()
-                && matches!(ask(&aside, mount)?, Answer::Alive(_))
+                && matches!(ask(&aside, mount)?, ProbeResult::Alive(_))
                 && run
                     .open_files()?
                     .any(|file| file.read_link().is_ok_and(|file| file.as_os_str() == fuse::DEVICE))

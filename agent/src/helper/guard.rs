@@ -4,7 +4,7 @@
 //! The flag also blocks kubelet's `rmdir`, and outlasts a power cut. So a journal entry on disk names
 //! the directory from before the flag is set until after it is cleared.
 
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::linux::{files, mount_table};
 use anyhow::{Context, Result};
 use rustix::fs::{IFlags, Mode, OFlags, ioctl_getflags, ioctl_setflags, openat};
@@ -74,7 +74,7 @@ pub fn lift(journal: &Path) -> Result<bool> {
 /// Opens the directory under whatever is mounted on it, through a clone of its parent alone.
 fn bare_directory(target: &Path) -> Result<Option<File>> {
     let (Some(parent), Some(name)) = (target.parent(), target.file_name()) else { return Ok(None) };
-    let parent = match Place::open(parent) {
+    let parent = match PathFd::open(parent) {
         Err(Errno::NOENT | Errno::NOTDIR) => return Ok(None),
         opened => opened.with_context(|| format!("cannot open {parent:?}"))?.clone_mount()?,
     };

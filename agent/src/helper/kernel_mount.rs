@@ -5,7 +5,7 @@
 use super::probe::top;
 use super::{nfs_mount, ownership};
 use crate::linux::files;
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::linux::mount_table::Propagation;
 use crate::unit::{KernelMount, MountId, Source, mount_options};
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -37,14 +37,14 @@ pub fn mount(
     mount.restrict(forced)?;
     owning_group.map_or(Ok(()), |gid| ownership::give_to_group(&mount, gid))?;
     super::ensure_wanted(supervisor)?;
-    mount.attach(&Place::open(target).with_context(|| format!("cannot open {target:?}"))?)?;
-    Ok(mount.facts()?.into())
+    mount.attach(&PathFd::open(target).with_context(|| format!("cannot open {target:?}"))?)?;
+    Ok(mount.stat()?.into())
 }
 
-fn clone(path: &Path, require_mount_point: bool) -> Result<Place> {
-    let directory = Place::open(path).with_context(|| format!("cannot open the source {path:?}"))?;
+fn clone(path: &Path, require_mount_point: bool) -> Result<PathFd> {
+    let directory = PathFd::open(path).with_context(|| format!("cannot open the source {path:?}"))?;
     ensure!(
-        !require_mount_point || directory.facts()?.is_mount_root,
+        !require_mount_point || directory.stat()?.is_mount_root,
         "the source {path:?} is not a mount point; mount its disk first"
     );
     let clone = directory.clone_tree()?;
@@ -53,7 +53,7 @@ fn clone(path: &Path, require_mount_point: bool) -> Result<Place> {
     Ok(clone)
 }
 
-fn make(mount: &KernelMount) -> Result<Place> {
+fn make(mount: &KernelMount) -> Result<PathFd> {
     let options = mount_options::for_kernel(&mount.options).map_err(|why| anyhow!(why))?;
     let source = if mount.source.is_empty() { &mount.kind } else { &mount.source };
     let mut parameters = vec![("source", Some(source.as_str()))];
@@ -65,7 +65,7 @@ fn make(mount: &KernelMount) -> Result<Place> {
             check_device(mount)?;
         }
         parameters.extend(options.parameters.iter().map(|(name, value)| (name.as_str(), value.as_deref())));
-        Place::new_mount(&mount.kind, parameters)
+        PathFd::new_mount(&mount.kind, parameters)
     };
     let made = made.with_context(|| format!("cannot mount {source:?}"))?;
     made.restrict(options.flags).map(|()| made)
@@ -75,7 +75,7 @@ fn make(mount: &KernelMount) -> Result<Place> {
 fn check_device(mount: &KernelMount) -> Result<()> {
     let source = &mount.source;
     let device =
-        Place::open(source.as_ref()).with_context(|| format!("cannot open the source {source:?}"))?;
+        PathFd::open(source.as_ref()).with_context(|| format!("cannot open the source {source:?}"))?;
     ensure!(device.kind()? == FileType::BlockDevice, "the source {source:?} is not a block device");
     // This has the kernel load the module, and list it.
     let _ = rustix::mount::fsopen(&mount.kind, rustix::mount::FsOpenFlags::FSOPEN_CLOEXEC);

@@ -9,6 +9,7 @@ mod consumers;
 mod discovery;
 mod guard;
 mod kernel_mount;
+mod lock;
 mod nfs_mount;
 mod ownership;
 mod pins;
@@ -21,26 +22,25 @@ mod sidecar;
 mod stale;
 mod target;
 mod trees;
-mod turn;
 
 pub use caches::CacheUsage;
+pub use lock::HelperLock;
 pub use pins::Held;
-pub use probe::{Answer, Presence, SLOW_PROBE, Statistics, Stopover};
+pub use probe::{BatchProbeItem, Presence, ProbeResult, SLOW_PROBE, Statistics};
 pub use repair::Outcome;
 pub use resolve::{Resolved, Role};
 pub use runtime::Unpacked;
 pub use set_aside::{Chosen, Listing};
-pub use sidecar::{Awaited, FuseReply, FuseRequest, mount_fuse};
-pub use stale::{Found, Fresh, Review};
-pub use target::{Covering, Making, Site, Uncovering};
-pub use turn::Turn;
+pub use sidecar::{Awaited, mount_fuse};
+pub use stale::{Found, NewMount, Review};
+pub use target::{BlockingTarget, ClearingTarget, CreatedDirs, TargetPaths};
 
-use crate::keeper::protocol::{read_work, reply};
 use crate::layout::{CacheDir, CacheLabel};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::fuse::Connection;
 use crate::linux::{files, limits};
-use crate::unit::{Bound, Consumer, Digest, Limits, MountId, Sidecar, Source, User};
+use crate::protocol::keeper::{read_work, reply};
+use crate::unit::{Consumer, Digest, Limits, MountId, ResolvedBind, Sidecar, Source, User};
 use abandonment::{ensure_wanted, killably};
 use anyhow::{Context, Result};
 use pins::Pins;
@@ -63,12 +63,12 @@ pub enum Job {
     Resolve { path: PathBuf, role: Role, roots: Vec<PathBuf> },
     /// `()`: makes the directories that a run needs.
     Prepare {
-        site: Option<Site>,
+        paths: Option<TargetPaths>,
         cache: Option<(CacheDir, CacheLabel)>,
         cache_size: Option<u64>,
         user: Option<User>,
     },
-    /// `Option<(MountId, Answer)>`: the run's mount, once it answers or is dead.
+    /// `Option<(MountId, ProbeResult)>`: the run's mount, once it answers or is dead.
     AwaitMount { target: PathBuf, finished: bool, flags: u32 },
     /// `MountId`. The source's path is resolved.
     Mount { target: PathBuf, source: Source, flags: u32, owning_group: Option<u32>, timeout: Duration },
@@ -80,10 +80,10 @@ pub enum Job {
     MountForSidecar { target: PathBuf, sidecar: Sidecar, is_first: bool },
     /// `()`. It may be passed a connection.
     Greet { sidecar: Sidecar, awaited: Awaited },
-    /// `Answer`.
-    Probe { target: PathBuf, mount: MountId, is_drivers: bool },
+    /// `ProbeResult`.
+    Probe { target: PathBuf, mount: MountId, caller_may_unmount: bool },
     /// `(Vec<usize>, usize)`. It is passed the file of turns.
-    Sweep { stopovers: Vec<Stopover>, time: Duration },
+    Sweep { stopovers: Vec<BatchProbeItem>, time: Duration },
     /// `Presence`.
     Locate { target: PathBuf, mount: MountId },
     /// `Option<MountId>`: the mount that a run made and never reported.
@@ -91,27 +91,27 @@ pub enum Job {
     /// `Presence` before the unmount.
     Unmount { target: PathBuf, mount: MountId },
     /// `Vec<Result<MountId, String>>`. Unless it is to `insist`, it leaves out those that someone unmounted.
-    Bind { site: Site, mount: MountId, binds: Vec<Bound>, insist: bool, has_daemon: bool },
+    Bind { paths: TargetPaths, mount: MountId, binds: Vec<ResolvedBind>, insist: bool, has_daemon: bool },
     /// `()`.
-    Unbind { site: Site, mount: Option<MountId>, binds: Vec<Bound> },
+    Unbind { paths: TargetPaths, mount: Option<MountId>, binds: Vec<ResolvedBind> },
     /// `Vec<String>`: the consumers that hold a device.
     Holders { device: u64 },
-    /// `Covering`.
-    Cover { site: Site, mount: Option<MountId>, binds: Vec<Bound>, is_drivers: bool },
-    /// `Uncovering`.
-    Uncover { site: Site, mount: Option<MountId> },
+    /// `BlockingTarget`.
+    Cover { paths: TargetPaths, mount: Option<MountId>, binds: Vec<ResolvedBind>, caller_may_unmount: bool },
+    /// `ClearingTarget`.
+    Uncover { paths: TargetPaths, mount: Option<MountId> },
     /// `()`. It is passed the connection, which only consumers still hold.
-    PinFromConsumer { site: Site, device: u64 },
+    PinFromConsumer { paths: TargetPaths, device: u64 },
     /// `Found`.
-    FindConsumers { site: Site, mount: MountId },
+    FindConsumers { paths: TargetPaths, mount: MountId },
     /// `Outcome`.
-    Repair { site: Site, fresh: Fresh, consumer: Consumer },
+    Repair { paths: TargetPaths, fresh: NewMount, consumer: Consumer },
     /// `Review`.
-    Review { site: Site },
+    Review { paths: TargetPaths },
     /// `()`. `None` keeps every pin.
-    Settle { site: Site, still_held: Option<Held> },
+    Settle { paths: TargetPaths, still_held: Option<Held> },
     /// `()`.
-    Release { site: Site, mount: Option<MountId>, binds: Vec<Bound>, may_return: bool },
+    Release { paths: TargetPaths, mount: Option<MountId>, binds: Vec<ResolvedBind>, may_return: bool },
     /// `()`.
     Guard { directory: PathBuf, journal: PathBuf },
     /// `bool`: whether the flag that a journal entry names could be reached.
@@ -140,7 +140,7 @@ pub enum Job {
 /// helper which was abandoned has ended before the next begins. Those that ask a daemon or a server
 /// stay out of that lane, because they may hang until it has done its work.
 #[derive(Clone, Copy, Debug, Hash)]
-pub enum Lane {
+pub enum LockClass {
     Resolve,
     Await,
     Probe,
@@ -153,22 +153,24 @@ pub enum Lane {
 }
 
 impl Job {
-    pub fn lane(&self) -> Lane {
+    pub fn lane(&self) -> LockClass {
         use Job::*;
         match self {
-            Nothing | Resolve { .. } => Lane::Resolve,
-            AwaitMount { .. } | Mount { .. } | Discover { .. } => Lane::Await,
-            Greet { .. } => Lane::Greet,
-            Probe { .. } | Sweep { .. } => Lane::Probe,
-            Holders { .. } | FindConsumers { .. } | Repair { .. } | Review { .. } => Lane::Survey,
-            PinFromConsumer { .. } => Lane::Survey,
-            Bind { .. } => Lane::Bind,
-            SetLimits { .. } | EnforceCacheSize { .. } => Lane::Limits,
-            Unpack { .. } | Delete { .. } | MeasureCache { .. } | KeepOnlySetAside { .. } => Lane::Files,
-            ListSetAside { .. } | ExportSetAside { .. } | RemoveSetAside { .. } => Lane::Files,
-            Prepare { .. } | Locate { .. } | Claim { .. } | Unmount { .. } | Unbind { .. } => Lane::Change,
-            Cover { .. } | Uncover { .. } | Settle { .. } | Release { .. } => Lane::Change,
-            Guard { .. } | Unguard { .. } | MountFuse { .. } | MountForSidecar { .. } => Lane::Change,
+            Nothing | Resolve { .. } => LockClass::Resolve,
+            AwaitMount { .. } | Mount { .. } | Discover { .. } => LockClass::Await,
+            Greet { .. } => LockClass::Greet,
+            Probe { .. } | Sweep { .. } => LockClass::Probe,
+            Holders { .. } | FindConsumers { .. } | Repair { .. } | Review { .. } => LockClass::Survey,
+            PinFromConsumer { .. } => LockClass::Survey,
+            Bind { .. } => LockClass::Bind,
+            SetLimits { .. } | EnforceCacheSize { .. } => LockClass::Limits,
+            Unpack { .. } | Delete { .. } | MeasureCache { .. } | KeepOnlySetAside { .. } => LockClass::Files,
+            ListSetAside { .. } | ExportSetAside { .. } | RemoveSetAside { .. } => LockClass::Files,
+            Prepare { .. } | Locate { .. } | Claim { .. } | Unmount { .. } | Unbind { .. } => {
+                LockClass::Change
+            }
+            Cover { .. } | Uncover { .. } | Settle { .. } | Release { .. } => LockClass::Change,
+            Guard { .. } | Unguard { .. } | MountFuse { .. } | MountForSidecar { .. } => LockClass::Change,
         }
     }
 
@@ -183,13 +185,13 @@ impl Job {
 
     /// Whether it may be killed at any point. The others change what the next job must find in order.
     fn is_killable(&self) -> bool {
-        matches!(self.lane(), Lane::Resolve | Lane::Survey)
+        matches!(self.lane(), LockClass::Resolve | LockClass::Survey)
             || matches!(self, Self::MeasureCache { .. } | Self::ListSetAside { .. })
     }
 
     /// Whether a tenant chooses how much it reads. If memory runs out, it must be killed before any daemon.
     fn reads_tenants_input(&self) -> bool {
-        matches!(self.lane(), Lane::Survey | Lane::Files) || matches!(self, Self::Cover { .. })
+        matches!(self.lane(), LockClass::Survey | LockClass::Files) || matches!(self, Self::Cover { .. })
     }
 
     fn run(self, channel: &UnixStream, input: impl BufRead, passed: Option<BorrowedFd<'_>>) -> Result<Value> {
@@ -198,8 +200,8 @@ impl Job {
         Ok(match self {
             Self::Nothing => to_value(()),
             Self::Resolve { path, role, roots } => to_value(resolve::resolve(&path, role, &roots)?),
-            Self::Prepare { site, cache, cache_size, user } => {
-                site.iter().try_for_each(Site::make)?;
+            Self::Prepare { paths, cache, cache_size, user } => {
+                paths.iter().try_for_each(TargetPaths::make)?;
                 to_value(
                     cache
                         .iter()
@@ -227,31 +229,33 @@ impl Job {
                 to_value(sidecar::mount_for_sidecar(&target, descriptor()?, &sidecar, is_first)?)
             }
             Self::Greet { sidecar, awaited } => to_value(sidecar::greet(&sidecar, passed, awaited, channel)?),
-            Self::Probe { target, mount, is_drivers } => to_value(probe::probe(&target, mount, is_drivers)?),
+            Self::Probe { target, mount, caller_may_unmount } => {
+                to_value(probe::probe(&target, mount, caller_may_unmount)?)
+            }
             Self::Sweep { stopovers, time } => to_value(probe::sweep(&stopovers, time, descriptor()?)?),
             Self::Locate { target, mount } => to_value(probe::locate(&target, mount)?.0),
             Self::Claim { target, only_fuse } => to_value(target::claim(&target, only_fuse)?),
             Self::Unmount { target, mount } => to_value(target::unmount(&target, mount)?),
-            Self::Bind { site, mount, binds, insist, has_daemon } => {
-                to_value(binds::make(&site, mount, &binds, insist, has_daemon, channel)?)
+            Self::Bind { paths, mount, binds, insist, has_daemon } => {
+                to_value(binds::make(&paths, mount, &binds, insist, has_daemon, channel)?)
             }
-            Self::Unbind { site, mount, binds } => to_value(binds::remove(&site, mount, &binds)?),
+            Self::Unbind { paths, mount, binds } => to_value(binds::remove(&paths, mount, &binds)?),
             Self::Holders { device } => to_value(consumers::holders(device)?),
-            Self::Cover { site, mount, binds, is_drivers } => {
-                to_value(site.cover(mount, &binds, is_drivers)?)
+            Self::Cover { paths, mount, binds, caller_may_unmount } => {
+                to_value(paths.cover(mount, &binds, caller_may_unmount)?)
             }
-            Self::Uncover { site, mount } => to_value(site.uncover(mount)?),
-            Self::PinFromConsumer { site, device } => {
+            Self::Uncover { paths, mount } => to_value(paths.uncover(mount)?),
+            Self::PinFromConsumer { paths, device } => {
                 let connection = Connection::from(descriptor()?.try_clone_to_owned()?);
-                to_value(consumers::pin_from_consumer(&Pins::at(&site.pins), device, &connection)?)
+                to_value(consumers::pin_from_consumer(&Pins::at(&paths.pins), device, &connection)?)
             }
-            Self::FindConsumers { site, mount } => to_value(stale::find(&Pins::at(&site.pins), mount)?),
-            Self::Repair { site, fresh, consumer } => to_value(repair::repair(&site, &fresh, &consumer)?),
-            Self::Review { site } => to_value(stale::review(&Pins::at(&site.pins))?),
-            Self::Settle { site, still_held } => to_value(site.settle(still_held.as_ref())?),
-            Self::Release { site, mount, binds, may_return } => {
-                binds::remove(&site, mount, &binds)?;
-                to_value(site.release(mount, may_return)?)
+            Self::FindConsumers { paths, mount } => to_value(stale::find(&Pins::at(&paths.pins), mount)?),
+            Self::Repair { paths, fresh, consumer } => to_value(repair::repair(&paths, &fresh, &consumer)?),
+            Self::Review { paths } => to_value(stale::review(&Pins::at(&paths.pins))?),
+            Self::Settle { paths, still_held } => to_value(paths.settle(still_held.as_ref())?),
+            Self::Release { paths, mount, binds, may_return } => {
+                binds::remove(&paths, mount, &binds)?;
+                to_value(paths.release(mount, may_return)?)
             }
             Self::Guard { directory, journal } => to_value(guard::raise(&directory, &journal)?),
             Self::Unguard { journal } => to_value(guard::lift(&journal)?),

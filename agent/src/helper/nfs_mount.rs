@@ -1,6 +1,6 @@
 //! Makes an NFS mount as mount.nfs(8) does: by the server's name, and in the newest version that it serves.
 
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::unit::KernelMount;
 use crate::unit::mount_options::Parameter;
 use crate::unit::nfs_options::NfsOptions;
@@ -21,11 +21,11 @@ const OF_VERSION: [Errno; 7] = [
 const OF_ADDRESS: [Errno; 3] = [Errno::HOSTUNREACH, Errno::NETUNREACH, Errno::TIMEDOUT];
 
 /// `common` are the parameters that every kernel mount has.
-pub fn make(mount: &KernelMount, common: &[(&str, Option<&str>)], given: Vec<Parameter>) -> Result<Place> {
+pub fn make(mount: &KernelMount, common: &[(&str, Option<&str>)], given: Vec<Parameter>) -> Result<PathFd> {
     let options = NfsOptions::new(&mount.kind, given);
     let mut parameters = common.to_vec();
     for (name, value) in &options.parameters {
-        if !options.is_sloppy || Place::takes_parameter("nfs", name, value.as_deref()) {
+        if !options.is_sloppy || PathFd::takes_parameter("nfs", name, value.as_deref()) {
             parameters.push((name, value.as_deref()));
         }
     }
@@ -44,7 +44,7 @@ pub fn make(mount: &KernelMount, common: &[(&str, Option<&str>)], given: Vec<Par
     for address in addresses {
         for version in &options.versions {
             let chosen = [("addr", Some(address.as_str())), ("vers", Some(version.as_str()))];
-            let error = match Place::new_mount("nfs", parameters.iter().copied().chain(chosen)) {
+            let error = match PathFd::new_mount("nfs", parameters.iter().copied().chain(chosen)) {
                 Ok(made) => return Ok(made),
                 Err(error) => error,
             };

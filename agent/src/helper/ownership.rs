@@ -1,6 +1,6 @@
 //! Gives the files of a disk or a local directory to a group, as kubelet does for a pod's fsGroup.
 
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::linux::tree;
 use anyhow::{Context, Result};
 use std::fs::{File, Permissions};
@@ -11,7 +11,7 @@ const READ_AND_WRITE: u32 = 0o660;
 const FOR_DIRECTORIES: u32 = 0o2770;
 
 /// The top directory comes last, so a tree whose top has been given needs no walk.
-pub fn give_to_group(mount: &Place, gid: u32) -> Result<()> {
+pub fn give_to_group(mount: &PathFd, gid: u32) -> Result<()> {
     let top = tree::open(mount, ".".as_ref())?.context("the source is gone")?;
     if is_given(&top, gid)? {
         return Ok(());

@@ -7,7 +7,7 @@
 use super::consumers::Nested;
 use super::probe::top;
 use crate::linux::files;
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::linux::mount_table::Propagation;
 use crate::unit::MountId;
 use anyhow::{Context, Result, ensure};
@@ -37,16 +37,16 @@ impl<'a> Pins<'a> {
         Self(folder)
     }
 
-    pub fn pin(&self, device: u64, dead: &Place) -> Result<()> {
+    pub fn pin(&self, device: u64, dead: &PathFd) -> Result<()> {
         self.attach(device, "", &dead.clone_mount()?)
     }
 
     /// Pins a clone of a bind, or of a consumer's mount.
-    pub fn pin_copy(&self, device: u64, clone: &Place) -> Result<()> {
+    pub fn pin_copy(&self, device: u64, clone: &PathFd) -> Result<()> {
         self.attach(device, COPY, clone)
     }
 
-    fn attach(&self, device: u64, extension: &str, clone: &Place) -> Result<()> {
+    fn attach(&self, device: u64, extension: &str, clone: &PathFd) -> Result<()> {
         if self.devices()?.contains(&device) {
             return Ok(());
         }
@@ -59,11 +59,11 @@ impl<'a> Pins<'a> {
     }
 
     /// A pin that shows all of its volume, as the target did.
-    pub fn any_whole(&self) -> Result<Option<Place>> {
+    pub fn any_whole(&self) -> Result<Option<PathFd>> {
         Ok(self.open()?.into_iter().find(|(path, ..)| path.extension().is_none()).map(|(.., place)| place))
     }
 
-    fn open(&self) -> Result<Vec<(PathBuf, u64, Place)>> {
+    fn open(&self) -> Result<Vec<(PathBuf, u64, PathFd)>> {
         let mut pins = Vec::new();
         for path in files::try_list(self.0)? {
             if let Some(device) = device_of(&path)
@@ -81,16 +81,16 @@ impl<'a> Pins<'a> {
     }
 
     /// An empty place, out of everyone's sight, on which to put a consumer's new mounts together.
-    pub fn make_assembly_point(&self, namespace: u64) -> Result<(PathBuf, Place)> {
+    pub fn make_assembly_point(&self, namespace: u64) -> Result<(PathBuf, PathFd)> {
         let path = self.note("assembly", namespace);
         self.make_point(&path).map(|place| (path, place))
     }
 
-    fn make_point(&self, path: &Path) -> Result<Place> {
+    fn make_point(&self, path: &Path) -> Result<PathFd> {
         remove(path)?;
         files::make_folder(self.0, 0o700)?;
         files::make_folder(path, 0o700)?;
-        Place::open(path).with_context(|| format!("cannot open {path:?}"))
+        PathFd::open(path).with_context(|| format!("cannot open {path:?}"))
     }
 
     /// Noted before the placeholder is attached, so that the next helper knows it for the unit's.

@@ -3,8 +3,8 @@
 //! `stat` is answered from a cache, and `statfs` by path succeeds on the bare directory. So a probe
 //! opens the target, asks `fstatfs`, and then checks that the same mount is still in place.
 
-use super::Turn;
-use crate::linux::mount::{Facts, Place};
+use super::HelperLock;
+use crate::linux::mount::{MountStat, PathFd};
 use crate::linux::{fuse, mount_table, sys};
 use crate::unit::MountId;
 use anyhow::{Context, Result};
@@ -28,7 +28,7 @@ pub enum Presence {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Answer {
+pub enum ProbeResult {
     /// Without statistics if the daemon chose to answer with an error.
     Alive(Option<Statistics>),
     Dead,
@@ -46,27 +46,27 @@ pub struct Statistics {
     pub free_inodes: u64,
 }
 
-impl From<Facts> for MountId {
-    fn from(facts: Facts) -> Self {
-        Self { id: facts.mount_id, device: facts.device, unique: facts.unique_mount_id }
+impl From<MountStat> for MountId {
+    fn from(stat: MountStat) -> Self {
+        Self { id: stat.mount_id, device: stat.device, unique: stat.unique_mount_id }
     }
 }
 
 /// The mount that the target shows, if it is a mount point.
-pub fn top(target: &Path) -> Result<Option<(MountId, Place)>> {
-    let place = match Place::open(target) {
+pub fn top(target: &Path) -> Result<Option<(MountId, PathFd)>> {
+    let place = match PathFd::open(target) {
         Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NOTCONN) => return Ok(None),
         opened => opened.with_context(|| format!("cannot open {target:?}"))?,
     };
-    let facts = place.facts()?;
-    Ok(facts.is_mount_root.then(|| (facts.into(), place)))
+    let stat = place.stat()?;
+    Ok(stat.is_mount_root.then(|| (stat.into(), place)))
 }
 
 /// Also returns the mount itself if it is on top.
-pub fn locate(target: &Path, mount: MountId) -> Result<(Presence, Option<Place>)> {
+pub fn locate(target: &Path, mount: MountId) -> Result<(Presence, Option<PathFd>)> {
     Ok(match top(target)? {
         Some((found, place)) if found == mount => (Presence::OnTop, Some(place)),
-        Some((found, place)) if found == (MountId { unique: None, ..mount }) && place.facts()?.is_damaged => {
+        Some((found, place)) if found == (MountId { unique: None, ..mount }) && place.stat()?.is_damaged => {
             (Presence::OnTop, Some(place))
         }
         // Its ID has been given to another.
@@ -80,12 +80,13 @@ pub fn locate(target: &Path, mount: MountId) -> Result<(Presence, Option<Place>)
     })
 }
 
-pub fn probe(target: &Path, mount: MountId, is_drivers: bool) -> Result<Answer> {
-    let answer = locate(target, mount)?.1.map(|place| ask(&aside(place, is_drivers), mount)).transpose()?;
+pub fn probe(target: &Path, mount: MountId, caller_may_unmount: bool) -> Result<ProbeResult> {
+    let answer =
+        locate(target, mount)?.1.map(|place| ask(&aside(place, caller_may_unmount), mount)).transpose()?;
     Ok(match (locate(target, mount)?.0, answer) {
         (Presence::OnTop, Some(answer)) => answer,
-        (Presence::Gone, _) => Answer::Gone,
-        _ => Answer::Obstructed("another mount hides it; unmount that one".to_owned()),
+        (Presence::Gone, _) => ProbeResult::Gone,
+        _ => ProbeResult::Obstructed("another mount hides it; unmount that one".to_owned()),
     })
 }
 
@@ -94,28 +95,32 @@ pub const SLOW_PROBE: Duration = Duration::from_millis(50);
 
 /// One mount of a sweep.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Stopover {
+pub struct BatchProbeItem {
     pub target: PathBuf,
     pub mount: MountId,
-    pub is_drivers: bool,
+    pub caller_may_unmount: bool,
     /// Its unit's turn to be probed. A sweep that hangs here keeps it, and is then that unit's one helper.
-    pub turn: Turn,
+    pub turn: HelperLock,
 }
 
 /// Returns the indexes of the mounts that did not simply answer, and at once. It stops when it has taken `time`,
 /// and also returns how many it has visited.
-pub fn sweep(stopovers: &[Stopover], time: Duration, turns: BorrowedFd<'_>) -> Result<(Vec<usize>, usize)> {
+pub fn sweep(
+    stopovers: &[BatchProbeItem],
+    time: Duration,
+    turns: BorrowedFd<'_>,
+) -> Result<(Vec<usize>, usize)> {
     let (mut doubtful, began) = (Vec::new(), Instant::now());
-    for (index, Stopover { target, mount, is_drivers, turn }) in stopovers.iter().enumerate() {
+    for (index, BatchProbeItem { target, mount, caller_may_unmount, turn }) in stopovers.iter().enumerate() {
         let asked = Instant::now();
         if index > 0 && asked - began > time {
             return Ok((doubtful, index));
         }
         let answers = || {
             let place = top(target).ok()?.filter(|(found, _)| found == mount)?.1;
-            ask(&aside(place, *is_drivers), *mount).ok()
+            ask(&aside(place, *caller_may_unmount), *mount).ok()
         };
-        if !(turn.try_take(turns)? && matches!(answers(), Some(Answer::Alive(_))))
+        if !(turn.try_take(turns)? && matches!(answers(), Some(ProbeResult::Alive(_))))
             || asked.elapsed() > SLOW_PROBE
         {
             doubtful.push(index);
@@ -126,8 +131,8 @@ pub fn sweep(stopovers: &[Stopover], time: Duration, turns: BorrowedFd<'_>) -> R
 }
 
 /// A driver's own mount is asked through a clone, so that its unmount never finds it busy.
-fn aside(place: Place, is_drivers: bool) -> Place {
-    if is_drivers { place.clone_mount().unwrap_or(place) } else { place }
+fn aside(place: PathFd, caller_may_unmount: bool) -> PathFd {
+    if caller_may_unmount { place.clone_mount().unwrap_or(place) } else { place }
 }
 
 /// Waits, for as long as the supervisor listens, until a mount answers or is dead. That is a FUSE
@@ -137,7 +142,7 @@ pub fn await_mount(
     finished: bool,
     flags: MountFlags,
     supervisor: &UnixStream,
-) -> Result<Option<(MountId, Answer)>> {
+) -> Result<Option<(MountId, ProbeResult)>> {
     let table = std::fs::File::open(mount_table::OWN)?;
     loop {
         if let Some((mount, place)) = top(target)? {
@@ -146,7 +151,7 @@ pub fn await_mount(
             let answer = match fstatfs(&place) {
                 Ok(found) if !finished && u32::try_from(found.f_type) != Ok(fuse::MAGIC) => None,
                 // The daemon refused the kernel's first request.
-                Err(Errno::CONNREFUSED) => Some(Answer::Dead),
+                Err(Errno::CONNREFUSED) => Some(ProbeResult::Dead),
                 result => Some(interpret(result, &place, mount)?),
             };
             drop(place);
@@ -164,11 +169,11 @@ pub fn await_mount(
     }
 }
 
-pub fn ask(place: &Place, mount: MountId) -> Result<Answer> {
+pub fn ask(place: &PathFd, mount: MountId) -> Result<ProbeResult> {
     interpret(fstatfs(place), place, mount)
 }
 
-fn interpret(mut result: rustix::io::Result<StatFs>, place: &Place, mount: MountId) -> Result<Answer> {
+fn interpret(mut result: rustix::io::Result<StatFs>, place: &PathFd, mount: MountId) -> Result<ProbeResult> {
     // Without `allow_other`, the kernel gives others than the mount's user zeros, and asks no daemon.
     if result.is_ok_and(|found| found.f_bsize == 0 && found.f_namelen == 0) {
         result = as_user_of(mount, || fstatfs(place))?;
@@ -177,9 +182,9 @@ fn interpret(mut result: rustix::io::Result<StatFs>, place: &Place, mount: Mount
     // A daemon may pass such an error on from its backend, so a second kind of request must fail too.
     let getattr = || statx(place, "", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, StatxFlags::TYPE);
     Ok(match result {
-        Err(error) if is_cut_off(error) && getattr().is_err() => Answer::Dead,
+        Err(error) if is_cut_off(error) && getattr().is_err() => ProbeResult::Dead,
         // An error of the daemon's own choosing is an answer too.
-        result => Answer::Alive(result.ok().map(|found| {
+        result => ProbeResult::Alive(result.ok().map(|found| {
             let bytes = |blocks: u64| blocks.saturating_mul(found.f_frsize.unsigned_abs());
             Statistics {
                 total_bytes: bytes(found.f_blocks),

@@ -11,9 +11,9 @@ use super::abandonment::to_the_end;
 use super::consumers::{MAX_MOUNTS, Nested, describe, family_of};
 use super::pins::Pins;
 use super::probe::locate;
-use super::stale::{Fresh, Staleness, Swap, interrupted_swap};
-use super::target::Site;
-use crate::linux::mount::Place;
+use super::stale::{NewMount, Staleness, Swap, interrupted_swap};
+use super::target::TargetPaths;
+use crate::linux::mount::PathFd;
 use crate::linux::mount_table::{self, Entry, Propagation, Settings};
 use crate::linux::namespace::{self, Host, Namespace};
 use crate::linux::packets::shortened;
@@ -36,12 +36,12 @@ struct Repair<'a> {
     consumer: &'a Consumer,
     target: &'a Path,
     pins: Pins<'a>,
-    fresh: &'a Fresh,
+    fresh: &'a NewMount,
 }
 
-pub fn repair(site: &Site, fresh: &Fresh, consumer: &Consumer) -> Result<Outcome> {
+pub fn repair(paths: &TargetPaths, fresh: &NewMount, consumer: &Consumer) -> Result<Outcome> {
     let repair =
-        Repair { host: Host::here()?, consumer, target: &site.target, pins: Pins::at(&site.pins), fresh };
+        Repair { host: Host::here()?, consumer, target: &paths.target, pins: Pins::at(&paths.pins), fresh };
     match repair.swap_all() {
         Ok(0) => Ok(Outcome::Untouched),
         Ok(_) => Ok(Outcome::Repaired),
@@ -78,15 +78,15 @@ impl Repair<'_> {
         );
         stale.retain(|entry| !tried.contains(entry));
         let cached =
-            self.visit(|| Ok(stale.iter().find(|entry| Place::open_cached(&entry.point).is_ok())))?;
+            self.visit(|| Ok(stale.iter().find(|entry| PathFd::open_cached(&entry.point).is_ok())))?;
         let next = cached.or(stale.first()).map(|entry| (*entry).clone());
         Ok(next.map(|next| (next, table)))
     }
 
     fn swap(&self, stale: &Entry, table: &[Entry]) -> Result<()> {
         let old = self.reach(&stale.point)?;
-        let facts = old.facts()?;
-        ensure!((facts.mount_id, facts.device) == (stale.id, stale.device), "another mount hides it");
+        let stat = old.stat()?;
+        ensure!((stat.mount_id, stat.device) == (stale.id, stale.device), "another mount hides it");
         // A helper that was killed in mid-swap has left the replacement in place, underneath.
         let half_done = table.iter().any(|under| {
             under.id == stale.parent && under.point == stale.point && under.device == self.fresh.mount.device
@@ -125,7 +125,7 @@ impl Repair<'_> {
         self.pins.end_swap(Some(self.consumer.inode))
     }
 
-    fn replacement(&self, stale: &Entry, mut nested: Vec<Nested>) -> Result<Place> {
+    fn replacement(&self, stale: &Entry, mut nested: Vec<Nested>) -> Result<PathFd> {
         let staleness = Staleness::now(&self.pins, self.fresh)?;
         let subpath = staleness.subpath(stale.device, &stale.root).context("it is not stale")?;
         let mut remembered = self.pins.remembered(self.consumer.inode)?;
@@ -143,7 +143,7 @@ impl Repair<'_> {
             };
             clone.with_context(|| cannot_keep(nested))
         };
-        let clones: Vec<Place> = nested.iter().map(clone).collect::<Result<_>>()?;
+        let clones: Vec<PathFd> = nested.iter().map(clone).collect::<Result<_>>()?;
         let propagation = itself.first().map_or(&stale.settings, |seen| &seen.settings).propagation;
         let top = self.clone_fresh(subpath, &Settings { propagation, ..stale.settings.clone() })?;
         let needs_locks = self.host.is_foreign(&self.namespace()?)?;
@@ -170,22 +170,22 @@ impl Repair<'_> {
         })
     }
 
-    fn clone_fresh(&self, subpath: &Path, settings: &Settings) -> Result<Place> {
+    fn clone_fresh(&self, subpath: &Path, settings: &Settings) -> Result<PathFd> {
         ensure!(!settings.is_id_mapped(), "it has an ID map, which a new mount would lack");
         let fresh = locate(self.target, self.fresh.mount)?.1.context("the new mount is gone")?;
         self.configure(fresh.beneath(subpath)?.clone_mount()?, settings)
     }
 
-    fn clone_nested(&self, stale: &Entry, nested: &Nested) -> Result<Place> {
+    fn clone_nested(&self, stale: &Entry, nested: &Nested) -> Result<PathFd> {
         let in_place = self.visit(|| {
-            let place = Place::open_cached(&stale.point.join(&nested.path))?;
-            ensure!(place.facts()?.mount_id == nested.id, "it is gone");
+            let place = PathFd::open_cached(&stale.point.join(&nested.path))?;
+            ensure!(place.stat()?.mount_id == nested.id, "it is gone");
             place.clone_mount()
         });
         self.configure(in_place.or_else(|_| nested.open_origin()?.clone_mount())?, &nested.settings)
     }
 
-    fn configure(&self, clone: Place, settings: &Settings) -> Result<Place> {
+    fn configure(&self, clone: PathFd, settings: &Settings) -> Result<PathFd> {
         let flags = settings.options.split(',').filter_map(mount_options::flag);
         clone.restrict(flags.filter_map(|(flag, on)| on.then_some(flag)).collect())?;
         // A shared mount need not have been a peer of the clone's source, and must not become one.
@@ -200,8 +200,8 @@ impl Repair<'_> {
         Ok(clone)
     }
 
-    fn reach(&self, point: &Path) -> Result<Place> {
-        self.visit(|| Ok(Place::open(Path::new("/"))?))?.beneath(point).context("cannot reach it")
+    fn reach(&self, point: &Path) -> Result<PathFd> {
+        self.visit(|| Ok(PathFd::open(Path::new("/"))?))?.beneath(point).context("cannot reach it")
     }
 
     fn visit<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -3,7 +3,7 @@
 //! The check is made on the opened descriptor. Its result has no symbolic link or `..`, and every later
 //! use opens it without following links, so a rename or a link that is swapped in cannot lead outside.
 
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::unit::MountId;
 use anyhow::Result;
 use rustix::fs::FileType;
@@ -35,13 +35,13 @@ pub fn resolve(path: &Path, role: Role, roots: &[PathBuf]) -> Result<Resolved> {
     let is_target = matches!(role, Role::Target { .. });
     let is_inside =
         |path: &Path| roots.iter().any(|root| path.starts_with(root) && !(is_target && path == root));
-    let opened = if role == Role::Device { Place::follow_to_any(path) } else { Place::follow(path) };
+    let opened = if role == Role::Device { PathFd::follow_to_any(path) } else { PathFd::follow(path) };
     let (path, place) = match opened {
         Ok(place) => (place.path()?, Some(place)),
         Err(Errno::NOENT)
             if role == (Role::Target { may_be_missing: true }) && path.symlink_metadata().is_err() =>
         {
-            match path.parent().and_then(|parent| Place::follow(parent).ok()).zip(path.file_name()) {
+            match path.parent().and_then(|parent| PathFd::follow(parent).ok()).zip(path.file_name()) {
                 Some((parent, name)) => (parent.path()?.join(name), None),
                 None => return Ok(Resolved::Missing),
             }
@@ -58,8 +58,8 @@ pub fn resolve(path: &Path, role: Role, roots: &[PathBuf]) -> Result<Resolved> {
             Resolved::Unusable("is not a block device".to_owned())
         }
         place => {
-            let facts = place.map(|place| place.facts()).transpose()?;
-            Resolved::Found { path, mount: facts.filter(|facts| facts.is_mount_root).map(MountId::from) }
+            let stat = place.map(|place| place.stat()).transpose()?;
+            Resolved::Found { path, mount: stat.filter(|stat| stat.is_mount_root).map(MountId::from) }
         }
     })
 }

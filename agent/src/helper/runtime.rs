@@ -1,7 +1,7 @@
 //! Unpacks a runtime's archive into a new folder, which the supervisor names only once it is whole.
 
 use super::archive::{Hashing, Meter, decompress};
-use crate::keeper::enclosure::{FILES, FOLDERS};
+use crate::layout::inside::{FILES, FOLDERS};
 use crate::linux::files;
 use crate::unit::Digest;
 use anyhow::{Context, Result, bail, ensure};

@@ -4,8 +4,9 @@
 
 use super::probe::top;
 use crate::layout::{FUSE_SOCKET, FUSERMOUNT_NAMES, SIDECAR_PROGRAM};
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::linux::{fuse, host, packets};
+use crate::protocol::fuse::{FuseReply, FuseRequest};
 use crate::unit::{FuseOptions, MountId, Sidecar, User};
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -17,7 +18,7 @@ use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 /// kubelet may mount a tmpfs on the folder after the socket was made, and the pod may delete the socket.
@@ -26,30 +27,13 @@ const REQUEST_TIMEOUT: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
 /// So that a flood of bad requests costs the node little.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(50);
 
-/// What `fusermount` and `sidecar` ask. They may be of an earlier release, so its form stays.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum FuseRequest {
-    Mount { mountpoint: PathBuf, options: String },
-    Unmount { mountpoint: PathBuf },
-}
-
-/// `Done` comes with the connection, if one was asked for.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum FuseReply {
-    Done,
-    AskAgain,
-    Refused(String),
-}
-
 pub fn mount_fuse(target: &Path, device: impl AsFd, options: &str, user: Option<User>) -> Result<MountId> {
     let options = FuseOptions::parse_safe(options).map_err(|why| anyhow!(why))?;
-    let directory = Place::open(target).with_context(|| format!("cannot open {target:?}"))?;
-    ensure!(!directory.facts()?.is_mount_root, "{target:?} is a mount point already");
+    let directory = PathFd::open(target).with_context(|| format!("cannot open {target:?}"))?;
+    ensure!(!directory.stat()?.is_mount_root, "{target:?} is a mount point already");
     let mount = fuse::new_shared_mount(device, &options, user)?;
     mount.attach(&directory)?;
-    Ok(mount.facts()?.into())
+    Ok(mount.stat()?.into())
 }
 
 /// Returns the mount, and whether `device` is its connection. One that an earlier agent made is kept.
@@ -135,7 +119,7 @@ pub fn greet(
 
 /// Runs `work` with the folder as the working directory, which also keeps the socket's path short.
 fn within<T>(folder: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    Place::open(folder)
+    PathFd::open(folder)
         .and_then(rustix::process::fchdir)
         .with_context(|| format!("cannot open {folder:?}"))?;
     let umask = rustix::process::umask(Mode::empty());

@@ -2,7 +2,7 @@
 
 use super::consumers::{self, MAX_MOUNTS};
 use super::pins::{Held, Pins};
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::linux::mount_table::{self, Entry};
 use crate::linux::namespace::{Host, Namespace};
 use crate::linux::path_bytes;
@@ -18,7 +18,7 @@ const REVIEWED_DESCRIPTORS: usize = 1024;
 
 /// A unit's new mount.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Fresh {
+pub struct NewMount {
     pub mount: MountId,
     /// The device and path of the directory under it, which a container that started during the
     /// restart holds instead of the volume.
@@ -36,7 +36,7 @@ pub struct Swap {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Found {
-    pub fresh: Fresh,
+    pub fresh: NewMount,
     pub host: Option<Consumer>,
     /// The way to a consumer's mount may lead through another that hangs, so such consumers come last.
     pub others: Vec<Consumer>,
@@ -51,13 +51,13 @@ pub struct Review {
 
 pub struct Staleness<'a> {
     pins: &'a Pins<'a>,
-    fresh: &'a Fresh,
+    fresh: &'a NewMount,
     /// The pinned devices. No other number can be trusted.
     dead: BTreeSet<u64>,
 }
 
 impl<'a> Staleness<'a> {
-    pub fn now(pins: &'a Pins<'a>, fresh: &'a Fresh) -> Result<Self> {
+    pub fn now(pins: &'a Pins<'a>, fresh: &'a NewMount) -> Result<Self> {
         Ok(Self { pins, fresh, dead: pins.devices()? })
     }
 
@@ -114,7 +114,7 @@ pub fn find(pins: &Pins<'_>, mount: MountId) -> Result<Found> {
         if stale.is_empty() && interrupted_swap(pins, &namespace.consumer())?.is_none() {
             return Ok(None);
         }
-        let is_cached = |entry: &&Entry| Place::open_cached(&entry.point).is_ok();
+        let is_cached = |entry: &&Entry| PathFd::open_cached(&entry.point).is_ok();
         host.visit(namespace, || Ok(Some(stale.iter().take(MAX_MOUNTS).all(is_cached))))
     };
     let (mut own, mut others) = (None, Vec::new());
@@ -128,11 +128,11 @@ pub fn find(pins: &Pins<'_>, mount: MountId) -> Result<Found> {
     Ok(Found { host: own, others: others.into_iter().map(|(_, consumer)| consumer).collect(), fresh })
 }
 
-fn directory_under(mount: MountId, table: &[Entry]) -> Option<Fresh> {
+fn directory_under(mount: MountId, table: &[Entry]) -> Option<NewMount> {
     let entry = table.iter().find(|entry| (entry.id, entry.device) == (mount.id, mount.device))?;
     let parent = table.iter().find(|parent| parent.id == entry.parent)?;
     let bare_path = parent.root.join(entry.point.strip_prefix(&parent.point).ok()?);
-    Some(Fresh { mount, bare_device: parent.device, bare_path })
+    Some(NewMount { mount, bare_device: parent.device, bare_path })
 }
 
 /// Looks at what the swaps have left. gVisor's and Kata's file servers hold a volume's root open, and
@@ -142,7 +142,7 @@ pub fn review(pins: &Pins<'_>) -> Result<Review> {
     let dead_root = |link: PathBuf| {
         // The root of an unmounted mount is named so. Any other file may be on a mount that hangs.
         link.read_link().ok().filter(|name| matches!(name.to_str(), Some("/" | "/ (deleted)")))?;
-        Some(Place::of_link(&link).ok()?.facts().ok()?.device).filter(|device| dead.contains(device))
+        Some(PathFd::of_link(&link).ok()?.stat().ok()?.device).filter(|device| dead.contains(device))
     };
     for (inode, pids) in Host::here()?.others()? {
         for pid in pids.into_iter().take(REVIEWED_PROCESSES) {

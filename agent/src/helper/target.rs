@@ -6,9 +6,9 @@
 use super::pins::{Held, Pins};
 use super::probe::{Presence, locate, top};
 use super::{consumers, guard};
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::linux::{files, fuse, mount_table, sys};
-use crate::unit::{Bound, MountId};
+use crate::unit::{MountId, ResolvedBind};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{AtFlags, Mode, mkdirat, unlinkat};
 use rustix::io::Errno;
@@ -17,9 +17,9 @@ use std::path::{Path, PathBuf};
 
 /// A target, and where the agent keeps what belongs to it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Site {
+pub struct TargetPaths {
     pub target: PathBuf,
-    pub making: Making,
+    pub created_dirs: CreatedDirs,
     /// The group of a daemon that is not root.
     pub group: Option<u32>,
     pub pins: PathBuf,
@@ -28,15 +28,15 @@ pub struct Site {
 
 /// Which directories the agent makes before a mount, and removes after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Making {
+pub enum CreatedDirs {
     Nothing,
     Target,
     TargetAndParent,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Covering {
-    Covered {
+pub enum BlockingTarget {
+    TargetBlocked {
         mount: MountId,
         stranded: Vec<String>,
     },
@@ -45,7 +45,7 @@ pub enum Covering {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Uncovering {
+pub enum ClearingTarget {
     Bare,
     TakenAway,
 }
@@ -64,7 +64,7 @@ pub fn is_fuse(mount: MountId) -> Result<bool> {
 pub fn make_directory(path: &Path) -> Result<()> {
     let (parent, name) = path.parent().zip(path.file_name()).context("it has no parent")?;
     rustix::process::umask(Mode::empty());
-    let made = Place::open(parent).and_then(|parent| mkdirat(parent, name, Mode::from_raw_mode(0o750)));
+    let made = PathFd::open(parent).and_then(|parent| mkdirat(parent, name, Mode::from_raw_mode(0o750)));
     rustix::process::umask(Mode::from_raw_mode(0o077));
     made.or_else(|error| if error == Errno::EXIST { Ok(()) } else { Err(error) })
         .with_context(|| format!("cannot make {path:?}"))
@@ -73,7 +73,7 @@ pub fn make_directory(path: &Path) -> Result<()> {
 /// A plain `rmdir`. A directory that holds files, or someone else's mount, stays.
 pub fn remove_directory(path: &Path) {
     if let Some((parent, name)) = path.parent().zip(path.file_name()) {
-        let _ = Place::open(parent).and_then(|parent| unlinkat(parent, name, AtFlags::REMOVEDIR));
+        let _ = PathFd::open(parent).and_then(|parent| unlinkat(parent, name, AtFlags::REMOVEDIR));
     }
 }
 
@@ -81,7 +81,7 @@ pub fn remove_directory(path: &Path) {
 pub fn unmount(target: &Path, mount: MountId) -> Result<Presence> {
     let (presence, place) = locate(target, mount)?;
     // Someone else may have unmounted it just now.
-    if let Some(Err(error)) = place.map(Place::detach)
+    if let Some(Err(error)) = place.map(PathFd::detach)
         && locate(target, mount)?.0 != Presence::Gone
     {
         return Err(error.context(format!("{target:?} is still mounted")));
@@ -98,7 +98,7 @@ pub fn unmount_if_moved(mount: MountId) -> Result<()> {
     if is_mounted()
         && let Some(entry) = mount_table::find(mount.id)?
     {
-        locate(&entry.point, mount)?.1.map_or(Ok(()), Place::detach)?;
+        locate(&entry.point, mount)?.1.map_or(Ok(()), PathFd::detach)?;
         ensure!(
             !is_mounted(),
             "it was moved to {:?}, where another mount hides it; unmount that one",
@@ -108,7 +108,7 @@ pub fn unmount_if_moved(mount: MountId) -> Result<()> {
     Ok(())
 }
 
-impl Site {
+impl TargetPaths {
     pub fn make(&self) -> Result<()> {
         self.made().into_iter().rev().try_for_each(make_directory)?;
         match self.group.filter(|_| self.is_chosen()) {
@@ -124,53 +124,58 @@ impl Site {
 
     /// The innermost comes first.
     fn made(&self) -> Vec<&Path> {
-        let count = match self.making {
-            Making::Nothing => 0,
-            Making::Target => 1,
-            Making::TargetAndParent => 2,
+        let count = match self.created_dirs {
+            CreatedDirs::Nothing => 0,
+            CreatedDirs::Target => 1,
+            CreatedDirs::TargetAndParent => 2,
         };
         self.target.ancestors().take(count).collect()
     }
 
     /// Leaves a dead mount on the target: the run's own, or else a new one. If the run's is gone from the
     /// target, one of `binds` may still hold it.
-    pub fn cover(&self, mount: Option<MountId>, binds: &[Bound], is_drivers: bool) -> Result<Covering> {
+    pub fn cover(
+        &self,
+        mount: Option<MountId>,
+        binds: &[ResolvedBind],
+        caller_may_unmount: bool,
+    ) -> Result<BlockingTarget> {
         let pins = Pins::at(&self.pins);
         let cover = match (mount, top(&self.target)?) {
             (Some(mount), Some((found, _))) if found == mount => mount,
             (Some(mount), Some(_)) if locate(&self.target, mount)?.0 == Presence::Hidden => mount,
             // An agent was killed after it had made this one.
             (_, Some((found, _))) if pins.placeholder() == Some(found) => found,
-            (_, Some(_)) => return Ok(Covering::TakenAway),
+            (_, Some(_)) => return Ok(BlockingTarget::TakenAway),
             // However its daemon ended, its driver may have unmounted it, and is about to remove the target.
-            (Some(_), None) if is_drivers => return Ok(Covering::TakenAway),
+            (Some(_), None) if caller_may_unmount => return Ok(BlockingTarget::TakenAway),
             (_, None) => {
                 if self.is_chosen() {
                     self.make()?;
                 }
-                let directory = match Place::open(&self.target) {
+                let directory = match PathFd::open(&self.target) {
                     Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NOTCONN) => {
-                        return Ok(Covering::TakenAway);
+                        return Ok(BlockingTarget::TakenAway);
                     }
                     opened => opened.with_context(|| format!("cannot open {:?}", self.target))?,
                 };
                 // A copy of a pin needs no pin of its own, however many restarts fail.
                 let placeholder = pins.any_whole()?.map_or_else(fuse::dead_mount, |pin| pin.clone_mount())?;
-                let facts = placeholder.facts()?;
-                pins.note_placeholder(facts.into())?;
+                let stat = placeholder.stat()?;
+                pins.note_placeholder(stat.into())?;
                 placeholder.attach(&directory)?;
-                facts.into()
+                stat.into()
             }
         };
         guard::lift(&self.guard_journal)?;
         let lost = mount.filter(|lost| lost.device != cover.device);
         let stranded = lost.map_or(Ok(Vec::new()), |lost| self.pin_lost(lost, binds))?;
         consumers::survey(&pins, Some(cover.device))?;
-        Ok(Covering::Covered { mount: cover, stranded })
+        Ok(BlockingTarget::TargetBlocked { mount: cover, stranded })
     }
 
     /// Returns the consumers that no repair may touch, because nothing of the unit's holds their mount.
-    fn pin_lost(&self, lost: MountId, binds: &[Bound]) -> Result<Vec<String>> {
+    fn pin_lost(&self, lost: MountId, binds: &[ResolvedBind]) -> Result<Vec<String>> {
         let pins = Pins::at(&self.pins);
         for bound in binds {
             if let Some(bind) = bound.mount.filter(|bind| bind.device == lost.device)
@@ -190,11 +195,11 @@ impl Site {
 
     /// No one else knows of such a target, so it needs no guard, and no one can have taken it away.
     fn is_chosen(&self) -> bool {
-        self.making == Making::TargetAndParent
+        self.created_dirs == CreatedDirs::TargetAndParent
     }
 
     /// Takes the dead mount away for the next run, and guards the directory if it had one.
-    pub fn uncover(&self, mount: Option<MountId>) -> Result<Uncovering> {
+    pub fn uncover(&self, mount: Option<MountId>) -> Result<ClearingTarget> {
         let pins = Pins::at(&self.pins);
         if let Some(mount) = mount {
             match locate(&self.target, mount)? {
@@ -215,20 +220,16 @@ impl Site {
                 }
                 // Unless an agent was killed after it had unmounted.
                 (_, None) if !self.is_chosen() && !guard::is_raised(&self.guard_journal) => {
-                    return Ok(Uncovering::TakenAway);
+                    return Ok(ClearingTarget::TakenAway);
                 }
                 (_, None) => {}
             }
         }
         self.make()?;
         let directory =
-            Place::open(&self.target).with_context(|| format!("cannot open {:?}", self.target))?;
-        ensure!(
-            !directory.facts()?.is_mount_root,
-            "{:?} holds someone else's mount; unmount it",
-            self.target
-        );
-        Ok(Uncovering::Bare)
+            PathFd::open(&self.target).with_context(|| format!("cannot open {:?}", self.target))?;
+        ensure!(!directory.stat()?.is_mount_root, "{:?} holds someone else's mount; unmount it", self.target);
+        Ok(ClearingTarget::Bare)
     }
 
     /// Ends a restart. The pins that are `still_held` stay, so that the next repair tries again.

@@ -3,7 +3,7 @@
 //! A tree is reached in a clone of its mount alone, and no symbolic link is followed. So nothing that
 //! is mounted in it, or that it points to, can be reached.
 
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::linux::{files, tree};
 use anyhow::{Context, Result};
 use std::fs::File;
@@ -27,8 +27,8 @@ pub fn delete(folder: &Path) -> Result<()> {
         .with_context(|| format!("cannot delete {folder:?}"))
 }
 
-fn clone_parent(folder: &Path) -> Result<(Place, PathBuf)> {
+fn clone_parent(folder: &Path) -> Result<(PathFd, PathBuf)> {
     let (parent, name) = folder.parent().zip(folder.file_name()).context("the folder has no parent")?;
-    let mount = Place::follow(parent).with_context(|| format!("cannot open {parent:?}"))?.clone_mount()?;
+    let mount = PathFd::follow(parent).with_context(|| format!("cannot open {parent:?}"))?.clone_mount()?;
     Ok((mount, name.into()))
 }

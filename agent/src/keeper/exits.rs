@@ -22,7 +22,7 @@ const AFTERMATH: Duration = Duration::from_secs(2);
 
 /// The keeper's note on a run. A later keeper must be able to read an earlier one's.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Note {
+pub struct ExitRecord {
     /// The process that was spawned, until it is reaped. It is only compared, never signalled.
     first_pid: Option<i32>,
     /// How that process ended.
@@ -45,7 +45,7 @@ impl Status {
     }
 }
 
-impl Note {
+impl ExitRecord {
     pub fn create(path: &Path) -> Result<()> {
         std::fs::write(path, Self::default().padded()?).with_context(|| format!("cannot write {path:?}"))
     }
@@ -87,7 +87,7 @@ impl Note {
 }
 
 pub fn note_spawn(path: &Path, spawn: impl FnOnce() -> Result<Pid>) -> Result<()> {
-    let _ = Note { first_pid: Some(spawn()?.as_raw_pid()), ..Note::default() }.rewrite(path);
+    let _ = ExitRecord { first_pid: Some(spawn()?.as_raw_pid()), ..ExitRecord::default() }.rewrite(path);
     Ok(())
 }
 
@@ -109,15 +109,15 @@ pub fn reap(dir: &RunDir) -> bool {
 pub fn any_unfinished(dir: &RunDir) -> bool {
     files::list(&dir.runs())
         .iter()
-        .any(|path| Note::read(path).ok().flatten().is_some_and(|note| !note.finished))
+        .any(|path| ExitRecord::read(path).ok().flatten().is_some_and(|note| !note.finished))
 }
 
 /// The cgroup of the run that a process belongs to, and the keeper's note with its path.
-pub(super) fn run_of(dir: &RunDir, pid: Pid) -> Option<(Cgroup, PathBuf, Note)> {
+pub(super) fn run_of(dir: &RunDir, pid: Pid) -> Option<(Cgroup, PathBuf, ExitRecord)> {
     Cgroup::of(pid).ok()??.ancestors().filter(|cgroup| UnitId::of(cgroup.name()).is_some()).find_map(
         |cgroup| {
             let path = dir.runs().join(cgroup.name());
-            Note::read(&path).ok()?.map(|note| (cgroup, path, note))
+            ExitRecord::read(&path).ok()?.map(|note| (cgroup, path, note))
         },
     )
 }
@@ -139,7 +139,7 @@ mod tests {
 
     /// The status of a run whose first process is pid 1, after exits of (pid, status, second).
     fn status_after(exits: &[(i32, Status, u64)]) -> Option<Status> {
-        let mut note = Note { first_pid: Some(1), finished: true, ..Note::default() };
+        let mut note = ExitRecord { first_pid: Some(1), finished: true, ..ExitRecord::default() };
         for (pid, status, second) in exits {
             note.add_exit(*pid, *status, Duration::from_secs(*second));
         }
@@ -167,7 +167,7 @@ mod tests {
 
     #[test]
     fn a_parents_success_is_no_status_for_a_run_that_the_keeper_lost() {
-        let mut note = Note { first_pid: Some(1), ..Note::default() };
+        let mut note = ExitRecord { first_pid: Some(1), ..ExitRecord::default() };
         note.add_exit(1, Exited(0), Duration::ZERO);
         assert_eq!(note.status_at(Duration::from_secs(1)), None);
     }

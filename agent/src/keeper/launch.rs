@@ -1,9 +1,9 @@
 //! What a child of the keeper does, inside its run's cgroup, to become a daemon. It sets all that a
 //! process inherits, so that nothing of the agent's reaches the daemon.
 
-use super::enclosure::Enclosure;
-use super::protocol;
+use super::runtime_root::RuntimeRoot;
 use crate::linux::{files, fuse, host, packets};
+use crate::protocol::keeper as protocol;
 use crate::unit::{User, variables};
 use anyhow::{Context, Result, bail};
 use caps::CapSet;
@@ -29,7 +29,7 @@ pub struct Launch {
     pub env: BTreeMap<String, String>,
     /// Variables, and the files that hold their values.
     pub secret_env: BTreeMap<String, PathBuf>,
-    pub enclosure: Option<Enclosure>,
+    pub runtime_root: Option<RuntimeRoot>,
     /// Goes first in PATH.
     pub bin: PathBuf,
     pub log: PathBuf,
@@ -77,8 +77,8 @@ fn execute(mut launch: Launch, channel: &UnixStream, stdio: Option<BorrowedFd<'_
         crate::helper::mount_fuse(target, &device, options, launch.user).map(|_| device)
     });
     let connection = connection.transpose()?;
-    if let Some(enclosure) = &launch.enclosure {
-        enclosure.enter(launch.user.is_none()).context("cannot enter the runtime")?;
+    if let Some(runtime_root) = &launch.runtime_root {
+        runtime_root.enter(launch.user.is_none()).context("cannot enter the runtime")?;
     }
     let open_files = Some(launch.open_files);
     setrlimit(Resource::Nofile, Rlimit { current: open_files, maximum: open_files }).with_context(|| {

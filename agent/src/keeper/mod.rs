@@ -3,22 +3,21 @@
 //! It forks, notes exit statuses and trims logs. It has one thread and keeps nothing that is not in
 //! a file, so an upgrade is an `execve` that hands over only the listening socket, its standard input.
 
-pub mod anchors;
-pub mod enclosure;
 pub mod exits;
+pub mod host_disks;
 pub mod launch;
-pub mod protocol;
-mod shutdown;
+pub mod runtime_root;
+mod talos_shutdown;
 mod trim;
 
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{descriptors, files, namespace, sys};
-use anchors::Anchors;
+use crate::protocol::keeper::{self as protocol, Order};
 use anyhow::{Context, Result};
+use host_disks::HostDisks;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use protocol::Order;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{SocketFlags, accept_with};
@@ -50,13 +49,13 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
     let logs = trim::Trimmer::watch(dir.logs())?;
 
     let mut supervisor = accept_with(stdin(), SocketFlags::CLOEXEC).ok();
-    let mut anchors = supervisor.is_none().then(|| Anchors::watch(dir)).flatten();
+    let mut host_disks = supervisor.is_none().then(|| HostDisks::watch(dir)).flatten();
     let mut has_children = exits::reap(dir);
-    let mut shutdown = shutdown::Watch::default();
+    let mut shutdown = talos_shutdown::Watch::default();
     loop {
         supervisor = supervisor.or_else(|| accept_with(stdin(), SocketFlags::CLOEXEC).ok());
-        let watched = anchors.as_ref().filter(|_| supervisor.is_none());
-        let has_work = || exits::any_unfinished(dir) || watched.is_some() && anchors::any_staged(dir);
+        let watched = host_disks.as_ref().filter(|_| supervisor.is_none());
+        let has_work = || exits::any_unfinished(dir) || watched.is_some() && host_disks::any_staged(dir);
         if supervisor.is_none() && !has_children && !has_work() {
             return Ok(());
         }
@@ -74,8 +73,8 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
             child_exits.read_signal()?;
             has_children = exits::reap(dir);
         }
-        if remounted && let Some(anchors) = watched {
-            anchors.end_units_if_gone(dir);
+        if remounted && let Some(host_disks) = watched {
+            host_disks.end_units_if_gone(dir);
         }
         if logged {
             logs.trim_written();
@@ -84,7 +83,7 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
             let mut message = [0; protocol::MAX_ORDER_BYTES];
             match descriptors::receive(connection, &mut message) {
                 Ok((length @ 1.., descriptors)) => has_children |= obey(dir, &message[..length], descriptors),
-                _ => (supervisor, anchors) = (None, Anchors::watch(dir)),
+                _ => (supervisor, host_disks) = (None, HostDisks::watch(dir)),
             }
         }
     }

@@ -1,7 +1,7 @@
 //! FUSE connections: making one, and aborting one.
 
 use super::files::unless_missing;
-use super::mount::Place;
+use super::mount::PathFd;
 use crate::unit::{FuseOptions, User, mount_options};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags, major, minor, openat};
@@ -19,12 +19,12 @@ pub fn open_device() -> Result<File> {
 }
 
 /// A mount, attached nowhere, that never had a daemon: every call on it fails with ENOTCONN.
-pub fn dead_mount() -> Result<Place> {
+pub fn dead_mount() -> Result<PathFd> {
     new_mount(&open_device()?)
 }
 
 /// A mount for all users, attached nowhere, whose daemon will be `user`'s.
-pub fn new_shared_mount(device: impl AsFd, options: &FuseOptions, user: Option<User>) -> Result<Place> {
+pub fn new_shared_mount(device: impl AsFd, options: &FuseOptions, user: Option<User>) -> Result<PathFd> {
     let User { uid, gid } = user.unwrap_or(User { uid: 0, gid: 0 });
     let [number, uid, gid] =
         [device.as_fd().as_raw_fd().unsigned_abs(), uid, gid].map(|number| number.to_string());
@@ -39,7 +39,7 @@ pub fn new_shared_mount(device: impl AsFd, options: &FuseOptions, user: Option<U
         Some((name, value)) => (name, Some(value)),
         None => (option.as_str(), None),
     }));
-    let mount = Place::new_mount("fuse", parameters)?;
+    let mount = PathFd::new_mount("fuse", parameters)?;
     mount.restrict(options.flags).map(|()| mount)
 }
 
@@ -56,7 +56,7 @@ pub fn pass_on(device: OwnedFd) -> Result<()> {
 }
 
 /// A mount for root alone, attached nowhere, whose requests come out of `device`.
-pub fn new_mount(device: &File) -> Result<Place> {
+pub fn new_mount(device: &File) -> Result<PathFd> {
     let number = device.as_raw_fd().to_string();
     let options = [
         ("source", "mountwarden"),
@@ -65,7 +65,7 @@ pub fn new_mount(device: &File) -> Result<Place> {
         ("user_id", "0"),
         ("group_id", "0"),
     ];
-    Place::new_mount("fuse", options.map(|(name, value)| (name, Some(value))))
+    PathFd::new_mount("fuse", options.map(|(name, value)| (name, Some(value))))
 }
 
 /// A handle on one connection. It stays with that connection when the number is used again.
@@ -76,7 +76,7 @@ pub struct Connection {
 impl Connection {
     /// Opens whichever connection has this device number now. fusectl need not be mounted.
     pub fn open(device: u64) -> Result<Self> {
-        let control = Place::new_mount("fusectl", [])?;
+        let control = PathFd::new_mount("fusectl", [])?;
         let number = u64::from(major(device)) << 20 | u64::from(minor(device));
         let folder = openat(&control, number.to_string(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
         Ok(Self { folder: folder.with_context(|| format!("cannot open FUSE connection {number}"))? })

@@ -1,7 +1,7 @@
 //! What the agent needs from the host. Each check's error says what is missing, and the remedy.
 
 use super::cgroup::{Cgroup, ROOT};
-use super::mount::Place;
+use super::mount::PathFd;
 use super::mount_table::{self, Propagation};
 use super::{files, fuse};
 use anyhow::{Context, Result, bail, ensure};
@@ -42,7 +42,7 @@ pub fn max_tasks() -> u64 {
 }
 
 /// Whether the agent is itself PID 1 of its namespace, so that no daemon can outlive it.
-pub fn is_confined() -> bool {
+pub fn is_container_mode() -> bool {
     static IS_CONFINED: OnceLock<bool> = OnceLock::new();
     let program = |path: &str| std::fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     *IS_CONFINED
@@ -128,7 +128,7 @@ pub fn check_system_calls() -> Result<()> {
         |call: &str| format!("{call} is not allowed. Run the agent privileged, with no seccomp profile");
     rustix::process::pidfd_open(rustix::process::getpid(), rustix::process::PidfdFlags::empty())
         .with_context(|| remedy("pidfd_open"))?;
-    let root = Place::open(Path::new("/proc")).with_context(|| remedy("openat2"))?;
+    let root = PathFd::open(Path::new("/proc")).with_context(|| remedy("openat2"))?;
     let clone = root.clone_mount().with_context(|| remedy("open_tree"))?;
     clone.set_propagation(Propagation::Private).with_context(|| remedy("mount_setattr"))
 }
@@ -143,8 +143,8 @@ pub fn check_mounting_beneath() -> Result<()> {
 
 pub fn check_unique_mount_ids() -> Result<()> {
     ensure!(
-        Place::open(Path::new("/"))
-            .is_ok_and(|root| root.facts().is_ok_and(|facts| facts.unique_mount_id.is_some())),
+        PathFd::open(Path::new("/"))
+            .is_ok_and(|root| root.stat().is_ok_and(|stat| stat.unique_mount_id.is_some())),
         "a mount that replaces a unit's within an instant can be taken for it. Upgrade to Linux 6.8 or later"
     );
     Ok(())

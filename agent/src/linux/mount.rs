@@ -22,11 +22,11 @@ const STATX_MNT_ID_UNIQUE: StatxFlags = StatxFlags::from_bits_retain(0x4000);
 
 /// A place in the file tree. While it is open, its mount is busy.
 #[derive(Debug)]
-pub struct Place(OwnedFd);
+pub struct PathFd(OwnedFd);
 
 /// What the kernel says of a place without asking its file system.
 #[derive(Clone, Copy, Debug)]
-pub struct Facts {
+pub struct MountStat {
     pub mount_id: u64,
     pub unique_mount_id: Option<u64>,
     pub device: u64,
@@ -35,7 +35,7 @@ pub struct Facts {
     pub is_damaged: bool,
 }
 
-impl Place {
+impl PathFd {
     /// A new mount, attached nowhere. An error carries the file system's own words.
     pub fn new_mount<'a>(
         kind: &str,
@@ -122,16 +122,16 @@ impl Place {
             .map(Self)
     }
 
-    pub fn facts(&self) -> Result<Facts> {
+    pub fn stat(&self) -> Result<MountStat> {
         // With an empty mask FUSE answers even those whom the mount does not let in.
         let ask = |mask| statx(self, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, mask);
         let basic = match ask(StatxFlags::empty()) {
-            Err(Errno::IO) => return self.facts_from_table(),
+            Err(Errno::IO) => return self.stat_from_table(),
             asked => asked.context("statx failed")?,
         };
         let unique =
             ask(STATX_MNT_ID_UNIQUE).ok().filter(|found| found.stx_mask & STATX_MNT_ID_UNIQUE.bits() != 0);
-        Ok(Facts {
+        Ok(MountStat {
             mount_id: basic.stx_mnt_id,
             unique_mount_id: unique.map(|found| found.stx_mnt_id),
             device: makedev(basic.stx_dev_major, basic.stx_dev_minor),
@@ -140,12 +140,12 @@ impl Place {
         })
     }
 
-    fn facts_from_table(&self) -> Result<Facts> {
+    fn stat_from_table(&self) -> Result<MountStat> {
         let info = super::files::read(format!("/proc/self/fdinfo/{}", self.0.as_raw_fd()))?;
         let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
         let entry = mount_table::find(id.context("no mount ID")?)?.context("it is no longer mounted")?;
         let is_mount_root = entry.point == self.path()?;
-        Ok(Facts {
+        Ok(MountStat {
             mount_id: entry.id,
             unique_mount_id: None,
             device: entry.device,
@@ -260,13 +260,13 @@ fn set_parameter(context: &OwnedFd, name: &str, value: Option<&str>) -> rustix::
     }
 }
 
-impl From<OwnedFd> for Place {
+impl From<OwnedFd> for PathFd {
     fn from(descriptor: OwnedFd) -> Self {
         Self(descriptor)
     }
 }
 
-impl AsFd for Place {
+impl AsFd for PathFd {
     fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -1,6 +1,6 @@
 //! The node's mount namespaces, and visits to them. Only a process with one thread can make one.
 
-use super::mount::Place;
+use super::mount::PathFd;
 use super::mount_table::{self, Entry, Propagation};
 use super::{files, packets, sys};
 use crate::unit::Consumer;
@@ -31,7 +31,7 @@ pub struct Namespace {
     pub label: String,
 }
 
-/// Makes the host's /proc the working directory, as `Place::detach` needs.
+/// Makes the host's /proc the working directory, as `PathFd::detach` needs.
 pub fn work_from_proc() -> Result<()> {
     std::env::set_current_dir("/proc").context("cannot enter /proc")
 }
@@ -57,17 +57,17 @@ pub fn join_hosts(name: &str) -> Result<()> {
 /// Moves into a new mount namespace, in which nothing propagates.
 pub fn leave_hosts_mounts() -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNS).context("cannot make a mount namespace")?;
-    Place::open(Path::new("/"))?.set_propagation(Propagation::Private)
+    PathFd::open(Path::new("/"))?.set_propagation(Propagation::Private)
 }
 
 /// Clones the tree that is mounted on `point`, such that no one can clear its flags or take it apart.
 /// The kernel locks only the mounts that it copies into another user namespace, so a child makes one.
-pub fn clone_locked(point: &Path) -> Result<Place> {
+pub fn clone_locked(point: &Path) -> Result<PathFd> {
     let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
     let clone = || {
         unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS)
             .context("cannot make a user namespace")?;
-        Place::open(point)?.clone_tree()
+        PathFd::open(point)?.clone_tree()
     };
     let child = sys::fork(None, &[theirs.as_fd()], || {
         let tree = clone();
@@ -78,11 +78,11 @@ pub fn clone_locked(point: &Path) -> Result<Place> {
     let reply = packets::receive::<Option<String>>(&ours);
     rustix::process::waitpid(Some(child), WaitOptions::empty())?;
     let (error, mut passed) = reply?.unwrap_or_default();
-    passed.pop().map(Place::from).with_context(|| error.unwrap_or_else(|| "the child was killed".to_owned()))
+    passed.pop().map(PathFd::from).with_context(|| error.unwrap_or_else(|| "the child was killed".to_owned()))
 }
 
 /// Makes a mount the root of a private mount namespace. All outside it go, so that it keeps no volume busy.
-pub fn change_root(root: &Place) -> Result<()> {
+pub fn change_root(root: &PathFd) -> Result<()> {
     fchdir(root)?;
     let pivoted = pivot_root(".", ".");
     if !matches!(pivoted, Err(Errno::PERM | Errno::NOSYS)) {
@@ -95,7 +95,7 @@ pub fn change_root(root: &Place) -> Result<()> {
         unmount("/", UnmountFlags::DETACH).context("cannot unmount the old root")?;
         // This leads to the top of the namespace, on which the old root was.
         move_into_link_name_space(own.as_fd(), Some(LinkNameSpaceType::Mount))?;
-        tree.attach(&Place::open(Path::new("/"))?)?;
+        tree.attach(&PathFd::open(Path::new("/"))?)?;
         fchdir(&tree).and_then(|()| chroot("."))?;
     }
     Ok(std::env::set_current_dir("/")?)

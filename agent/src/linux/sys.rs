@@ -121,10 +121,10 @@ pub fn set_mount_attributes(mount: BorrowedFd<'_>, set: u64, clear: u64, propaga
 pub fn is_mounted(unique_id: u64) -> Option<bool> {
     const SYS_STATMOUNT: libc::c_long = 457;
     // The kernel's `struct mnt_id_req`: its size, the ID, and which facts are wanted.
-    let (request, mut facts) = ([24, unique_id, 0], [0_u64; 64]);
-    // SAFETY: the kernel reads the 24 bytes of `request`, and writes at most the size given of `facts`.
+    let (request, mut stat) = ([24, unique_id, 0], [0_u64; 64]);
+    // SAFETY: the kernel reads the 24 bytes of `request`, and writes at most the size given of `stat`.
     match checked(unsafe {
-        libc::syscall(SYS_STATMOUNT, request.as_ptr(), facts.as_mut_ptr(), size_of_val(&facts), 0)
+        libc::syscall(SYS_STATMOUNT, request.as_ptr(), stat.as_mut_ptr(), size_of_val(&stat), 0)
     }) {
         Ok(_) => Some(true),
         Err(error) => (error.kind() == io::ErrorKind::NotFound).then_some(false),

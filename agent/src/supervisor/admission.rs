@@ -3,7 +3,7 @@
 use super::supervised::Supervised;
 use super::{MAX_RESULTS, Record, Supervisor};
 use crate::helper::{Job, Resolved, Role};
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::unit::quantity::show_bytes;
 use crate::unit::{Code, Event, Grant, Key, MountId, Owner, Refusal, Wanted};
 use rustix::fs::FileType;
@@ -59,8 +59,8 @@ impl Supervisor {
         let mut real_roots = roots.iter().filter_map(|root| self.node.real_roots.get(root));
         let is_below =
             real_roots.any(|root| *root != path && is_plainly_inside(std::slice::from_ref(root), &path));
-        let place = is_below.then(|| Place::open_cached(&path).ok())??;
-        (place.kind().ok()? == FileType::Directory && !place.facts().ok()?.is_mount_root).then_some(path)
+        let place = is_below.then(|| PathFd::open_cached(&path).ok())??;
+        (place.kind().ok()? == FileType::Directory && !place.stat().ok()?.is_mount_root).then_some(path)
     }
 
     /// One target inside another would be dropped whenever the outer one is remounted.
@@ -72,8 +72,8 @@ impl Supervisor {
     ) -> Result<(), Refusal> {
         let target = &target.components().collect::<PathBuf>();
         let overlap = |record: &Record| {
-            let own = record.target.iter().filter(|_| !record.life.is_over());
-            let mut places = own.chain(record.life.binds.iter().map(|bound| &bound.path));
+            let own = record.target.iter().filter(|_| !record.status.is_over());
+            let mut places = own.chain(record.status.binds.iter().map(|bound| &bound.path));
             places.find(|theirs| overlaps(theirs, target)).cloned()
         };
         let Some(other) = self.first(|record| overlap(record).is_some()).map(|unit| unit.record()) else {
@@ -84,9 +84,9 @@ impl Supervisor {
             None => "a mount of another owner's".to_owned(),
         };
         Err(
-            if other.life.is_ending(&other.spec)
-                && !other.life.is_over()
-                && other.life.wanted != Wanted::Drained
+            if other.status.is_ending(&other.spec)
+                && !other.status.is_over()
+                && other.status.wanted != Wanted::Drained
             {
                 Code::Aborted.because(format!("{place} is being stopped; try again when it is gone"))
             } else {
@@ -139,7 +139,7 @@ impl Supervisor {
     /// The number of units that hold a share of the budget, and the sum of their requests.
     pub(super) fn admitted(&self, counts: impl Fn(&Record) -> bool) -> (usize, u64) {
         let request = |record: &Record| {
-            (counts(record) && !record.life.is_over())
+            (counts(record) && !record.status.is_over())
                 .then(|| record.limits.memory_request.saturating_add(record.spec.memory_overhead()))
         };
         let units = super::lock(&self.units);
@@ -152,7 +152,7 @@ impl Supervisor {
     /// Makes room among the units that have ended and left nothing but their result.
     pub(super) fn drop_old_results(&self) {
         let is_result =
-            |unit: &&Arc<Supervised>| unit.read(|unit| unit.life.is_over() && unit.life.mount.is_none());
+            |unit: &&Arc<Supervised>| unit.read(|unit| unit.status.is_over() && unit.status.mount.is_none());
         let mut results: Vec<_> = super::lock(&self.units).values().filter(is_result).cloned().collect();
         results.sort_by_key(|unit| std::cmp::Reverse(unit.read(|unit| unit.since)));
         for unit in results.iter().skip(MAX_RESULTS - 1) {

@@ -68,14 +68,14 @@ impl Supervisor {
             guards.map(|journal| tokio::spawn(Arc::clone(self).lift_guard(journal))).collect();
         let _ = tokio::time::timeout(SWEEP_WAIT, futures_util::future::join_all(lifts)).await;
 
-        if host::is_confined() {
+        if host::is_container_mode() {
             self.recognize_mounts().await;
         }
         let guards = files::list(&self.node.data_dir.guards());
         for unit in self.all() {
             unit.begin_echo();
             unit.apply(Event::Adopted);
-            let (id, is_drained) = unit.read(|record| (record.id, record.life.wanted == Wanted::Drained));
+            let (id, is_drained) = unit.read(|record| (record.id, record.status.wanted == Wanted::Drained));
             let is_of_pause = |path: &&PathBuf| {
                 UnitId::of(files::name(path)) == Some(id) && **path != self.node.data_dir.guard(id)
             };

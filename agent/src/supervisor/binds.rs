@@ -6,7 +6,8 @@ use super::supervised::Supervised;
 use super::{Record, Supervisor, uncancelled};
 use crate::helper::{Job, Role};
 use crate::unit::{
-    Bind, Bound, Code, Event, Grant, Health, Key, MAX_BINDS, MountId, Phase, Refusal, Wanted, check_path,
+    Bind, Code, Event, Grant, Health, Key, MAX_BINDS, MountId, Phase, Refusal, ResolvedBind, Wanted,
+    check_path,
 };
 use std::path::Path;
 use std::sync::Arc;
@@ -25,7 +26,7 @@ impl Supervisor {
     pub async fn unbind(&self, grant: &Grant, target: &Path) -> Result<Option<Option<String>>, Refusal> {
         check_path("target", target)?;
         let has_it = |record: &Record| {
-            grant.may_see(&record.key.owner) && record.life.binds.iter().any(|bound| bound.is_at(target))
+            grant.may_see(&record.key.owner) && record.status.binds.iter().any(|bound| bound.is_at(target))
         };
         let Some(unit) = self.first(has_it) else {
             return Ok(self.node.take_forced_stop(Subject::Bind(&grant.owner, target)).map(Some));
@@ -47,7 +48,7 @@ impl Supervisor {
         key: &Key,
         field: &str,
         bind: Bind,
-    ) -> Result<Bound, Refusal> {
+    ) -> Result<ResolvedBind, Refusal> {
         if is_plainly_inside(&grant.mount_roots, &bind.target) {
             self.check_bind_is_free(grant, field, &bind.target)?;
         }
@@ -56,7 +57,7 @@ impl Supervisor {
             .await?;
         self.check_bind_is_free(grant, field, &path)?;
         self.node.take_forced_stop(Subject::Bind(&key.owner, &bind.target));
-        if mount.is_some() { Err(occupied(field, &path)) } else { Ok(Bound { bind, path, mount }) }
+        if mount.is_some() { Err(occupied(field, &path)) } else { Ok(ResolvedBind { bind, path, mount }) }
     }
 
     pub(super) async fn add_bind(
@@ -69,9 +70,9 @@ impl Supervisor {
         let (this, grant, unit) = (Arc::clone(self), Arc::clone(grant), Arc::clone(unit));
         uncancelled(async move {
 // Its pod must get the volume even while that is down, or no sidecar would ever come.
-            let is_in_place = |Record { spec, life, .. }: &Record| {
-                let is_made = |bound: &Bound| bound.bind == bind && bound.mount.is_some();
-                spec.sidecar().is_some() && life.phase == Phase::BackingOff && life.binds.iter().any(is_made)
+            let is_in_place = |Record { spec, status, .. }: &Record| {
+                let is_made = |bound: &ResolvedBind| bound.bind == bind && bound.mount.is_some();
+                spec.sidecar().is_some() && status.phase == Phase::BackingOff && status.binds.iter().any(is_made)
             };
             if unit.read(is_in_place) {
                 return Ok(());
@@ -79,29 +80,29 @@ impl Supervisor {
             unit.mount_to_bind()?;
             let _turn = unit.binding.lock().await;
             let record = unit.record();
-            let known = record.life.binds.iter().find(|bound| bound.bind == bind).cloned();
+            let known = record.status.binds.iter().find(|bound| bound.bind == bind).cloned();
             let is_new = known.is_none();
             let bound = match known {
                 Some(bound) => bound,
-                None if record.life.binds.len() >= MAX_BINDS => {
+                None if record.status.binds.len() >= MAX_BINDS => {
                     return Err(Code::ResourceExhausted.because(format!("a unit may have {MAX_BINDS} binds; use another")));
                 }
                 None => {
-                    let binds = record.life.binds.iter().map(|bound| &bound.bind);
+                    let binds = record.status.binds.iter().map(|bound| &bound.bind);
                     record.spec.check_sharing(field, binds.chain([&bind]))?;
                     this.resolve_bind(&grant, &record.key, field, bind).await?
                 }
             };
-            let job = Job::Bind { site: unit.site()?, mount: unit.mount_to_bind()?, binds: vec![bound.clone()], insist: true, has_daemon: !unit.awaits_sidecar() };
+            let job = Job::Bind { paths: unit.paths()?, mount: unit.mount_to_bind()?, binds: vec![bound.clone()], insist: true, has_daemon: !unit.awaits_sidecar() };
             unit.set_bind(&bound.path, Some(bound.clone()));
             let made = tokio::select! {
                 made = timeout(this.node.settings.probe_timeout, unit.ask::<[Result<MountId, String>; 1]>(job)) => Some(made),
                 // The step that comes next needs the turn.
-                _ = unit.wait_until(|life| life.phase != Phase::Running) => None,
+                _ = unit.wait_until(|status| status.phase != Phase::Running) => None,
             };
             let refusal = match made {
                 Some(Ok(Ok([Ok(mount)]))) => {
-                    unit.set_bind(&bound.path.clone(), Some(Bound { mount: Some(mount), ..bound }));
+                    unit.set_bind(&bound.path.clone(), Some(ResolvedBind { mount: Some(mount), ..bound }));
                     return Ok(());
                 }
                 Some(Ok(Ok([Err(why)]))) => Code::FailedPrecondition.because(why),
@@ -120,7 +121,7 @@ impl Supervisor {
 
     fn check_bind_is_free(&self, grant: &Grant, field: &str, target: &Path) -> Result<(), Refusal> {
         match self.first(|record| {
-            record.life.wanted == Wanted::Up && record.life.binds.iter().any(|bound| bound.is_at(target))
+            record.status.wanted == Wanted::Up && record.status.binds.iter().any(|bound| bound.is_at(target))
         }) {
             Some(_) => Err(Code::AlreadyExists
                 .because(format!("{field}: {target:?} is bound otherwise; unbind it first"))),
@@ -131,14 +132,16 @@ impl Supervisor {
 
 impl Supervised {
     fn mount_to_bind(&self) -> Result<MountId, Refusal> {
-        let Record { key: Key { name, .. }, spec, life, .. } = self.record();
-        match life.mount {
+        let Record { key: Key { name, .. }, spec, status, .. } = self.record();
+        match status.mount {
             _ if !spec.mounts() => Err(Refusal::invalid("name", format!("{name} has no mount"))),
-            _ if life.is_over() => {
+            _ if status.is_over() => {
                 Err(Code::FailedPrecondition.because(format!("{name} has ended; start it again")))
             }
-            _ if life.is_ending(&spec) => Err(self.aborted()),
-            Some(mount) if life.phase == Phase::Running && life.health != Health::Unresponsive => Ok(mount),
+            _ if status.is_ending(&spec) => Err(self.aborted()),
+            Some(mount) if status.phase == Phase::Running && status.health != Health::Unresponsive => {
+                Ok(mount)
+            }
             _ => Err(Code::Unavailable.because(format!("{name} is starting or unresponsive; try again"))),
         }
     }
@@ -146,19 +149,19 @@ impl Supervised {
     /// Returns true if the bind goes with a stop, which the caller must then wait for.
     async fn remove_bind(self: &Arc<Self>, target: &Path) -> Result<bool, Refusal> {
         let _turn = self.binding.lock().await;
-        let Record { spec, life, .. } = self.record();
-        let Some(bound) = life.binds.iter().find(|bound| bound.is_at(target)) else { return Ok(false) };
-        if life.wanted == Wanted::Removed || spec.stop.when_unbound && life.binds.len() == 1 {
+        let Record { spec, status, .. } = self.record();
+        let Some(bound) = status.binds.iter().find(|bound| bound.is_at(target)) else { return Ok(false) };
+        if status.wanted == Wanted::Removed || spec.stop.when_unbound && status.binds.len() == 1 {
             self.apply(Event::Stop { wanted: Wanted::Removed, within: None });
             return Ok(true);
         }
         self.unbind(bound.clone()).await.map(|()| false)
     }
 
-    async fn unbind(self: &Arc<Self>, bound: Bound) -> Result<(), Refusal> {
+    async fn unbind(self: &Arc<Self>, bound: ResolvedBind) -> Result<(), Refusal> {
         let job = Job::Unbind {
-            site: self.site()?,
-            mount: self.read(|record| record.life.mount),
+            paths: self.paths()?,
+            mount: self.read(|record| record.status.mount),
             binds: vec![bound.clone()],
         };
         let removed = timeout(UNBIND_TIMEOUT, self.ask::<()>(job))
@@ -169,8 +172,8 @@ impl Supervised {
         Ok(())
     }
 
-    fn set_bind(self: &Arc<Self>, path: &Path, bound: Option<Bound>) {
-        let mut binds = self.read(|record| record.life.binds.clone());
+    fn set_bind(self: &Arc<Self>, path: &Path, bound: Option<ResolvedBind>) {
+        let mut binds = self.read(|record| record.status.binds.clone());
         binds.retain(|other| other.path != path);
         binds.extend(bound);
         binds.sort_by(|a, b| a.path.cmp(&b.path));

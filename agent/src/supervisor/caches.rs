@@ -47,7 +47,7 @@ impl Supervisor {
     /// The caches that no daemon is uploading, with those that a drain had to leave.
     pub fn left_over_caches(&self) -> Result<usize> {
         let is_left = |cache: &CacheDir| {
-            self.user_of(cache).is_none_or(|unit| unit.read(|unit| unit.life.is_at_rest()))
+            self.user_of(cache).is_none_or(|unit| unit.read(|unit| unit.status.is_at_rest()))
         };
         Ok(self.node.data_dir.stored_caches()?.iter().filter(|(cache, _)| is_left(cache)).count())
     }
@@ -99,7 +99,7 @@ impl Supervisor {
     /// Nothing watches a unit that is at rest.
     fn measure_again(&self, key: &Key) {
         if let Some(unit) = self.find(key) {
-            unit.uploads.follow(&unit, unit.read(|record| record.life.phase));
+            unit.uploads.follow(&unit, unit.read(|record| record.status.phase));
         }
     }
 
@@ -178,7 +178,7 @@ impl Supervisor {
 
     fn user_of(&self, cache: &CacheDir) -> Option<Arc<Supervised>> {
         let is_its = |key: &Key| self.node.data_dir.cache(key) == *cache;
-        let uses = |record: &Record| record.spec.cache().is_some() && !record.life.is_over();
+        let uses = |record: &Record| record.spec.cache().is_some() && !record.status.is_over();
         match cache.read_label().ok().flatten().filter(|label| is_its(&label.key)) {
             Some(label) => self.find(&label.key).filter(|unit| unit.read(uses)),
             None => self.first(|record| uses(record) && is_its(&record.key)),
@@ -189,7 +189,7 @@ impl Supervisor {
 /// Called when the unit's last process has gone.
 pub(super) async fn release(node: &Node, record: &Record) {
     let (Some(wanted), cache) = (record.spec.cache(), node.data_dir.cache(&record.key)) else { return };
-    let is_uploaded = record.life.flushed && record.life.forced.is_none();
+    let is_uploaded = record.status.flushed && record.status.forced.is_none();
     // Nothing says that the files are unimportant just because they could not be counted in time.
     let count = async || timeout(DELETION_WAIT, node.measure(&cache)).await.ok()?.ok();
     let has_set_aside = std::fs::remove_dir(cache.set_aside()).is_err_and(|error| error.kind() != NotFound);

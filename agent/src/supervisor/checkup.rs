@@ -3,11 +3,11 @@
 use super::Record;
 use super::run::Run;
 use super::supervised::Supervised;
-use crate::helper::{Answer, Job, Presence, SLOW_PROBE};
+use crate::helper::{Job, Presence, ProbeResult, SLOW_PROBE};
 use crate::linux::fuse::Connection;
 use crate::linux::shortage::is_shortage;
 use crate::linux::{cgroup::Cgroup, sys};
-use crate::unit::{Cause, Event, Health, Life, MountId, Phase, STEADY_AFTER};
+use crate::unit::{Cause, Event, Health, MountId, Phase, STEADY_AFTER, UnitStatus};
 use anyhow::Result;
 use futures_util::future::{FutureExt, OptionFuture, select_all};
 use std::future::pending;
@@ -30,7 +30,7 @@ const CALLERS_SLACK: Duration = Duration::from_secs(3);
 #[derive(Default)]
 pub struct Probes {
     /// When the latest began, and its answer. Callers that queue here share the next one.
-    latest: Mutex<Option<(Instant, Option<Answer>)>>,
+    latest: Mutex<Option<(Instant, Option<ProbeResult>)>>,
     /// A caller's probe found what the checkups should see at once.
     pub alarm: Notify,
     /// Whether the next checkup is more than a probe interval away.
@@ -39,34 +39,37 @@ pub struct Probes {
 
 impl Supervised {
     /// Asks the daemon now. `None` means that it did not answer in time.
-    async fn probe(&self, mount: MountId) -> Option<Answer> {
+    async fn probe(&self, mount: MountId) -> Option<ProbeResult> {
         if self.awaits_sidecar() {
-            return Some(Answer::Alive(None));
+            return Some(ProbeResult::Alive(None));
         }
         let asked = Instant::now();
         let mut latest = self.probes.latest.lock().await;
         if let Some((_, answer)) = latest.as_ref().filter(|(began, _)| *began > asked) {
             return answer.clone();
         }
-        let is_drivers = self.read(|record| record.spec.is_service());
+        let caller_may_unmount = self.read(|record| record.spec.is_service());
         let (began, job) =
-            (Instant::now(), Job::Probe { target: self.site().ok()?.target, mount, is_drivers });
+            (Instant::now(), Job::Probe { target: self.paths().ok()?.target, mount, caller_may_unmount });
         let answer = self.node().keeper.timeout(self.node().settings.probe_timeout, self.ask(job)).await;
         // The agent's own trouble says nothing of the daemon.
         let answer = answer.map(|answer| {
-            answer.unwrap_or_else(|error| Answer::Obstructed(format!("it cannot be probed: {error:#}")))
+            answer.unwrap_or_else(|error| ProbeResult::Obstructed(format!("it cannot be probed: {error:#}")))
         });
         *latest = Some((began, answer.clone()));
         answer
     }
 
     /// A caller's probe. One of a mount that is down, or known to hang, is `None` at once.
-    pub(super) async fn probe_if_healthy(&self) -> Option<Answer> {
-        let is_healthy = |life: &Life| life.phase == Phase::Running && life.health != Health::Unresponsive;
-        let probe = self.probe(self.read(|record| record.life.mount.filter(|_| is_healthy(&record.life)))?);
+    pub(super) async fn probe_if_healthy(&self) -> Option<ProbeResult> {
+        let is_healthy =
+            |status: &UnitStatus| status.phase == Phase::Running && status.health != Health::Unresponsive;
+        let probe =
+            self.probe(self.read(|record| record.status.mount.filter(|_| is_healthy(&record.status)))?);
         // A probe waits for as long as the agent is held up, and a caller must not.
-        let held_up =
-            |_| Some(Answer::Obstructed("the agent cannot probe it now; see the agent's log".to_owned()));
+        let held_up = |_| {
+            Some(ProbeResult::Obstructed("the agent cannot probe it now; see the agent's log".to_owned()))
+        };
         timeout(self.node().settings.probe_timeout * 3 + CALLERS_SLACK, probe).await.unwrap_or_else(held_up)
     }
 
@@ -90,7 +93,7 @@ impl Supervised {
             pending().await
         };
         let unmounted = async {
-            let Some(mount) = record.life.mount else { return pending().await };
+            let Some(mount) = record.status.mount else { return pending().await };
             self.node().mount_changes.until_unlisted(mount).await;
         };
         let service = record.spec.service.as_deref().filter(|_| !record.spec.mounts());
@@ -100,12 +103,12 @@ impl Supervised {
                 return Ok(event);
             }
             Some(cause) = OptionFuture::from(record.spec.sidecar().map(|_| self.tend_sidecar(record).boxed())) => cause?,
-            Some(Err(error)) = OptionFuture::from(record.life.repair.as_ref().map(|_| self.repair_waiting(record).boxed())) => return Err(error),
+            Some(Err(error)) = OptionFuture::from(record.status.repair.as_ref().map(|_| self.repair_waiting(record).boxed())) => return Err(error),
             cause = self.checkups(record, &run) => cause,
             () = unmounted => Cause::Unmounted,
-            () = steady, if record.life.failures > 0 => Cause::Unknown,
+            () = steady, if record.status.failures > 0 => Cause::Unknown,
         };
-        let is_lost = match (&cause, record.life.mount, record.target.clone()) {
+        let is_lost = match (&cause, record.status.mount, record.target.clone()) {
             // An unmount makes a daemon leave quietly.
             (Cause::Exited(0) | Cause::Unknown, Some(mount), Some(target)) => {
                 let located = self.ask::<Presence>(Job::Locate { target, mount }).boxed();
@@ -127,7 +130,7 @@ impl Supervised {
         let mut silent_since = None;
         // Units that were adopted together must not all be probed together.
         let mut share = record.id.fraction();
-        let mut is_calm = record.life.health == Health::Ok;
+        let mut is_calm = record.status.health == Health::Ok;
         loop {
             let rounds =
                 if is_calm && !self.awaits_sidecar() { self.supervisor.rounds_per_checkup() } else { 1 };
@@ -140,31 +143,33 @@ impl Supervised {
             let was_patrolled = tokio::select! {
                 () = sleep(delay) => rounds > 1,
                 () = self.probes.alarm.notified() => false,
-                () = any_exit(&run.cgroup), if record.life.mount.is_some() => false,
+                () = any_exit(&run.cgroup), if record.status.mount.is_some() => false,
             };
             self.probes.is_patrolled.store(false, Relaxed);
             if self.awaits_sidecar() {
                 continue;
             }
             let asked = Instant::now();
-            let answer = match record.life.mount.filter(|_| !was_patrolled) {
+            let answer = match record.status.mount.filter(|_| !was_patrolled) {
                 Some(mount) => self.probe(mount).boxed().await,
-                None => Some(Answer::Alive(None)),
+                None => Some(ProbeResult::Alive(None)),
             };
             silent_since = answer.is_none().then(|| silent_since.unwrap_or_else(Instant::now));
             self.apply(Event::Checked(match answer {
-                Some(Answer::Alive(_)) => strain.measure(&run.cgroup).map_or(Health::Ok, Health::Degraded),
-                Some(Answer::Obstructed(why)) => Health::Degraded(why),
-                Some(Answer::Dead) => return run.explain_dead_mount().boxed().await,
-                Some(Answer::Gone) => return Cause::Unmounted,
+                Some(ProbeResult::Alive(_)) => {
+                    strain.measure(&run.cgroup).map_or(Health::Ok, Health::Degraded)
+                }
+                Some(ProbeResult::Obstructed(why)) => Health::Degraded(why),
+                Some(ProbeResult::Dead) => return run.explain_dead_mount().boxed().await,
+                Some(ProbeResult::Gone) => return Cause::Unmounted,
                 None => Health::Unresponsive,
             }));
             is_calm = strain.since.is_none()
                 && asked.elapsed() < SLOW_PROBE
-                && self.read(|now| now.life.health == Health::Ok);
+                && self.read(|now| now.status.health == Health::Ok);
             if let (Some(since), Some(limit)) = (silent_since, record.spec.restart.unresponsive_after)
                 && since.elapsed() >= limit
-                && record.life.mount.is_some_and(owes_an_answer)
+                && record.status.mount.is_some_and(owes_an_answer)
             {
                 return Cause::Unresponsive;
             }

@@ -4,7 +4,7 @@
 use super::supervised::Supervised;
 use super::{Record, Supervisor};
 use crate::helper::Job;
-use crate::unit::{Event, Life, MountId, Phase, Target, Wanted};
+use crate::unit::{Event, MountId, Phase, Target, UnitStatus, Wanted};
 use futures_util::future::join_all;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -28,16 +28,16 @@ impl Supervisor {
         };
         let pause = async |unit: Arc<Supervised>| {
             let record = unit.record();
-            if record.life.phase == Phase::Running {
+            if record.status.phase == Phase::Running {
                 if timeout_at(began + GUARDED_BY, unit.guard_places(&record)).await.is_err() {
                     tracing::warn!(unit = %record.key.name, "there is no time to guard all of its targets");
                 }
-            } else if record.life.wanted == Wanted::Up {
+            } else if record.status.wanted == Wanted::Up {
                 return;
             }
             let within = Some(STOPPED_BY.saturating_sub(began.elapsed()));
             unit.apply(Event::Stop { wanted: Wanted::Drained, within });
-            unit.wait_until(Life::is_at_rest).await;
+            unit.wait_until(UnitStatus::is_at_rest).await;
         };
         let units = self.all().into_iter().filter(|unit| unit.read(must_end));
         let _ = timeout_at(began + RELEASED_BY, join_all(units.map(pause))).await;
@@ -45,14 +45,14 @@ impl Supervisor {
 
     /// Starts a unit that is drained though the node is not, and then lifts the `guards` of its pause.
     pub(super) async fn resume(self: Arc<Self>, unit: Arc<Supervised>, guards: Vec<PathBuf>) {
-        if unit.read(|record| record.life.wanted == Wanted::Drained) {
-            unit.wait_until(Life::is_at_rest).await;
-            if unit.read(|record| record.life.wanted == Wanted::Drained) && !self.is_draining() {
+        if unit.read(|record| record.status.wanted == Wanted::Drained) {
+            unit.wait_until(UnitStatus::is_at_rest).await;
+            if unit.read(|record| record.status.wanted == Wanted::Drained) && !self.is_draining() {
                 unit.apply(Event::Resumed);
             }
         }
         if !guards.is_empty() {
-            unit.wait_until(|life| life.phase == Phase::Running || life.is_at_rest()).await;
+            unit.wait_until(|status| status.phase == Phase::Running || status.is_at_rest()).await;
             join_all(guards.into_iter().map(|journal| Arc::clone(&self).lift_guard(journal))).await;
         }
     }
@@ -67,7 +67,7 @@ impl Supervised {
     /// kubelet goes on handing these to containers.
     async fn guard_places(&self, record: &Record) {
         let target = record.target.iter().filter(|_| record.spec.target != Target::Chosen);
-        for directory in target.chain(record.life.binds.iter().map(|bound| &bound.path)).cloned() {
+        for directory in target.chain(record.status.binds.iter().map(|bound| &bound.path)).cloned() {
             let journal = self.node().data_dir.new_pause_guard(record.id);
             if let Err(error) = self.ask::<()>(Job::Guard { directory, journal }).await {
                 tracing::warn!(unit = %record.key.name, "{error:#}");
@@ -82,12 +82,12 @@ impl Supervised {
             let found = self.ask::<Option<MountId>>(Job::Claim { target: path.to_owned(), only_fuse: false });
             *known = found.await.ok().flatten().filter(|found| found.device == device).or(*known);
         };
-        let Record { key, target: Some(target), mut life, .. } = self.record() else { return };
-        renew(&target, &mut life.mount).await;
-        for bound in &mut life.binds {
+        let Record { key, target: Some(target), mut status, .. } = self.record() else { return };
+        renew(&target, &mut status.mount).await;
+        for bound in &mut status.binds {
             renew(&bound.path, &mut bound.mount).await;
         }
-        if let Err(error) = self.edit(|record| record.life = life) {
+        if let Err(error) = self.edit(|record| record.status = status) {
             tracing::error!(unit = %key.name, "{error:#}");
         }
     }

@@ -3,7 +3,7 @@
 use super::supervised::Supervised;
 use super::{Record, Supervisor};
 use crate::linux::files;
-use crate::unit::{Code, Event, Life, Phase, Refusal, Wanted, check_duration};
+use crate::unit::{Code, Event, Phase, Refusal, UnitStatus, Wanted, check_duration};
 use anyhow::Context;
 use futures_util::future::join_all;
 use std::sync::Arc;
@@ -21,17 +21,18 @@ impl Supervisor {
         let marker = self.node.run_dir.draining();
         std::fs::write(&marker, "").with_context(|| format!("cannot make {marker:?}"))?;
         let units = self.drain_units(Some(timeout - CLEAN_UP_TIME.min(timeout / 5)));
-        let is_done = |life: &Life| life.is_at_rest() || life.stuck.is_some();
+        let is_done = |status: &UnitStatus| status.is_at_rest() || status.stuck.is_some();
         let mut records = join_all(units.iter().map(|unit| unit.wait_until(is_done))).await;
-        records.retain(|record| !record.life.is_over());
+        records.retain(|record| !record.status.is_over());
         Ok(records)
     }
 
     /// Returns the units that were drained once each is ready or has failed.
     pub async fn undrain(&self) -> Result<Vec<Record>, Refusal> {
         let mut units = self.all();
-        units.retain(|unit| unit.read(|unit| unit.life.wanted == Wanted::Drained));
-        if let Some(busy) = units.iter().map(|unit| unit.record()).find(|unit| unit.life.phase != Phase::Idle)
+        units.retain(|unit| unit.read(|unit| unit.status.wanted == Wanted::Drained));
+        if let Some(busy) =
+            units.iter().map(|unit| unit.record()).find(|unit| unit.status.phase != Phase::Idle)
         {
             return Err(Code::Aborted.because(format!(
                 "the drain is still stopping {}; try again when it is done",
@@ -41,8 +42,8 @@ impl Supervisor {
         // The marker goes first: a kill in between then leaves units that the next agent starts.
         files::remove(&self.node.run_dir.draining())?;
         units.iter().for_each(|unit| unit.apply(Event::Revived));
-        let is_done = |life: &Life| {
-            life.established || life.is_over() || life.wanted != Wanted::Up || life.stuck.is_some()
+        let is_done = |status: &UnitStatus| {
+            status.established || status.is_over() || status.wanted != Wanted::Up || status.stuck.is_some()
         };
         Ok(join_all(units.iter().map(|unit| unit.wait_until(is_done))).await)
     }

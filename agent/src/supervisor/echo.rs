@@ -31,7 +31,7 @@ impl Supervised {
         let mut seen = offset;
         loop {
             let (end, is_gone) =
-                (log.metadata()?.len(), self.read(|record| record.life.phase == Phase::Gone));
+                (log.metadata()?.len(), self.read(|record| record.status.phase == Phase::Gone));
             let is_quiet = std::mem::replace(&mut seen, end) == end;
             let lines = self.node().settings.echo_lines;
             let mut chunk = logs::newest(&log, offset, end, lines, &self.mask(), !is_gone)?;
@@ -52,7 +52,7 @@ impl Supervised {
             if log.metadata()?.len() == end {
                 tokio::select! {
                     () = writes.changed() => {}
-                    _ = self.wait_until(|life| life.phase == Phase::Gone) => {}
+                    _ = self.wait_until(|status| status.phase == Phase::Gone) => {}
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! Sets up the run folder: the agent's own mounts, its programs, and the lock that makes it the only one.
 
 use crate::layout::{FUSERMOUNT_NAMES, RunDir};
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::linux::mount_table::Propagation;
 use crate::linux::{files, host};
 use crate::unit::Digest;
@@ -78,7 +78,7 @@ fn mount_own(
     propagation: Propagation,
 ) -> Result<()> {
     files::make_folder(point, 0o700)?;
-    if Place::open(point)?.facts()?.is_mount_root {
+    if PathFd::open(point)?.stat()?.is_mount_root {
         // It cannot shrink below what it holds, and then keeps its size until the next start.
         let _ = mount_remount(point, flags, options);
     } else {
@@ -86,11 +86,11 @@ fn mount_own(
             .with_context(|| format!("cannot mount a {kind} on {point:?}"))?;
         // It leaves the group of whatever it is mounted on, so that no other namespace gets its mounts.
         // Those of a confined agent must reach the host, or they would end with its container.
-        if !host::is_confined() {
-            Place::open(point)?.set_propagation(Propagation::Private)?;
+        if !host::is_container_mode() {
+            PathFd::open(point)?.set_propagation(Propagation::Private)?;
         }
     }
-    Place::open(point)?.set_propagation(propagation)
+    PathFd::open(point)?.set_propagation(propagation)
 }
 
 /// Links and not copies, because /run is often `noexec`. Running daemons never find a link missing.

@@ -15,9 +15,9 @@ pub enum Subject<'a> {
 
 impl Node {
     pub(super) fn note_forced_stop(&self, record: &Record) {
-        let Some(why) = &record.life.forced else { return };
+        let Some(why) = &record.status.forced else { return };
         let binds =
-            record.life.binds.iter().map(|bound| Subject::Bind(&record.key.owner, &bound.bind.target));
+            record.status.binds.iter().map(|bound| Subject::Bind(&record.key.owner, &bound.bind.target));
         for subject in binds.chain([Subject::Unit(&record.key)]) {
             // The log and the event stream have it too.
             let _ = std::fs::write(self.forced_stop(subject), why);

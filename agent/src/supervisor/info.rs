@@ -41,7 +41,7 @@ impl Supervisor {
     /// The FUSE mounts under the grant's mount roots that no unit made.
     pub fn foreign_mounts(&self, grant: &Grant) -> Result<Vec<Entry>> {
         let target = |record: &Record| {
-            record.target.clone().filter(|_| !record.life.is_over() || record.life.mount.is_some())
+            record.target.clone().filter(|_| !record.status.is_over() || record.status.mount.is_some())
         };
         let targets: HashSet<PathBuf> = self.all().iter().filter_map(|unit| unit.read(target)).collect();
         let mut table = mount_table::read()?;

@@ -2,9 +2,9 @@
 
 use super::supervised::Supervised;
 use super::{Record, logs};
-use crate::helper::Answer;
+use crate::helper::ProbeResult;
 use crate::linux::cgroup::Cgroup;
-use crate::unit::{Cause, Code, Event, Life, Phase, Refusal, Spec, Wanted};
+use crate::unit::{Cause, Code, Event, Phase, Refusal, Spec, UnitStatus, Wanted};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,11 +12,11 @@ impl Supervised {
     /// Waits for the unit to be ready. `None` if it has to be started anew.
     pub(super) async fn join(&self, spec: &Spec) -> Result<Option<Record>, Refusal> {
         let found = self.record();
-        let is_stopping = |life: &Life| {
-            life.wanted != Wanted::Up
-                || matches!(life.phase, Phase::Unbinding | Phase::Leaving | Phase::Terminating)
+        let is_stopping = |status: &UnitStatus| {
+            status.wanted != Wanted::Up
+                || matches!(status.phase, Phase::Unbinding | Phase::AwaitingExit | Phase::Terminating)
         };
-        if is_stopping(&found.life) || *found.spec != *spec && found.life.is_ending(&found.spec) {
+        if is_stopping(&found.status) || *found.spec != *spec && found.status.is_ending(&found.spec) {
             return Err(self.aborted());
         }
         if *found.spec != *spec {
@@ -24,28 +24,28 @@ impl Supervised {
                 format!("{} exists with another spec; stop it first, or choose another name", found.key.name);
             return Err(Code::AlreadyExists.because(why));
         }
-        if found.life.phase == Phase::Running {
+        if found.status.phase == Phase::Running {
             return self.confirm(found).await;
         }
 
-        let first_start = !found.life.established;
-        let has_news = |life: &Life| {
-            let is_ready = if first_start { life.established } else { life.phase == Phase::Running };
-            let has_failed_again = life.phase == Phase::BackingOff && life.ending != found.life.ending;
-            is_ready || has_failed_again || life.is_over() || life.stuck.is_some() || is_stopping(life)
+        let first_start = !found.status.established;
+        let has_news = |status: &UnitStatus| {
+            let is_ready = if first_start { status.established } else { status.phase == Phase::Running };
+            let has_failed_again = status.phase == Phase::BackingOff && status.ending != found.status.ending;
+            is_ready || has_failed_again || status.is_over() || status.stuck.is_some() || is_stopping(status)
         };
         let record = self.wait_until(has_news).await;
-        let life = &record.life;
-        match life.phase {
-            Phase::Running if life.wanted == Wanted::Up => Ok(Some(record)),
+        let status = &record.status;
+        match status.phase {
+            Phase::Running if status.wanted == Wanted::Up => Ok(Some(record)),
             // A process need only have been executing. A mount must be there now.
-            _ if life.established && first_start && !spec.mounts() => Ok(Some(record)),
+            _ if status.established && first_start && !spec.mounts() => Ok(Some(record)),
             // Another caller's new start has replaced the failed unit, whose result is still the answer.
-            Phase::Gone if first_start && life.ending.is_some() && !life.established => {
+            Phase::Gone if first_start && status.ending.is_some() && !status.established => {
                 Err(self.failure(&record))
             }
-            _ if is_stopping(life) => Err(self.aborted()),
-            _ if life.is_over() && !first_start && life.ending == found.life.ending => Ok(None),
+            _ if is_stopping(status) => Err(self.aborted()),
+            _ if status.is_over() && !first_start && status.ending == found.status.ending => Ok(None),
             _ => Err(self.failure(&record)),
         }
     }
@@ -53,11 +53,11 @@ impl Supervised {
     /// Returns why the stop was forced, if it was.
     pub(super) async fn stop(self: &Arc<Self>, within: Option<Duration>) -> Result<Option<String>, Refusal> {
         self.apply(Event::Stop { wanted: Wanted::Removed, within });
-        let Record { key, life, .. } =
-            self.wait_until(|life| life.phase == Phase::Gone || life.stuck.is_some()).await;
-        match life.stuck {
+        let Record { key, status, .. } =
+            self.wait_until(|status| status.phase == Phase::Gone || status.stuck.is_some()).await;
+        match status.stuck {
             Some(why) => Err(Code::FailedPrecondition.because(format!("{} is stuck: {why}", key.name))),
-            None => Ok(life.forced),
+            None => Ok(status.forced),
         }
     }
 
@@ -69,40 +69,41 @@ impl Supervised {
 
     /// Never answers from memory alone.
     async fn confirm(&self, found: Record) -> Result<Option<Record>, Refusal> {
-        let answer = match found.life.mount {
+        let answer = match found.status.mount {
             Some(_) => self.probe_if_healthy().await,
             None if found.cgroup.as_ref().map_or(Ok(false), Cgroup::is_populated)? => {
-                Some(Answer::Alive(None))
+                Some(ProbeResult::Alive(None))
             }
-            None => Some(Answer::Gone),
+            None => Some(ProbeResult::Gone),
         };
-        let is_same_run = |life: &Life| life.phase == Phase::Running && life.run == found.life.run;
+        let is_same_run =
+            |status: &UnitStatus| status.phase == Phase::Running && status.run == found.status.run;
         let unavailable =
             |why: &str| Err(Code::Unavailable.because(format!("{} is mounted, but {why}", found.key.name)));
         match answer {
-            _ if !self.read(|record| is_same_run(&record.life)) => Ok(None),
-            Some(Answer::Alive(_)) => Ok(Some(self.record())),
-            Some(Answer::Dead | Answer::Gone) => {
+            _ if !self.read(|record| is_same_run(&record.status)) => Ok(None),
+            Some(ProbeResult::Alive(_)) => Ok(Some(self.record())),
+            Some(ProbeResult::Dead | ProbeResult::Gone) => {
                 self.probes.alarm.notify_one();
-                self.wait_until(|life| !is_same_run(life)).await;
+                self.wait_until(|status| !is_same_run(status)).await;
                 Ok(None)
             }
-            Some(Answer::Obstructed(why)) => unavailable(&why),
+            Some(ProbeResult::Obstructed(why)) => unavailable(&why),
             None => unavailable("unresponsive; see its logs"),
         }
     }
 
     pub(super) fn failure(&self, record: &Record) -> Refusal {
-        let (name, life) = (&record.key.name, &record.life);
-        let cause = life.ending.as_ref().map_or(&Cause::Unknown, |ending| &ending.cause);
+        let (name, status) = (&record.key.name, &record.status);
+        let cause = status.ending.as_ref().map_or(&Cause::Unknown, |ending| &ending.cause);
         let mut message = format!("{name} {cause}");
         if matches!(cause, Cause::Exited(_))
             && record.spec.mounts()
-            && life.ending.as_ref().is_some_and(|ending| !ending.was_ready)
+            && status.ending.as_ref().is_some_and(|ending| !ending.was_ready)
         {
             message += " before its mount answered";
         }
-        if let Some(why) = &life.stuck {
+        if let Some(why) = &status.stuck {
             message += &format!(", and is stuck: {why}");
         }
         let mask = self.mask();

@@ -3,14 +3,14 @@
 
 use super::shortage::{self, outlast};
 use super::subtree::Subtree;
-use crate::helper::{Job, Lane, Turn};
+use crate::helper::{HelperLock, Job, LockClass};
 use crate::keeper::launch::Launch;
-use crate::keeper::protocol::{CANNOT_FORK, Order, Reply, keeper_argv};
 use crate::layout::{RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::host::OWN_BINARY;
 use crate::linux::shortage::is_shortage;
 use crate::linux::{descriptors, packets, sys};
+use crate::protocol::keeper::{CANNOT_FORK, Order, Reply, keeper_argv};
 use crate::unit::{Code, Refusal};
 use anyhow::{Context, Result, anyhow};
 use futures_util::future::{BoxFuture, Either, FutureExt, select};
@@ -102,13 +102,13 @@ impl KeeperLink {
         job: &Job,
         passed: Option<BorrowedFd<'_>>,
     ) -> Result<T> {
-        parse(&self.exchange(Turn::of(subject, job.lane()), job, passed).await?)
+        parse(&self.exchange(HelperLock::of(subject, job.lane()), job, passed).await?)
     }
 
     /// Returns the line of a helper that succeeded. It is boxed and not generic, so that each caller stays small.
     fn exchange<'a>(
         &'a self,
-        turn: Turn,
+        turn: HelperLock,
         job: &'a Job,
         passed: Option<BorrowedFd<'a>>,
     ) -> BoxFuture<'a, Result<String>> {
@@ -117,7 +117,7 @@ impl KeeperLink {
 
     async fn send_until_answered(
         &self,
-        turn: Turn,
+        turn: HelperLock,
         job: &Job,
         passed: Option<BorrowedFd<'_>>,
     ) -> Result<String> {
@@ -161,7 +161,9 @@ impl KeeperLink {
         loop {
             let began = Instant::now();
             sleep(time).await;
-            let _ = self.exchange(Turn::of(UnitId::generate(), Lane::Resolve), &Job::Nothing, None).await;
+            let _ = self
+                .exchange(HelperLock::of(UnitId::generate(), LockClass::Resolve), &Job::Nothing, None)
+                .await;
             let is_late = began.elapsed() > time + USUAL_LATENESS;
             if !shortage::was_seen_since(began) && (!is_late || std::mem::replace(&mut was_held_up, true)) {
                 return;
@@ -177,7 +179,7 @@ impl KeeperLink {
         mut input: impl Stream<Item = Result<Vec<u8>, Refusal>> + Unpin,
     ) -> Result<T, Refusal> {
         let (mut channel, mut broke_off) =
-            (self.begin(Turn::of(subject, job.lane()), job, None).await?, Ok(()));
+            (self.begin(HelperLock::of(subject, job.lane()), job, None).await?, Ok(()));
         let stalled = || Some(Err(Code::Aborted.because("nothing was sent for a minute; try again")));
         while let Some(data) = timeout(INPUT_TIMEOUT, input.next()).await.unwrap_or_else(|_| stalled()) {
             match data {
@@ -196,12 +198,12 @@ impl KeeperLink {
     /// The same for a job that has output.
     pub async fn stream(&self, subject: impl Hash, job: &Job) -> Result<Output> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        let channel = self.begin(Turn::of(subject, job.lane()), job, Some(theirs.as_fd())).await?;
+        let channel = self.begin(HelperLock::of(subject, job.lane()), job, Some(theirs.as_fd())).await?;
         ours.set_nonblocking(true)?;
         Ok(Output { data: UnixStream::from_std(ours)?, channel })
     }
 
-    async fn begin(&self, turn: Turn, job: &Job, passed: Option<BorrowedFd<'_>>) -> Result<Channel> {
+    async fn begin(&self, turn: HelperLock, job: &Job, passed: Option<BorrowedFd<'_>>) -> Result<Channel> {
         let lock = self.take_turn(turn).await?;
         let mut channel = self.order(&Order::Helper, [Some(lock.as_fd()), passed]).await?;
         channel.write(job).await.map(|()| channel)
@@ -231,7 +233,7 @@ impl KeeperLink {
         File::options().create(true).append(true).open(&path).with_context(|| format!("cannot open {path:?}"))
     }
 
-    async fn take_turn(&self, turn: Turn) -> Result<File> {
+    async fn take_turn(&self, turn: HelperLock) -> Result<File> {
         let (file, mut delay) = (outlast(|| self.open_turns()).await?, Duration::from_millis(1));
         while !turn.try_take(&file)? {
             sleep(delay).await;

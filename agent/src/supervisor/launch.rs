@@ -1,8 +1,8 @@
 //! Turns a unit's record into what the keeper needs to start one of its programs.
 
 use super::{Node, Record, secrets};
-use crate::keeper::enclosure::Enclosure;
 use crate::keeper::launch::Launch;
+use crate::keeper::runtime_root::RuntimeRoot;
 use crate::layout::inside;
 use crate::linux::cgroup::Cgroup;
 use crate::unit::{Limits, Placeholders, SECRETS_VARIABLE};
@@ -66,7 +66,7 @@ impl Node {
             fuse: record.target.clone().zip(program.fuse.clone()).filter(|_| is_daemon),
             directory: service.and_then(|service| service.directory.clone()).unwrap_or_else(|| "/".into()),
             is_service: service.is_some(),
-            enclosure: record.runtime.as_ref().map(|digest| Enclosure {
+            runtime_root: record.runtime.as_ref().map(|digest| RuntimeRoot {
                 root: self.data_dir.runtime(digest),
                 cgroup: cgroup.folder(),
                 bin: self.run_dir.bin(),

@@ -2,7 +2,7 @@
 
 use super::changes::Subscription;
 use super::supervised::Supervised;
-use crate::unit::{Life, Mask};
+use crate::unit::{Mask, UnitStatus};
 use anyhow::{Context, Result};
 use rustix::fs::{SeekFrom, seek};
 use std::fs::File;
@@ -60,7 +60,7 @@ impl LogReader {
             let Some(writes) = self.writes.as_mut().filter(|_| self.end.is_none()) else { return Ok(None) };
             tokio::select! {
                 () = writes.changed() => {}
-                _ = self.unit.wait_until(Life::is_at_rest) => self.end = Some(self.log.metadata()?.len()),
+                _ = self.unit.wait_until(UnitStatus::is_at_rest) => self.end = Some(self.log.metadata()?.len()),
             }
         }
     }

@@ -6,7 +6,7 @@
 use super::Record;
 use super::run::Run;
 use super::supervised::Supervised;
-use crate::helper::{Answer, Job};
+use crate::helper::{Job, ProbeResult};
 use crate::unit::{Cause, Event, Health, Target};
 use std::sync::Arc;
 use std::time::Duration;
@@ -55,11 +55,11 @@ impl Supervised {
         // An unmount from outside leaves the binds alive, and no one outside knows a chosen target.
         let bind = self.probe_a_bind().await;
         let is_leaving = match bind {
-            Some(Answer::Alive(_)) => false,
-            Some(Answer::Gone) => record.spec.owns_target(),
-            Some(Answer::Dead | Answer::Obstructed(_)) | None => true,
+            Some(ProbeResult::Alive(_)) => false,
+            Some(ProbeResult::Gone) => record.spec.owns_target(),
+            Some(ProbeResult::Dead | ProbeResult::Obstructed(_)) | None => true,
         };
-        let otherwise = if bind == Some(Answer::Dead) { Cause::DeadMount } else { Cause::Unmounted };
+        let otherwise = if bind == Some(ProbeResult::Dead) { Cause::DeadMount } else { Cause::Unmounted };
         match ending {
             _ if !is_leaving => Cause::Unmounted,
             Some(cause) => cause,
@@ -69,15 +69,15 @@ impl Supervised {
     }
 
     /// `Gone` if no bind is in place, and `None` if the first that is gives no answer.
-    async fn probe_a_bind(&self) -> Option<Answer> {
-        for bound in self.read(|record| record.life.binds.clone()) {
+    async fn probe_a_bind(&self) -> Option<ProbeResult> {
+        for bound in self.read(|record| record.status.binds.clone()) {
             let Some(mount) = bound.mount else { continue };
-            let probe = self.ask(Job::Probe { target: bound.path, mount, is_drivers: false });
+            let probe = self.ask(Job::Probe { target: bound.path, mount, caller_may_unmount: false });
             let answer = self.node().keeper.timeout(self.node().settings.probe_timeout, probe).await?.ok()?;
-            if matches!(answer, Answer::Dead | Answer::Alive(_)) {
+            if matches!(answer, ProbeResult::Dead | ProbeResult::Alive(_)) {
                 return Some(answer);
             }
         }
-        Some(Answer::Gone)
+        Some(ProbeResult::Gone)
     }
 }

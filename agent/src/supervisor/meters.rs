@@ -37,15 +37,15 @@ impl Meters {
     }
 
     pub(super) fn note_change(&self, old: &Record, new: &Record) {
-        let (before, after) = (&old.life, &new.life);
+        let (before, after) = (&old.status, &new.status);
         if (old.state(), new.state()) == (State::Starting, State::Ready) {
             self.start_seconds.observe(old.since.elapsed().unwrap_or_default().as_secs_f64());
         }
         if let Some(ending) = after.ending.as_ref().filter(|_| after.ending != before.ending) {
             self.endings.get_or_create(&[("reason", ending.cause.word())]).inc();
         }
-        self.forced_stops.inc_by(after.tally.forced_stops - before.tally.forced_stops);
-        self.failed_repairs.inc_by(after.tally.failed_repairs - before.tally.failed_repairs);
+        self.forced_stops.inc_by(after.counters.forced_stops - before.counters.forced_stops);
+        self.failed_repairs.inc_by(after.counters.failed_repairs - before.counters.failed_repairs);
         if after.phase == Phase::Gone && after.forced.is_some() {
             let mut forced_out = lock(&self.forced_out);
             forced_out.retain(|record| record.key != new.key && is_recent(record));

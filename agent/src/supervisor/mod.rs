@@ -48,14 +48,14 @@ pub use folders::install_binary;
 pub use logs::LogReader;
 pub use node::Node;
 pub use record::Record;
-pub use services::{Gift, Transient};
+pub use services::{CallerHandoff, TransientUnit};
 pub use settings::{HostSettings, Settings};
 pub use start::Start;
 pub use uninstall::uninstall;
 pub use uploads::Backlog;
 
-use crate::helper::{Answer, Statistics};
-use crate::unit::{Code, Grant, Key, News, Refusal, Secrets, check_duration};
+use crate::helper::{ProbeResult, Statistics};
+use crate::unit::{Code, Grant, Key, Notification, Refusal, Secrets, check_duration};
 use forced_stops::Subject;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -72,7 +72,7 @@ pub struct Supervisor {
     pub node: Node,
     pub meters: meters::Meters,
     units: Mutex<BTreeMap<Key, Arc<Supervised>>>,
-    events: broadcast::Sender<(News, Arc<Record>)>,
+    events: broadcast::Sender<(Notification, Arc<Record>)>,
     warnings: Mutex<Vec<String>>,
     /// A record that this version cannot read may use any runtime or left-over cache, so those stay.
     has_unread_records: OnceLock<bool>,
@@ -124,7 +124,7 @@ impl Supervisor {
         self.all().iter().filter(|unit| unit.read(&wanted)).map(|unit| unit.record()).collect()
     }
 
-    pub fn watch(&self) -> broadcast::Receiver<(News, Arc<Record>)> {
+    pub fn watch(&self) -> broadcast::Receiver<(Notification, Arc<Record>)> {
         self.events.subscribe()
     }
 
@@ -152,7 +152,7 @@ impl Supervisor {
         if !record.spec.mounts() {
             return Err(Refusal::invalid("name", format!("{} has no mount", key.name)));
         }
-        let Some(Answer::Alive(Some(statistics))) = unit.probe_if_healthy().await else {
+        let Some(ProbeResult::Alive(Some(statistics))) = unit.probe_if_healthy().await else {
             return Err(Code::Unavailable.because(format!(
                 "the mount of {} is down, or gives no statistics; see its status",
                 key.name

@@ -7,7 +7,7 @@ use super::record::Record;
 use super::settings::Settings;
 use super::subtree::Subtree;
 use crate::helper::{CacheUsage, Job};
-use crate::keeper::anchors::Anchors;
+use crate::keeper::host_disks::HostDisks;
 use crate::layout::{CacheDir, DataDir, RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{files, host};
@@ -89,7 +89,7 @@ impl Node {
         let real_roots: HashMap<_, _> = roots.map(|root| (root.clone(), real(root))).collect();
         let anchors: Vec<PathBuf> = real_roots.values().cloned().chain([real(&settings.data_dir)]).collect();
         // A node whose /run is full still needs its agent.
-        let _ = Anchors::note(&run_dir, &anchors).inspect_err(|error| tracing::warn!("{error:#}"));
+        let _ = HostDisks::note(&run_dir, &anchors).inspect_err(|error| tracing::warn!("{error:#}"));
         Ok(Self {
             real_roots,
             keeper: KeeperLink::open(run_dir.clone(), cgroups.clone()).await?,

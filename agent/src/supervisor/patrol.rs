@@ -5,7 +5,7 @@
 
 use super::Supervisor;
 use super::supervised::Supervised;
-use crate::helper::{Job, Lane, Stopover, Turn};
+use crate::helper::{BatchProbeItem, HelperLock, Job, LockClass};
 use crate::layout::UnitId;
 use crate::unit::{Key, Phase};
 use std::collections::BTreeMap;
@@ -71,18 +71,18 @@ impl Supervisor {
 impl Supervised {
     fn is_patrolled(&self) -> bool {
         self.probes.is_patrolled.load(Relaxed)
-            && self.read(|record| record.life.phase == Phase::Running && record.life.mount.is_some())
+            && self.read(|record| record.status.phase == Phase::Running && record.status.mount.is_some())
     }
 
-    fn stopover(&self) -> Option<Stopover> {
+    fn stopover(&self) -> Option<BatchProbeItem> {
         let is_patrolled = self.is_patrolled();
         self.read(|record| {
-            let (target, mount) = record.target.clone().zip(record.life.mount).filter(|_| is_patrolled)?;
-            Some(Stopover {
+            let (target, mount) = record.target.clone().zip(record.status.mount).filter(|_| is_patrolled)?;
+            Some(BatchProbeItem {
                 target,
                 mount,
-                is_drivers: record.spec.is_service(),
-                turn: Turn::of(record.id, Lane::Probe),
+                caller_may_unmount: record.spec.is_service(),
+                turn: HelperLock::of(record.id, LockClass::Probe),
             })
         })
     }

@@ -7,7 +7,7 @@ use super::Backlog;
 use crate::layout::{CacheLabel, RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::files;
-use crate::unit::{Digest, Key, Life, Limits, Phase, Spec, State, Target};
+use crate::unit::{Digest, Key, Limits, Phase, Spec, State, Target, UnitStatus};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
@@ -38,7 +38,8 @@ pub struct Record {
     pub pod: Option<Cgroup>,
     /// The bits of the `MountFlags` that the policy gave its mount.
     pub forced_flags: u32,
-    pub life: Life,
+    #[serde(rename = "life")]
+    pub status: UnitStatus,
     /// Of the run, from before it is made until after it is removed.
     pub cgroup: Option<Cgroup>,
     /// Where the latest run's output begins.
@@ -52,7 +53,7 @@ pub struct Record {
 
 impl Record {
     pub fn state(&self) -> State {
-        self.life.state(&self.spec)
+        self.status.state(&self.spec)
     }
 
     /// The quota in force, or else the size that was asked for.
@@ -72,7 +73,7 @@ impl Record {
     pub fn is_at(&self, path: &Path) -> bool {
         self.target.as_deref() == Some(path)
             || matches!(&self.spec.target, Target::Path { path: given, .. } if given == path)
-            || self.life.binds.iter().any(|bound| bound.is_at(path))
+            || self.status.binds.iter().any(|bound| bound.is_at(path))
     }
 
     pub(super) fn save(&self, dir: &RunDir) -> Result<()> {
@@ -103,9 +104,9 @@ impl Record {
         crate::unit::Resources::from(record.limits).check("").context("it is damaged")?;
         let is_own = |cgroup: &Cgroup| UnitId::of(cgroup.name()) == Some(record.id);
         ensure!(record.cgroup.iter().all(is_own), "it is damaged: it names another's cgroup");
-        let is_whole = record.cgroup.is_some() || !record.life.needs_run();
-        let is_mounted =
-            !matches!(record.life.phase, Phase::Repairing | Phase::Binding) || record.life.mount.is_some();
+        let is_whole = record.cgroup.is_some() || !record.status.needs_run();
+        let is_mounted = !matches!(record.status.phase, Phase::Repairing | Phase::Binding)
+            || record.status.mount.is_some();
         ensure!(
             is_whole && is_mounted && record.target.is_some() == record.spec.mounts(),
             "it is damaged: a part is missing"

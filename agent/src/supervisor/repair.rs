@@ -3,7 +3,7 @@
 
 use super::Record;
 use super::supervised::Supervised;
-use crate::helper::{Found, Fresh, Held, Job, Outcome, Review, Site};
+use crate::helper::{Found, Held, Job, NewMount, Outcome, Review, TargetPaths};
 use crate::linux::host;
 use crate::unit::{Consumer, Event, RepairReport};
 use anyhow::{Context, Result};
@@ -30,7 +30,7 @@ impl Supervised {
             (RepairReport { failures: vec![format!("any consumer: {error:#}")], ..Default::default() }, None)
         });
         self.settle(record, held).await?;
-        if host::is_confined() {
+        if host::is_container_mode() {
             report
                 .failures
                 .push("every pod that has it: the agent lacks the host's PID namespace".to_owned());
@@ -40,7 +40,7 @@ impl Supervised {
 
     /// A part of `Running`.
     pub(super) async fn repair_waiting(self: &Arc<Self>, record: &Record) -> Result<()> {
-        let mut last = record.life.repair.clone();
+        let mut last = record.status.repair.clone();
         while let Some(earlier) = last.filter(|report| !report.waiting.is_empty()) {
             let (report, held) = self.repair_round(record, Some(earlier)).await?;
             self.settle(record, held).await?;
@@ -57,27 +57,27 @@ impl Supervised {
         record: &Record,
         earlier: Option<RepairReport>,
     ) -> Result<(RepairReport, Option<Held>)> {
-        let (site, mount) = (self.site()?, record.life.mount.context("the unit has no mount")?);
+        let (paths, mount) = (self.paths()?, record.status.mount.context("the unit has no mount")?);
         let is_due = |consumer: &Consumer| {
             earlier
                 .as_ref()
                 .is_none_or(|report| report.waiting.iter().any(|waiting| waiting.inode == consumer.inode))
         };
         let time = if earlier.is_some() { LATER_TRY } else { FIRST_TRY };
-        let find = self.ask(Job::FindConsumers { site: site.clone(), mount });
+        let find = self.ask(Job::FindConsumers { paths: paths.clone(), mount });
         let Found { fresh, host, mut others } = self.within(SURVEY_TIMEOUT, find).await?;
         others.retain(is_due);
 
         // The host comes first, because propagation carries its swaps to others.
         let mut outcomes = Vec::new();
         if let Some(host) = host.filter(is_due) {
-            outcomes.push(self.repair_one(&site, &fresh, host, time.max(HOST_TRY)).await);
+            outcomes.push(self.repair_one(&paths, &fresh, host, time.max(HOST_TRY)).await);
         }
-        let repairs = stream::iter(others).map(|consumer| self.repair_one(&site, &fresh, consumer, time));
+        let repairs = stream::iter(others).map(|consumer| self.repair_one(&paths, &fresh, consumer, time));
         outcomes.extend(repairs.buffer_unordered(MAX_HELPERS).collect::<Vec<_>>().await);
 
         let mut report = RepairReport { waiting: Vec::new(), ..earlier.clone().unwrap_or_default() };
-        let (held, mut unreached) = match self.within(SURVEY_TIMEOUT, self.ask(Job::Review { site })).await {
+        let (held, mut unreached) = match self.within(SURVEY_TIMEOUT, self.ask(Job::Review { paths })).await {
             Ok(Review { held, unreached }) => (Some(held), unreached),
             Err(error) => {
                 report
@@ -109,13 +109,13 @@ impl Supervised {
     /// The outcome is `None` if the repair hangs.
     async fn repair_one(
         &self,
-        site: &Site,
-        fresh: &Fresh,
+        paths: &TargetPaths,
+        fresh: &NewMount,
         consumer: Consumer,
         time: Duration,
     ) -> (Consumer, Option<Outcome>) {
         let (keeper, subject) = (&self.node().keeper, (self.read(|record| record.id), consumer.inode));
-        let job = Job::Repair { site: site.clone(), fresh: fresh.clone(), consumer: consumer.clone() };
+        let job = Job::Repair { paths: paths.clone(), fresh: fresh.clone(), consumer: consumer.clone() };
         let outcome = keeper.timeout(time, keeper.ask(subject, &job)).await;
         let failed = |error| Outcome::Failed(format!("{}: {error:#}", consumer.label));
         let outcome = outcome.map(|outcome| outcome.unwrap_or_else(failed));
@@ -123,7 +123,7 @@ impl Supervised {
     }
 
     async fn settle(&self, record: &Record, still_held: Option<Held>) -> Result<()> {
-        if let Err(error) = self.ask::<()>(Job::Settle { site: self.site()?, still_held }).await {
+        if let Err(error) = self.ask::<()>(Job::Settle { paths: self.paths()?, still_held }).await {
             tracing::error!(unit = %record.key.name, "{error:#}");
         }
         Ok(())

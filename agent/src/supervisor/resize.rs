@@ -57,7 +57,7 @@ impl Supervisor {
             return Err(Refusal::invalid("name", format!("{name} has no program, and so no limits")));
         }
         Resources::from(limits).check("resources.")?;
-        if unit.life.is_over() {
+        if unit.status.is_over() {
             return Err(
                 Code::FailedPrecondition.because(format!("{name} has ended; start it with the new limits"))
             );

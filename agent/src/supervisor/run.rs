@@ -2,7 +2,7 @@
 
 use super::shortage::{observe, outlast};
 use super::{Node, Record};
-use crate::keeper::exits::{Note, Status};
+use crate::keeper::exits::{ExitRecord, Status};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{files, limits};
 use crate::unit::{Cause, Limits};
@@ -31,7 +31,7 @@ impl<'a> Run<'a> {
             node,
             pod: record.pod.clone(),
             cgroup: record.cgroup.clone().context("the unit has no run")?,
-            unseen_status: (is_scope && record.life.run == 1).then_some(if record.spec.mounts() {
+            unseen_status: (is_scope && record.status.run == 1).then_some(if record.spec.mounts() {
                 Cause::Unknown
             } else {
                 Cause::Exited(0)
@@ -41,7 +41,7 @@ impl<'a> Run<'a> {
 
     /// A command of a service's epilogue.
     pub fn after(node: &'a Node, record: &Record, index: usize) -> Self {
-        Self::beside_runs(node, record, &format!("{}-after-{index}", record.life.run))
+        Self::beside_runs(node, record, &format!("{}-after-{index}", record.status.run))
     }
 
     /// The report command, which belongs to no run.
@@ -50,7 +50,7 @@ impl<'a> Run<'a> {
     }
 
     fn beside_runs(node: &'a Node, record: &Record, suffix: &str) -> Self {
-        let last = node.cgroups.locate_run(record.pod.as_ref(), record.id, record.life.run);
+        let last = node.cgroups.locate_run(record.pod.as_ref(), record.id, record.status.run);
         let cgroup = last.sibling(&format!("{}-{suffix}", record.id));
         Self { node, pod: record.pod.clone(), cgroup, unseen_status: None }
     }
@@ -79,8 +79,10 @@ impl<'a> Run<'a> {
         }
         let mut launch = outlast(|| self.node.launch(record, argv, &self.cgroup, limits)).await?;
         // A report may be under way at the unmount, and must not hold the mount then.
-        if let Some(enclosure) = launch.enclosure.as_mut().filter(|_| self.cgroup.name().ends_with(REPORT)) {
-            enclosure.stage = None;
+        if let Some(runtime_root) =
+            launch.runtime_root.as_mut().filter(|_| self.cgroup.name().ends_with(REPORT))
+        {
+            runtime_root.stage = None;
         }
         outlast(|| self.prepare(record, limits)).await?;
         Ok(self.node.keeper.spawn(&self.cgroup, &launch, stdio).await? || self.is_populated().await)
@@ -105,7 +107,7 @@ impl<'a> Run<'a> {
             service.memory_high.map_or(Ok(()), |bytes| limits::set_memory_high(&self.cgroup, bytes))?;
             service.cpu_weight.map_or(Ok(()), |weight| limits::set_cpu_weight(&self.cgroup, weight))?;
         }
-        Note::create(&self.note_path())
+        ExitRecord::create(&self.note_path())
     }
 
     /// Waits until no process is left, or the run is out of memory: its processes may have made
@@ -159,10 +161,10 @@ impl<'a> Run<'a> {
 
     /// Why the run ended, or what has just happened to one of its processes.
     async fn known_cause(&self) -> Option<Cause> {
-        self.oom_or(Note::status).await
+        self.oom_or(ExitRecord::status).await
     }
 
-    async fn oom_or(&self, status: fn(&Note) -> Option<Status>) -> Option<Cause> {
+    async fn oom_or(&self, status: fn(&ExitRecord) -> Option<Status>) -> Option<Cause> {
         observe(|| {
             Ok(if self.cgroup.ran_out_of_memory()? {
                 Some(Cause::Oom)
@@ -192,8 +194,8 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn note(&self) -> Result<Note> {
-        Ok(Note::read(&self.note_path())?.unwrap_or_default())
+    fn note(&self) -> Result<ExitRecord> {
+        Ok(ExitRecord::read(&self.note_path())?.unwrap_or_default())
     }
 
     fn note_path(&self) -> PathBuf {

@@ -103,10 +103,9 @@ impl Supervisor {
         if self.has_unread_records.get() != Some(&false) {
             return;
         }
-        let of_units = self
-            .all()
-            .into_iter()
-            .filter_map(|unit| unit.read(|record| record.runtime.clone().filter(|_| !record.life.is_over())));
+        let of_units = self.all().into_iter().filter_map(|unit| {
+            unit.read(|record| record.runtime.clone().filter(|_| !record.status.is_over()))
+        });
         let used: Vec<Digest> = names.into_iter().map(|name| name.digest).chain(of_units).collect();
         for tree in files::list(&self.node.data_dir.runtimes()) {
             if tree.extension().is_none() && used.iter().all(|digest| digest.hex() != files::name(&tree)) {

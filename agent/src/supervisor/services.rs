@@ -7,7 +7,7 @@ use super::{Record, Start, Supervisor, lock, uncancelled};
 use crate::helper::{Job, Role};
 use crate::linux::{files, sys};
 use crate::unit::{
-    Cause, Code, Event, Grant, Key, Life, Limits, MountId, Refusal, Service, ServiceKind, Wanted,
+    Cause, Code, Event, Grant, Key, Limits, MountId, Refusal, Service, ServiceKind, UnitStatus, Wanted,
 };
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -21,7 +21,7 @@ use tokio::time::{sleep, timeout};
 const MAX_CANDIDATES: usize = 8;
 
 /// What a caller gives to the first run alone.
-pub enum Gift {
+pub enum CallerHandoff {
     /// A socket with a message for `keeper::launch`.
     Stdio(OwnedFd),
     /// The caller itself, and its pidfd.
@@ -29,9 +29,9 @@ pub enum Gift {
 }
 
 /// A front's hold on one service, which lasts even when the service has been collected.
-pub struct Transient(Arc<Supervised>);
+pub struct TransientUnit(Arc<Supervised>);
 
-impl Transient {
+impl TransientUnit {
     pub fn record(&self) -> Record {
         self.0.record()
     }
@@ -39,12 +39,13 @@ impl Transient {
     /// Waits for the start job, and returns its result.
     pub async fn started(&self) -> &'static str {
         let spec = self.0.read(|record| Arc::clone(&record.spec));
-        let Record { life, spec, .. } = self.0.wait_until(|life| life.start_result(&spec).is_some()).await;
-        life.start_result(&spec).unwrap_or("failed")
+        let Record { status, spec, .. } =
+            self.0.wait_until(|status| crate::unit::service::start_result(&status, &spec).is_some()).await;
+        crate::unit::service::start_result(&status, &spec).unwrap_or("failed")
     }
 
     pub async fn ended(&self) -> Record {
-        self.0.wait_until(Life::is_at_rest).await
+        self.0.wait_until(UnitStatus::is_at_rest).await
     }
 
     /// In words, with its last lines.
@@ -54,7 +55,7 @@ impl Transient {
 
     /// Begins the stop at once. The future gives the job's result. A failure stays on record until it is reset.
     pub fn stop(self) -> impl Future<Output = &'static str> {
-        let has_work = self.0.read(|record| !record.life.is_over() || record.life.mount.is_some());
+        let has_work = self.0.read(|record| !record.status.is_over() || record.status.mount.is_some());
         if has_work {
             self.0.apply(Event::Stop { wanted: Wanted::Removed, within: None });
         }
@@ -62,7 +63,7 @@ impl Transient {
     }
 
     pub fn reset_failed(&self) {
-        if self.0.read(|record| record.life.is_over()) {
+        if self.0.read(|record| record.status.is_over()) {
             self.0.apply(Event::Stop { wanted: Wanted::Removed, within: None });
         }
     }
@@ -74,8 +75,8 @@ impl Supervisor {
         self: &Arc<Self>,
         grant: &Arc<Grant>,
         mut request: Start,
-        gift: Option<Gift>,
-    ) -> Result<Transient, Refusal> {
+        handoff: Option<CallerHandoff>,
+    ) -> Result<TransientUnit, Refusal> {
         if let Some(rule) = self.node.rules.iter().find(|rule| rule.matches(&request.key.name, &request.spec))
         {
             rule.apply(Arc::make_mut(&mut request.spec));
@@ -85,23 +86,23 @@ impl Supervisor {
         uncancelled(async move {
             loop {
                 this.check_not_draining()?;
-                let is_loaded = |old: &Record| !old.life.is_collectable(&old.spec);
+                let is_loaded = |old: &Record| !crate::unit::service::is_collectable(&old.status, &old.spec);
                 if this.find(&request.key).is_some_and(|old| old.read(is_loaded)) {
                     let why = format!("Unit {} was already loaded or has a fragment file.", request.key.name);
                     return Err(Code::AlreadyExists.because(why));
                 }
                 // The unit's first step runs only when this task next waits.
                 if let Some(unit) = this.admit(&grant, &request).await? {
-                    *lock(&unit.gift) = gift;
-                    return Ok(Transient(unit));
+                    *lock(&unit.handoff) = handoff;
+                    return Ok(TransientUnit(unit));
                 }
             }
         })
         .await
     }
 
-    pub fn service(&self, key: &Key) -> Option<Transient> {
-        self.find(key).filter(|unit| unit.read(Record::is_loaded_service)).map(Transient)
+    pub fn service(&self, key: &Key) -> Option<TransientUnit> {
+        self.find(key).filter(|unit| unit.read(Record::is_loaded_service)).map(TransientUnit)
     }
 
     /// The bare directories under a mount root that a command line names.
@@ -130,7 +131,7 @@ impl Supervisor {
 
 impl Record {
     pub fn is_loaded_service(&self) -> bool {
-        self.spec.is_service() && !self.life.is_collectable(&self.spec)
+        self.spec.is_service() && !crate::unit::service::is_collectable(&self.status, &self.spec)
     }
 }
 
@@ -138,10 +139,10 @@ impl Supervised {
     /// Gives the run its first process: the caller of a scope, or else a new one. See `Run::spawn`.
     pub(super) async fn begin_program(&self, run: &Run<'_>, argv: &[String]) -> Result<bool> {
         // Read anew, since its limits may have been changed while the target was prepared.
-        let (gift, record) = (lock(&self.gift).take(), &self.record());
+        let (handoff, record) = (lock(&self.handoff).take(), &self.record());
         let (limits, scope) = (record.limits, record.spec.scope());
-        match gift {
-            Some(Gift::Process(pid, pidfd)) => {
+        match handoff {
+            Some(CallerHandoff::Process(pid, pidfd)) => {
                 run.prepare(record, &limits)?;
                 let has_ended =
                     poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&Timespec::default()))? > 0;
@@ -150,9 +151,10 @@ impl Supervised {
                 run.cgroup.set_oom_score(limits.oom_score_adj(self.node().budget()));
                 Ok(true)
             }
-            Some(Gift::Stdio(socket)) => run.spawn(record, argv, &limits, Some(socket)).await,
+            Some(CallerHandoff::Stdio(socket)) => run.spawn(record, argv, &limits, Some(socket)).await,
             None => {
-                let is_callers = scope.is_some_and(|scope| record.life.run == 1 || scope.directory.is_none());
+                let is_callers =
+                    scope.is_some_and(|scope| record.status.run == 1 || scope.directory.is_none());
                 ensure!(!is_callers || run.has_begun(), "only its caller can start this scope");
                 run.spawn(record, argv, &limits, None).await
             }
@@ -171,7 +173,7 @@ impl Supervised {
     pub(super) async fn tend_service(&self, record: &Record, run: &Run<'_>, service: &Service) -> Event {
         let ended = async {
             match service.kind {
-                _ if record.life.remained.is_some() => pending().await,
+                _ if record.status.remained.is_some() => pending().await,
                 _ if service.has_main_process() => run.outcome().await,
                 _ => run.ended().await,
             }
@@ -216,13 +218,14 @@ impl Supervised {
             found.inspect_err(|error| tracing::warn!(unit = %record.key.name, "{error:#}")).ok()??;
         // Stopping the service would abort that unit's connection.
         let is_anothers = |other: &Record| {
-            let mut places = other.target.iter().chain(other.life.binds.iter().map(|bound| &bound.path));
-            let has_it = other.life.mount.is_some_and(|theirs| theirs.device == mount.device)
+            let mut places = other.target.iter().chain(other.status.binds.iter().map(|bound| &bound.path));
+            let has_it = other.status.mount.is_some_and(|theirs| theirs.device == mount.device)
                 || places.any(|place| overlaps(place, &target));
             // One that was unmounted a moment ago has given up its place and its number, and may not know yet.
             let is_unmounted =
-                || other.life.mount.and_then(|theirs| sys::is_mounted(theirs.unique?)) == Some(false);
-            other.life.mount == Some(mount) || has_it && !other.life.is_ending(&other.spec) && !is_unmounted()
+                || other.status.mount.and_then(|theirs| sys::is_mounted(theirs.unique?)) == Some(false);
+            other.status.mount == Some(mount)
+                || has_it && !other.status.is_ending(&other.spec) && !is_unmounted()
         };
         self.supervisor.first(is_anothers).is_none().then_some(Event::Discovered { target, mount })
     }
@@ -230,7 +233,7 @@ impl Supervised {
     /// The mount is gone by now if the agent stopped the unit, so a command's failure is only logged.
     pub(super) async fn conclude(self: &Arc<Self>, record: &Record) -> Result<Event> {
         let limits = Limits { memory_request: 0, ..record.limits };
-        for (index, argv) in record.spec.epilogue().iter().enumerate() {
+        for (index, argv) in record.spec.stop_post().iter().enumerate() {
             let run = Run::after(self.node(), record, index);
             let command = async {
                 run.spawn(record, argv, &limits, None).await?;
@@ -249,7 +252,7 @@ impl Supervised {
     /// Its log goes with it, so the reason for a failure is kept in the agent's.
     pub(super) fn collect(&self, record: &Record) -> Event {
         if record
-            .life
+            .status
             .ending
             .as_ref()
             .is_some_and(|ending| !matches!(ending.cause, Cause::Exited(0) | Cause::Unmounted))

@@ -6,7 +6,7 @@
 use super::shortage::outlast;
 use super::supervised::Supervised;
 use super::{Record, lock};
-use crate::helper::{Answer, Awaited, Job};
+use crate::helper::{Awaited, Job, ProbeResult};
 use crate::linux::fuse::{self, Connection};
 use crate::unit::{Cause, Event, Health, MountId, Sidecar};
 use anyhow::{Context, Result};
@@ -24,14 +24,14 @@ impl Supervised {
 
     /// `Starting`. Repair needs a daemon that answers, so a later run waits for one.
     pub(super) async fn mount_for_sidecar(&self, record: &Record) -> Result<Event> {
-        let (target, device) = (self.site()?.target, outlast(fuse::open_device).await?);
+        let (target, device) = (self.paths()?.target, outlast(fuse::open_device).await?);
         let job = Job::MountForSidecar {
             target: target.clone(),
             sidecar: resolved(record)?,
-            is_first: !record.life.served,
+            is_first: !record.status.served,
         };
         let (mount, is_ours): (MountId, bool) = self.ask_with(job, Some(device.as_fd())).await?;
-        if !record.life.served {
+        if !record.status.served {
             *lock(&self.unserved) = is_ours.then(|| Arc::new(device));
             return Ok(Event::Ready(Some(mount)));
         }
@@ -40,7 +40,7 @@ impl Supervised {
         }
         drop(device);
         Ok(match self.ask(Job::AwaitMount { target, finished: true, flags: record.forced_flags }).await? {
-            Some((mount, Answer::Alive(_))) => Event::Ready(Some(mount)),
+            Some((mount, ProbeResult::Alive(_))) => Event::Ready(Some(mount)),
             _ => Event::Ended(Cause::DeadMount),
         })
     }
@@ -67,7 +67,7 @@ impl Supervised {
 
     /// An image may take any time to pull, so the clock runs only while some process waits on the mount.
     async fn until_kept_waiting(&self, record: &Record) {
-        let waiting = || Connection::open(record.life.mount?.device).ok()?.waiting().ok()?;
+        let waiting = || Connection::open(record.status.mount?.device).ok()?.waiting().ok()?;
         let mut free_at = Instant::now();
         while free_at.elapsed() < record.spec.start_timeout() {
             sleep(self.node().settings.probe_interval).await;

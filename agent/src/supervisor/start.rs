@@ -7,8 +7,8 @@ use super::{Backlog, Record, Supervisor, lock, record, uncancelled};
 use crate::helper::Role;
 use crate::layout::UnitId;
 use crate::unit::{
-    Bind, Bound, Event, Grant, Key, Life, Limits, MAX_BINDS, MountId, Refusal, Secrets, Source, Spec, Target,
-    Wanted, variables,
+    Bind, Event, Grant, Key, Limits, MAX_BINDS, MountId, Refusal, ResolvedBind, Secrets, Source, Spec,
+    Target, UnitStatus, Wanted, variables,
 };
 use anyhow::Context;
 use std::path::PathBuf;
@@ -32,7 +32,7 @@ struct Places {
     target: Option<PathBuf>,
     mount_on_target: Option<MountId>,
     source: Option<PathBuf>,
-    binds: Vec<Bound>,
+    binds: Vec<ResolvedBind>,
     candidates: Vec<PathBuf>,
 }
 
@@ -89,7 +89,9 @@ impl Supervisor {
             };
             let Some(record) = unit.join(&request.spec).await? else { continue };
             let is_made = |bind: &Bind| {
-                is_new && record.life.run == 1 && record.life.binds.iter().any(|bound| bound.bind == *bind)
+                is_new
+                    && record.status.run == 1
+                    && record.status.binds.iter().any(|bound| bound.bind == *bind)
             };
             if request.binds.iter().all(is_made) {
                 return Ok(record);
@@ -102,7 +104,7 @@ impl Supervisor {
     }
 
     fn find_live(&self, key: &Key) -> Option<Arc<Supervised>> {
-        self.find(key).filter(|unit| !unit.read(|record| record.life.is_over()))
+        self.find(key).filter(|unit| !unit.read(|record| record.status.is_over()))
     }
 
     /// `None` if something had to be cleared first, or changed meanwhile.
@@ -116,14 +118,14 @@ impl Supervisor {
         let old = self.find(key);
         // A failed unit keeps its dead mount, and a new run of it can repair those who hold that.
         let revives = |old: &Record| {
-            old.life.mount.is_some()
+            old.status.mount.is_some()
                 && old.spec.target == spec.target
                 && old.spec.program().is_some()
                 && spec.program().is_some()
         };
         if let Some(old) = old
             .as_ref()
-            .filter(|old| old.read(|old| old.life.is_over() && old.life.mount.is_some() && !revives(old)))
+            .filter(|old| old.read(|old| old.status.is_over() && old.status.mount.is_some() && !revives(old)))
         {
             return old.stop(None).await.map(|_| None);
         }
@@ -140,7 +142,7 @@ impl Supervisor {
         self.check_room_for(key, spec)?;
 
         let has_folder = |other: &Record| {
-            other.spec.sidecar().is_some() && other.source == places.source && !other.life.is_over()
+            other.spec.sidecar().is_some() && other.source == places.source && !other.status.is_over()
         };
         if spec.sidecar().is_some() && self.first(has_folder).is_some() {
             return Err(Refusal::invalid(
@@ -150,10 +152,10 @@ impl Supervisor {
         }
 
         let holds_target = |old: &Record| match &spec.target {
-            Target::Chosen => old.key == *key && old.life.mount.is_some(),
+            Target::Chosen => old.key == *key && old.status.mount.is_some(),
             _ => {
-                old.life.mount.is_some()
-                    && old.life.mount == places.mount_on_target
+                old.status.mount.is_some()
+                    && old.status.mount == places.mount_on_target
                     && old.key.owner == key.owner
             }
         };
@@ -163,7 +165,7 @@ impl Supervisor {
             }
             (None, _, Some(target)) if places.mount_on_target.is_some() => Err(occupied(TARGET, target)),
             (Some(old), ..) => old.stop(None).await.map(|_| None),
-            (None, Some(old), _) if old.read(|old| old.life.mount.is_some()) => {
+            (None, Some(old), _) if old.read(|old| old.status.mount.is_some()) => {
                 old.stop(None).await.map(|_| None)
             }
             (None, old, _) => {
@@ -259,7 +261,7 @@ impl Supervisor {
             runtime: runtime.map(|name| self.current_runtime(&Key { name, ..key.clone() })).transpose()?,
             pod: spec.pod.as_ref().map(|uid| self.node.cgroups.find_pod(uid)).transpose()?,
             forced_flags: grant.forced_flags().bits(),
-            life: Life { binds: places.binds, ..Life::default() },
+            status: UnitStatus { binds: places.binds, ..UnitStatus::default() },
             cgroup: None,
             log_offset: 0,
             since: SystemTime::now(),
@@ -293,7 +295,7 @@ impl Supervisor {
     ) -> Result<Arc<Supervised>, Refusal> {
         let new = self.new_record(grant, request, Places::default())?;
         unit.read(|old| {
-            new.spec.check_sharing("spec.pod_uid", old.life.binds.iter().map(|bound| &bound.bind))
+            new.spec.check_sharing("spec.pod_uid", old.status.binds.iter().map(|bound| &bound.bind))
         })?;
         unit.edit(|old| {
             (old.spec, old.limits, old.runtime, old.pod, old.forced_flags) =

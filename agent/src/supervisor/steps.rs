@@ -5,7 +5,7 @@
 use super::Record;
 use super::run::Run;
 use super::supervised::Supervised;
-use crate::helper::{Answer, Awaited, Covering, Job, Making, Uncovering};
+use crate::helper::{Awaited, BlockingTarget, ClearingTarget, CreatedDirs, Job, ProbeResult};
 use crate::unit::{Cause, Event, KernelMount, MountId, Phase, Source, Wanted};
 use anyhow::{Context, Result, bail};
 use futures_util::future::{FutureExt, OptionFuture};
@@ -22,12 +22,12 @@ const COUNT_TIMEOUT: Duration = Duration::from_secs(10);
 impl Supervised {
     pub(super) async fn perform(self: &Arc<Self>, phase: Phase) -> Option<Event> {
         let record = &self.record();
-        if record.life.stuck.is_some() {
+        if record.status.stuck.is_some() {
             sleep(STUCK_RETRY).await;
         }
         // Boxed, so that a unit's task is only as large as the step that it is in.
         let step = match phase {
-            Phase::Uncovering => self.uncover(record).boxed(),
+            Phase::ClearingTarget => self.uncover(record).boxed(),
             Phase::Starting => self.start(record).boxed(),
             Phase::Repairing => self.repair(record).boxed(),
             Phase::Binding => self.rebind(record).boxed(),
@@ -35,18 +35,22 @@ impl Supervised {
             Phase::Unbinding => self.promptly(self.unbind_all(record)).boxed(),
             Phase::Flushing => self.flush(record).boxed(),
             Phase::Unmounting => self.promptly(self.unmount(record)).boxed(),
-            Phase::Leaving => self.let_leave(record).boxed(),
+            Phase::AwaitingExit => self.let_leave(record).boxed(),
             Phase::Terminating => self.terminate(record).boxed(),
             Phase::Killing => self.kill(record).boxed(),
-            Phase::Covering => self.patiently("covering the target takes long", self.cover(record)).boxed(),
+            Phase::BlockingTarget => {
+                self.patiently("covering the target takes long", self.cover(record)).boxed()
+            }
             Phase::BackingOff => self.back_off(record).boxed(),
-            Phase::Concluding => self.conclude(record).boxed(),
-            Phase::Releasing => self.release(record).boxed(),
-            Phase::Idle if record.life.is_collectable(&record.spec) => return Some(self.collect(record)),
-            Phase::Idle => self.until_unmounted(Some(record.life.mount?)).boxed(),
+            Phase::RunningStopPost => self.conclude(record).boxed(),
+            Phase::CleaningUp => self.release(record).boxed(),
+            Phase::Idle if crate::unit::service::is_collectable(&record.status, &record.spec) => {
+                return Some(self.collect(record));
+            }
+            Phase::Idle => self.until_unmounted(Some(record.status.mount?)).boxed(),
             Phase::Gone => return None,
         };
-        let is_start = matches!(phase, Phase::Uncovering | Phase::Starting);
+        let is_start = matches!(phase, Phase::ClearingTarget | Phase::Starting);
         let failed = async |why: String| match phase {
             _ if is_start => Event::Ended(Cause::NotStarted(why)),
             // These begin again.
@@ -126,11 +130,11 @@ impl Supervised {
     }
 
     async fn start(&self, record: &Record) -> Result<Event> {
-        let site = self.site().ok().filter(|site| site.making != Making::Nothing);
+        let paths = self.paths().ok().filter(|paths| paths.created_dirs != CreatedDirs::Nothing);
         let cache = record.cache_label().map(|label| (self.node().data_dir.cache(&record.key), label));
         let cache_size = record.spec.cache().and_then(|cache| cache.size);
-        if site.is_some() || cache.is_some() {
-            self.ask::<()>(Job::Prepare { site, cache, cache_size, user: record.spec.user() }).await?;
+        if paths.is_some() || cache.is_some() {
+            self.ask::<()>(Job::Prepare { paths, cache, cache_size, user: record.spec.user() }).await?;
         }
         let event = self.start_source(record).await?;
         if let (Event::Ready(_), Some(size)) = (&event, cache_size) {
@@ -157,8 +161,8 @@ impl Supervised {
         };
         let job = Job::AwaitMount { target, finished: program.mount_helper, flags: record.forced_flags };
         let mounted = async {
-            Ok(match self.ask::<Option<(MountId, Answer)>>(job).await? {
-                Some((mount, Answer::Alive(_))) => Event::Ready(Some(mount)),
+            Ok(match self.ask::<Option<(MountId, ProbeResult)>>(job).await? {
+                Some((mount, ProbeResult::Alive(_))) => Event::Ready(Some(mount)),
                 Some(_) => Event::Ended(run.explain_dead_mount().await),
                 None => Event::Ended(Cause::Exited(0)),
             })
@@ -189,7 +193,7 @@ impl Supervised {
             (source, _) => source,
         };
         let job = Job::Mount {
-            target: self.site()?.target,
+            target: self.paths()?.target,
             source,
             flags: record.forced_flags,
             owning_group: record.spec.owning_group,
@@ -200,25 +204,26 @@ impl Supervised {
 
     async fn cover(&self, record: &Record) -> Result<Event> {
         let job = Job::Cover {
-            site: self.site()?,
-            mount: record.life.mount,
-            binds: if record.spec.has_daemon() { record.life.binds.clone() } else { Vec::new() },
-            is_drivers: record.spec.is_service() && !record.life.cause().is_some_and(Cause::is_error_exit),
+            paths: self.paths()?,
+            mount: record.status.mount,
+            binds: if record.spec.has_daemon() { record.status.binds.clone() } else { Vec::new() },
+            caller_may_unmount: record.spec.is_service()
+                && !record.status.cause().is_some_and(Cause::is_error_exit),
         };
         Ok(match self.ask(job).await? {
-            Covering::Covered { mount, stranded } => Event::Covered { mount, stranded },
-            Covering::TakenAway => Event::Ended(Cause::Unmounted),
+            BlockingTarget::TargetBlocked { mount, stranded } => Event::TargetBlocked { mount, stranded },
+            BlockingTarget::TakenAway => Event::Ended(Cause::Unmounted),
         })
     }
 
     async fn back_off(&self, record: &Record) -> Result<Event> {
-        let is_stopping = record.life.wanted != Wanted::Up;
+        let is_stopping = record.status.wanted != Wanted::Up;
         // A store that is down must not hold up a stop that has nothing for it.
         if is_stopping && record.spec.report().is_some() && self.count_pending().await == Some(0) {
             return Ok(Event::NothingPending);
         }
         let due = async {
-            sleep(record.life.restart_delay(&record.spec)).await;
+            sleep(record.status.restart_delay(&record.spec)).await;
             while record.spec.sidecar().is_some() && self.greet(record, None, Awaited::Return).await.is_err()
             {
                 sleep(STUCK_RETRY).await;
@@ -226,7 +231,7 @@ impl Supervised {
         };
         tokio::select! {
             biased;
-            unmounted = self.until_unmounted(record.life.mount.filter(|_| !record.spec.owns_target())) => return unmounted,
+            unmounted = self.until_unmounted(record.status.mount.filter(|_| !record.spec.owns_target())) => return unmounted,
             () = due => {}
         }
         // kubelet has killed the run with its pod, and no driver is going to stop the unit.
@@ -239,18 +244,18 @@ impl Supervised {
     }
 
     async fn uncover(&self, record: &Record) -> Result<Event> {
-        Ok(match self.ask(Job::Uncover { site: self.site()?, mount: record.life.mount }).await? {
-            Uncovering::Bare => Event::Done,
-            Uncovering::TakenAway => Event::Ended(Cause::Unmounted),
+        Ok(match self.ask(Job::Uncover { paths: self.paths()?, mount: record.status.mount }).await? {
+            ClearingTarget::Bare => Event::Done,
+            ClearingTarget::TakenAway => Event::Ended(Cause::Unmounted),
         })
     }
 
     async fn rebind(&self, record: &Record) -> Result<Event> {
         let _turn = self.binding.lock().await;
-        let (mut binds, mut failures) = (self.read(|now| now.life.binds.clone()), Vec::new());
-        let mount = record.life.mount.context("the unit has no mount")?;
+        let (mut binds, mut failures) = (self.read(|now| now.status.binds.clone()), Vec::new());
+        let mount = record.status.mount.context("the unit has no mount")?;
         let job = Job::Bind {
-            site: self.site()?,
+            paths: self.paths()?,
             mount,
             binds: binds.clone(),
             insist: false,

@@ -3,10 +3,10 @@
 
 use super::checkup::Probes;
 use super::uploads::UploadMonitor;
-use super::{Backlog, Gift, Node, Record, Supervisor, lock};
-use crate::helper::{Job, Making, Site};
+use super::{Backlog, CallerHandoff, Node, Record, Supervisor, lock};
+use crate::helper::{CreatedDirs, Job, TargetPaths};
 use crate::linux::fuse::Connection;
-use crate::unit::{Effect, Event, Life, Mask, News, Phase, Target, Wanted};
+use crate::unit::{Effect, Event, Mask, Notification, Phase, Target, UnitStatus, Wanted};
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use std::fs::File;
@@ -26,7 +26,7 @@ pub struct Supervised {
     pub connection: Mutex<Option<Connection>>,
     /// The connection of a mount that waits for its sidecar.
     pub unserved: Mutex<Option<Arc<File>>>,
-    pub gift: Mutex<Option<Gift>>,
+    pub handoff: Mutex<Option<CallerHandoff>>,
     pub probes: Probes,
     pub uploads: UploadMonitor,
     /// It outlasts the secrets, as a reader of the log may.
@@ -55,7 +55,7 @@ impl Supervised {
             timetable: watch::Sender::default(),
             connection: Mutex::default(),
             unserved: Mutex::default(),
-            gift: Mutex::default(),
+            handoff: Mutex::default(),
             probes: Probes::default(),
             uploads: UploadMonitor::default(),
             binding: tokio::sync::Mutex::default(),
@@ -74,8 +74,8 @@ impl Supervised {
         look(&self.record.borrow())
     }
 
-    pub async fn wait_until(&self, condition: impl Fn(&Life) -> bool) -> Record {
-        let _ = self.record.subscribe().wait_for(|record| condition(&record.life)).await;
+    pub async fn wait_until(&self, condition: impl Fn(&UnitStatus) -> bool) -> Record {
+        let _ = self.record.subscribe().wait_for(|record| condition(&record.status)).await;
         self.record()
     }
 
@@ -93,7 +93,7 @@ impl Supervised {
 
     /// Waits until a stop has been asked for, and has no time left to flush.
     pub async fn until_too_late_to_flush(&self) {
-        self.wait_until(|life| life.wanted != Wanted::Up).await;
+        self.wait_until(|status| status.wanted != Wanted::Up).await;
         self.until(|timetable| timetable.terminate).await;
     }
 
@@ -109,23 +109,29 @@ impl Supervised {
         self.node().keeper.ask_with(self.read(|record| record.id), &job, passed).await
     }
 
-    pub fn site(&self) -> Result<Site> {
+    pub fn paths(&self) -> Result<TargetPaths> {
         let (id, target) = self.read(|record| (record.id, record.target.clone()));
-        let making = self.read(|record| match record.spec.target {
-            Target::Chosen => Making::TargetAndParent,
-            Target::Path { create: true, .. } => Making::Target,
-            Target::Path { .. } | Target::None => Making::Nothing,
+        let created_dirs = self.read(|record| match record.spec.target {
+            Target::Chosen => CreatedDirs::TargetAndParent,
+            Target::Path { create: true, .. } => CreatedDirs::Target,
+            Target::Path { .. } | Target::None => CreatedDirs::Nothing,
         });
         let (pins, guard_journal) = (self.node().run_dir.pins(id), self.node().data_dir.guard(id));
         let group = self.read(|record| record.spec.user()).map(|user| user.gid);
-        Ok(Site { target: target.context("the unit has no target")?, making, group, pins, guard_journal })
+        Ok(TargetPaths {
+            target: target.context("the unit has no target")?,
+            created_dirs,
+            group,
+            pins,
+            guard_journal,
+        })
     }
 
     /// Begins a new unit. Unlike any later step, this one does not go ahead without its record.
     pub fn create(self: &Arc<Self>) -> Result<()> {
         let old = self.record();
-        let (life, effects) = old.life.next(&old.spec, Event::Created);
-        let record = self.advance(&old, life);
+        let (status, effects) = crate::unit::machine::next(&old.status, &old.spec, Event::Created);
+        let record = self.advance(&old, status);
         record.save(&self.node().run_dir)?;
         self.record.send_replace(record);
         self.carry_out(effects);
@@ -136,7 +142,7 @@ impl Supervised {
     pub fn edit(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
         let mut record = self.record();
         change(&mut record);
-        if record.life.phase != Phase::Gone {
+        if record.status.phase != Phase::Gone {
             record.save(&self.node().run_dir)?;
         }
         self.record.send_replace(record);
@@ -149,15 +155,18 @@ impl Supervised {
             Arc::make_mut(&mut old.spec).target = Target::Path { path: target.clone(), create: false };
             (old.target, old.candidates) = (Some(target.clone()), Vec::new());
         }
-        let (life, effects) = old.life.next(&old.spec, event);
-        if life != old.life {
-            let record = self.advance(&old, life);
+        let (status, effects) = crate::unit::machine::next(&old.status, &old.spec, event);
+        if status != old.status {
+            let record = self.advance(&old, status);
             self.supervisor.meters.note_change(&old, &record);
             // A unit that ended by itself has lost its binds, whose callers have yet to unbind.
-            if old.life.phase == Phase::Releasing && record.life.is_over() && !old.life.binds.is_empty() {
+            if old.status.phase == Phase::CleaningUp
+                && record.status.is_over()
+                && !old.status.binds.is_empty()
+            {
                 self.node().note_forced_stop(&old);
             }
-            if record.life.phase == Phase::Gone {
+            if record.status.phase == Phase::Gone {
                 self.supervisor.forget(&record);
             } else if let Err(error) = record.save(&self.node().run_dir) {
                 // A full /run must not keep a mount from being restarted or stopped.
@@ -173,37 +182,37 @@ impl Supervised {
             match effect {
                 Effect::Begin(phase) => self.begin(phase),
                 Effect::StopWithin(grace) => self.stop_within(grace),
-                Effect::Announce(news) => self.announce(news),
+                Effect::Announce(notification) => self.announce(notification),
             }
         }
     }
 
     /// Adds to a new life what the pure machine cannot know.
-    fn advance(&self, old: &Record, life: Life) -> Record {
-        let mut record = Record { life, ..old.clone() };
+    fn advance(&self, old: &Record, status: UnitStatus) -> Record {
+        let mut record = Record { status, ..old.clone() };
         if record.state() != old.state() {
             record.since = SystemTime::now();
         }
-        if record.life.ending != old.life.ending {
+        if record.status.ending != old.status.ending {
             record.ended_at = Some(SystemTime::now());
         }
         // A failed unit has given up its share of the budget, and the run for its flush gets none.
-        if old.life.is_over() && record.life.phase == Phase::BackingOff {
+        if old.status.is_over() && record.status.phase == Phase::BackingOff {
             record.limits.memory_request = 0;
         }
-        if record.life.run != old.life.run {
+        if record.status.run != old.status.run {
             record.log_offset =
                 std::fs::metadata(self.node().run_dir.log(record.id)).map_or(0, |log| log.len());
             // A run that is started for a stop's flush keeps that stop's deadline.
-            if record.life.wanted == Wanted::Up {
+            if record.status.wanted == Wanted::Up {
                 self.timetable.send_replace(None);
             }
         }
-        if !record.life.needs_run() && record.life.phase != Phase::Killing {
+        if !record.status.needs_run() && record.status.phase != Phase::Killing {
             record.cgroup = None;
-        } else if record.life.phase == Phase::Starting && record.cgroup.is_none() {
+        } else if record.status.phase == Phase::Starting && record.cgroup.is_none() {
             record.cgroup =
-                Some(self.node().cgroups.locate_run(record.pod.as_ref(), record.id, record.life.run));
+                Some(self.node().cgroups.locate_run(record.pod.as_ref(), record.id, record.status.run));
         }
         record
     }
@@ -231,22 +240,24 @@ impl Supervised {
         });
     }
 
-    fn announce(&self, news: News) {
+    fn announce(&self, notification: Notification) {
         let record = self.record();
-        let (unit, life) = (&record.key.name, &record.life);
-        let detail = match news {
-            News::Ended => life.ending.as_ref().map(|ending| ending.cause.to_string()),
-            News::Ready => life.repair.as_ref().map(ToString::to_string),
-            News::HealthChanged => Some(format!("{:?}", life.health)),
-            News::Stuck => life.stuck.clone(),
-            News::Settled | News::Removed => life.forced.as_ref().map(|why| format!("forced: {why}")),
-            News::Starting | News::Stopping => None,
+        let (unit, status) = (&record.key.name, &record.status);
+        let detail = match notification {
+            Notification::Ended => status.ending.as_ref().map(|ending| ending.cause.to_string()),
+            Notification::Ready => status.repair.as_ref().map(ToString::to_string),
+            Notification::HealthChanged => Some(format!("{:?}", status.health)),
+            Notification::Stuck => status.stuck.clone(),
+            Notification::Settled | Notification::Removed => {
+                status.forced.as_ref().map(|why| format!("forced: {why}"))
+            }
+            Notification::Starting | Notification::Stopping => None,
         };
-        tracing::info!(%unit, owner = %record.key.owner, run = life.run, state = ?record.state(), detail, "{news:?}");
-        if news == News::Settled && record.runtime.is_some() {
+        tracing::info!(%unit, owner = %record.key.owner, run = status.run, state = ?record.state(), detail, "{notification:?}");
+        if notification == Notification::Settled && record.runtime.is_some() {
             self.supervisor.collect_runtimes();
         }
         // No watcher is no error.
-        let _ = self.supervisor.events.send((news, Arc::new(record)));
+        let _ = self.supervisor.events.send((notification, Arc::new(record)));
     }
 }

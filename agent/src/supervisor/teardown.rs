@@ -20,8 +20,8 @@ const PROBE_TIME: Duration = Duration::from_millis(500);
 impl Supervised {
     pub(super) async fn unbind_all(&self, record: &Record) -> Result<Event> {
         let _turn = self.binding.lock().await;
-        let binds = self.read(|now| now.life.binds.clone());
-        self.ask::<()>(Job::Unbind { site: self.site()?, mount: record.life.mount, binds }).await?;
+        let binds = self.read(|now| now.status.binds.clone());
+        self.ask::<()>(Job::Unbind { paths: self.paths()?, mount: record.status.mount, binds }).await?;
         Ok(Event::Done)
     }
 
@@ -65,10 +65,10 @@ impl Supervised {
     }
 
     pub(super) async fn unmount(&self, record: &Record) -> Result<Event> {
-        if let Some(mount) = record.life.mount {
-            self.hold_connection(mount, Job::Unmount { target: self.site()?.target, mount }).await?;
+        if let Some(mount) = record.status.mount {
+            self.hold_connection(mount, Job::Unmount { target: self.paths()?.target, mount }).await?;
         }
-        if record.life.flushed && self.is_connection_held().await == Some(true) {
+        if record.status.flushed && self.is_connection_held().await == Some(true) {
             tokio::time::sleep(PROBE_TIME).await;
             ensure!(
                 self.is_connection_held().await != Some(true),
@@ -103,7 +103,7 @@ impl Supervised {
     async fn holders(&self, record: &Record) -> Option<String> {
         // Once nothing holds the connection, its number may be another volume's.
         let released = self.is_connection_held().await == Some(false);
-        let device = record.life.mount.filter(|_| !released)?.device;
+        let device = record.status.mount.filter(|_| !released)?.device;
         let mut holders: Vec<String> = self.promptly(self.ask(Job::Holders { device })).await.ok()?;
         holders.truncate(MAX_NAMED_HOLDERS);
         (!holders.is_empty()).then(|| holders.join(", "))
@@ -130,12 +130,12 @@ impl Supervised {
 
     pub(super) async fn kill(self: &Arc<Self>, record: &Record) -> Result<Event> {
         // A caller that reads the program's output is waiting for its end.
-        drop((lock(&self.gift).take(), lock(&self.unserved).take()));
-        let Ok(run) = Run::of(self.node(), record) else { return Ok(Event::Killed(record.life.mount)) };
+        drop((lock(&self.handoff).take(), lock(&self.unserved).take()));
+        let Ok(run) = Run::of(self.node(), record) else { return Ok(Event::Killed(record.status.mount)) };
         let was_populated = run.is_populated().await;
         // First, so that no helper's trouble can delay it.
         outlast(|| run.cgroup.kill()).await?;
-        let mount = async || match (record.life.mount, record.target.clone()) {
+        let mount = async || match (record.status.mount, record.target.clone()) {
             (None, Some(target)) => {
                 self.ask(Job::Claim { target, only_fuse: record.spec.has_daemon() }).await
             }
@@ -143,7 +143,7 @@ impl Supervised {
         };
         // Without processes of its own, the unit may only be showing someone else's FUSE mount.
         let is_own =
-            record.spec.has_daemon() && record.life.mount.is_some() || record.spec.sidecar().is_some();
+            record.spec.has_daemon() && record.status.mount.is_some() || record.spec.sidecar().is_some();
         if was_populated || is_own {
             self.patiently("aborting the mount hangs", async { self.abort(mount().await?).await }).await?;
         }
@@ -155,15 +155,15 @@ impl Supervised {
 
     /// Whether undoing a drain would start the unit again, and could repair those who hold its old mount.
     fn may_return(&self) -> bool {
-        self.read(|record| record.life.wanted == Wanted::Drained && record.spec.is_fuse())
+        self.read(|record| record.status.wanted == Wanted::Drained && record.spec.is_fuse())
     }
 
     /// Lets go of the connection, which is all that still tells the unit's mount from others.
     async fn pin_for_return(&self, record: &Record) {
         let is_needed = self.may_return() && self.is_connection_held().await == Some(true);
         let connection = lock(&self.connection).take().filter(|_| is_needed);
-        if let (Some(connection), Some(mount), Ok(site)) = (connection, record.life.mount, self.site()) {
-            let job = Job::PinFromConsumer { site, device: mount.device };
+        if let (Some(connection), Some(mount), Ok(paths)) = (connection, record.status.mount, self.paths()) {
+            let job = Job::PinFromConsumer { paths, device: mount.device };
             if let Err(error) = self.promptly(self.ask_with::<()>(job, Some(connection.as_fd()))).await {
                 tracing::warn!(unit = %record.key.name, "undoing the drain will not repair its consumers: {error:#}");
             }
@@ -184,18 +184,18 @@ impl Supervised {
     }
 
     async fn release_mounts(self: &Arc<Self>, record: &Record, may_return: bool) -> Result<()> {
-        let Ok(site) = self.site() else { return Ok(()) };
+        let Ok(paths) = self.paths() else { return Ok(()) };
         let release = async {
             let _turn = self.binding.lock().await;
-            let binds = self.read(|now| now.life.binds.clone());
-            self.ask(Job::Release { site, mount: record.life.mount, binds, may_return }).await
+            let binds = self.read(|now| now.status.binds.clone());
+            self.ask(Job::Release { paths, mount: record.status.mount, binds, may_return }).await
         };
         self.patiently("the unmount hangs", release).await
     }
 
     async fn abort(&self, mount: Option<MountId>) -> Result<()> {
         if let Some(mount) = mount.filter(|_| lock(&self.connection).is_none()) {
-            self.hold_connection(mount, Job::Locate { target: self.site()?.target, mount }).await?;
+            self.hold_connection(mount, Job::Locate { target: self.paths()?.target, mount }).await?;
         }
         lock(&self.connection).as_ref().map_or(Ok(()), Connection::abort)
     }

@@ -56,7 +56,9 @@ fn check_unused(run_dir: &RunDir, data_dir: &DataDir, force: bool) -> Result<()>
         let record = Record::load(path).with_context(|| {
             format!("cannot use {path:?}; uninstall with the version that wrote it, or unmount its target and delete it")
         })?;
-        units.extend((record.life.phase != Phase::Idle || record.life.mount.is_some()).then_some(record.key));
+        units.extend(
+            (record.status.phase != Phase::Idle || record.status.mount.is_some()).then_some(record.key),
+        );
     }
     ensure!(
         force || units.is_empty(),

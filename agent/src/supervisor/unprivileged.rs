@@ -2,11 +2,12 @@
 
 use super::shortage::outlast;
 use super::{Record, Supervisor};
-use crate::helper::{FuseRequest, Job, Presence};
+use crate::helper::{Job, Presence};
 use crate::layout::{UnitId, inside};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::fuse;
-use crate::unit::{Key, Life, MountId, Phase, Target};
+use crate::protocol::fuse::FuseRequest;
+use crate::unit::{Key, MountId, Phase, Target, UnitStatus};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::Pid;
 use std::fs::File;
@@ -42,9 +43,10 @@ impl Supervisor {
         ensure!(is_target, "{mountpoint:?} is not the target of its unit");
         match request {
             FuseRequest::Mount { options, .. } => {
-                ensure!(record.life.phase == Phase::Starting, "its unit is not starting");
+                ensure!(record.status.phase == Phase::Starting, "its unit is not starting");
                 let device = outlast(fuse::open_device).await?;
-                let is_over = |life: &Life| life.phase != Phase::Starting || life.run != record.life.run;
+                let is_over =
+                    |status: &UnitStatus| status.phase != Phase::Starting || status.run != record.status.run;
                 // A mount that came after the run would belong to no one.
                 tokio::select! {
                     biased;
@@ -54,7 +56,7 @@ impl Supervisor {
                 Ok(Some(device))
             }
             FuseRequest::Unmount { .. } => {
-                let mount = record.life.mount.context("it is not a FUSE mount (Invalid argument)")?;
+                let mount = record.status.mount.context("it is not a FUSE mount (Invalid argument)")?;
                 unit.ask::<Presence>(Job::Unmount { target, mount }).await.map(|_| None)
             }
         }

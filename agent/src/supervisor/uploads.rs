@@ -79,7 +79,7 @@ impl UploadMonitor {
         let mut task = lock(&self.task);
         let is_watching = task.as_ref().is_some_and(|task| !task.is_finished());
         match phase {
-            Phase::Releasing | Phase::Gone => task.take().iter().for_each(AbortHandle::abort),
+            Phase::CleaningUp | Phase::Gone => task.take().iter().for_each(AbortHandle::abort),
             _ if is_watching || !has_backlog => {}
             _ => *task = Some(tokio::spawn(watch(Arc::clone(unit))).abort_handle()),
         }
@@ -94,7 +94,7 @@ impl UploadMonitor {
             backlog.cache =
                 node.measure_with_run(&node.data_dir.cache(&record.key), record.cgroup.clone()).await.ok();
         }
-        if record.life.is_at_rest() && record.life.mount.is_none() {
+        if record.status.is_at_rest() && record.status.mount.is_none() {
             // No command may run once the unit is released, so its last answer stands while the files do.
             let has_files = backlog.cache.is_some_and(|usage| usage.files > usage.set_aside_files);
             backlog.uploads = record.backlog.uploads.filter(|_| has_files);
@@ -127,11 +127,11 @@ impl UploadMonitor {
 async fn watch(unit: Arc<Supervised>) {
     let interval = unit.node().settings.probe_interval * 2;
     // The start makes the cache, and should have the node's time to itself.
-    let _ = timeout(interval, unit.wait_until(|life| life.established || life.is_at_rest())).await;
+    let _ = timeout(interval, unit.wait_until(|status| status.established || status.is_at_rest())).await;
     loop {
         let began = Instant::now();
         let is_idle = unit.uploads.refresh(&unit).await.pending_files().unwrap_or(0) == 0;
-        if unit.read(|record| record.life.is_at_rest()) {
+        if unit.read(|record| record.status.is_at_rest()) {
             return;
         }
         let rest = if is_idle { began.elapsed() * REST_PER_WALK } else { began.elapsed() };

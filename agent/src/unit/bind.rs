@@ -18,7 +18,7 @@ pub struct Bind {
 
 /// A bind that a unit has.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bound {
+pub struct ResolvedBind {
     pub bind: Bind,
     /// Its target, resolved.
     pub path: PathBuf,
@@ -38,7 +38,7 @@ impl Bind {
     }
 }
 
-impl Bound {
+impl ResolvedBind {
     pub fn is_at(&self, target: &Path) -> bool {
         self.bind.target == target || self.path == target
     }

@@ -1,18 +1,14 @@
-//! The state machine: `(life, event) → (life, effects)`.
+//! The state machine: `(status, event) → (status, effects)`.
 //!
 //! A phase's step ends by reporting one event. Beginning a step cancels the one before it, so no
 //! report is ever stale.
 
-use super::{Bound, Cause, Ending, Health, Life, MountId, Phase, RepairReport, Spec, Wanted};
+use super::{Cause, Ending, Health, MountId, Phase, RepairReport, ResolvedBind, Spec, UnitStatus, Wanted};
 use std::path::PathBuf;
 use std::time::Duration;
 
 /// A run that stays ready for this long wipes out the failures before it.
 pub const STEADY_AFTER: Duration = Duration::from_secs(10);
-const FIRST_DELAY: Duration = Duration::from_millis(100);
-const MAX_DELAY: Duration = Duration::from_secs(30);
-/// A mount that did answer is likely to answer again, and its consumers are waiting.
-const MAX_DELAY_AFTER_SERVING: Duration = Duration::from_secs(2);
 const DAEMON_WAS_DOWN: &str = "the daemon was down, so the flush command could not run";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,7 +27,7 @@ pub enum Event {
     /// A new agent read this life from a record.
     Adopted,
     /// A call has added or removed a bind.
-    BindsChanged(Vec<Bound>),
+    BindsChanged(Vec<ResolvedBind>),
 
     Done,
     /// The step could not be done, or not in time, for this reason.
@@ -51,7 +47,7 @@ pub enum Event {
     /// The program of a service has succeeded, and the service remains active.
     Remained(Cause),
     Rebound {
-        binds: Vec<Bound>,
+        binds: Vec<ResolvedBind>,
         failures: Vec<String>,
     },
     Repaired(RepairReport),
@@ -60,7 +56,7 @@ pub enum Event {
     Ended(Cause),
     /// The run is gone. It leaves this mount, if it made one.
     Killed(Option<MountId>),
-    Covered {
+    TargetBlocked {
         mount: MountId,
         stranded: Vec<String>,
     },
@@ -72,11 +68,11 @@ pub enum Effect {
     Begin(Phase),
     /// The stop must end within this time, unless it already has an earlier deadline.
     StopWithin(Duration),
-    Announce(News),
+    Announce(Notification),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum News {
+pub enum Notification {
     Starting,
     Ready,
     Ended,
@@ -87,44 +83,32 @@ pub enum News {
     Removed,
 }
 
-impl Life {
-    pub fn next(&self, spec: &Spec, event: Event) -> (Life, Vec<Effect>) {
-        let mut change = Change { life: self.clone(), spec, effects: Vec::new() };
-        change.apply(event);
-        (change.life, change.effects)
-    }
-
-    /// How long to back off before the next run.
-    pub fn restart_delay(&self, spec: &Spec) -> Duration {
-        if let Some(delay) = spec.service.as_ref().and_then(|service| service.restart_delay) {
-            return delay;
-        }
-        let served = spec.mounts() && self.ending.as_ref().is_some_and(|ending| ending.was_ready);
-        let is_urgent = served || self.wanted != Wanted::Up;
-        let delay = FIRST_DELAY.saturating_mul(2_u32.saturating_pow(self.failures.saturating_sub(1)));
-        delay.min(if is_urgent { MAX_DELAY_AFTER_SERVING } else { MAX_DELAY })
-    }
+pub fn next(status: &UnitStatus, spec: &Spec, event: Event) -> (UnitStatus, Vec<Effect>) {
+    let mut transition = Transition { status: status.clone(), spec, effects: Vec::new() };
+    transition.apply(event);
+    (transition.status, transition.effects)
 }
 
-struct Change<'a> {
-    life: Life,
+struct Transition<'a> {
+    status: UnitStatus,
     spec: &'a Spec,
     effects: Vec<Effect>,
 }
 
-impl Change<'_> {
+impl Transition<'_> {
     fn apply(&mut self, event: Event) {
         use {Event::*, Phase::*};
-        let phase = self.life.phase;
+        let phase = self.status.phase;
         match (phase, event) {
             (Gone, _) => {}
             (_, Stop { wanted, within }) => self.stop(wanted, within),
-            (_, BindsChanged(binds)) => self.life.binds = binds,
+            (_, BindsChanged(binds)) => self.status.binds = binds,
             (Idle, Adopted) => self.effects.push(Effect::Begin(Idle)),
             (_, Adopted) => {
                 // The clock starts over: time that no agent used must not be taken from an upload.
-                let is_asked = self.life.wanted != Wanted::Up;
-                if is_asked || matches!(phase, Unbinding | Flushing | Unmounting | Leaving | Terminating) {
+                let is_asked = self.status.wanted != Wanted::Up;
+                if is_asked || matches!(phase, Unbinding | Flushing | Unmounting | AwaitingExit | Terminating)
+                {
                     let grace = if is_asked { self.spec.grace() } else { self.spec.grace_when_unmounted() };
                     self.effects.push(Effect::StopWithin(grace));
                 }
@@ -133,28 +117,28 @@ impl Change<'_> {
 
             (Idle, Created) => self.begin_run(Starting),
             (Idle, event @ (Revived | Resumed)) => {
-                self.life = Life {
+                self.status = UnitStatus {
                     wanted: Wanted::Up,
-                    established: self.life.established && event == Resumed,
-                    repair: self.life.repair.take().filter(|_| self.life.served),
+                    established: self.status.established && event == Resumed,
+                    repair: self.status.repair.take().filter(|_| self.status.served),
                     failures: 0,
                     flushed: false,
                     forced: None,
-                    ..self.life.clone()
+                    ..self.status.clone()
                 };
                 self.begin_run_again();
             }
             (BackingOff, Done) => self.begin_run_again(),
-            (Uncovering, Done) => {
-                self.life.mount = None;
+            (ClearingTarget, Done) => {
+                self.status.mount = None;
                 self.enter(Starting);
             }
             (Starting, Ready(mount)) => {
-                self.life.mount = mount;
-                if self.life.wanted != Wanted::Up {
+                self.status.mount = mount;
+                if self.status.wanted != Wanted::Up {
                     // Consumers keep the dead mount, so that nothing is written after the flush.
                     self.unbind_or_flush();
-                } else if self.life.served || self.life.run > 1 && self.spec.is_fuse() {
+                } else if self.status.served || self.status.run > 1 && self.spec.is_fuse() {
                     // After a drain, containers may still hold the mount that it ended.
                     self.enter(Repairing);
                 } else {
@@ -162,36 +146,37 @@ impl Change<'_> {
                 }
             }
             (BackingOff, NothingPending) => {
-                self.life.flushed = true;
-                self.enter(Releasing);
+                self.status.flushed = true;
+                self.enter(CleaningUp);
             }
-            (BackingOff | Uncovering | Starting, OutOfTime) => {
+            (BackingOff | ClearingTarget | Starting, OutOfTime) => {
                 self.force(format!("{DAEMON_WAS_DOWN}; it did not come back in the grace period"));
-                self.enter(if phase == Starting { Terminating } else { Releasing });
+                self.enter(if phase == Starting { Terminating } else { CleaningUp });
             }
             (Starting | Running, Discovered { mount, .. }) => {
-                (self.life.mount, self.life.remained) = (Some(mount), None);
+                (self.status.mount, self.status.remained) = (Some(mount), None);
                 self.become_ready();
             }
             (Starting | Running, Remained(cause)) => {
-                self.life.remained = Some(cause);
+                self.status.remained = Some(cause);
                 self.become_ready();
             }
             (Repairing, Repaired(mut report)) => {
-                report.failures.append(&mut self.life.stranded);
-                self.life.tally.failed_repairs += report.failed() as u64;
-                self.life.repair = (self.life.served || report != RepairReport::default()).then_some(report);
+                report.failures.append(&mut self.status.stranded);
+                self.status.counters.failed_repairs += report.failed() as u64;
+                self.status.repair =
+                    (self.status.served || report != RepairReport::default()).then_some(report);
                 self.bind();
             }
-            (Running, Repaired(report)) => self.life.repair = Some(report),
+            (Running, Repaired(report)) => self.status.repair = Some(report),
             (Binding, Rebound { binds, failures }) => {
-                self.life.binds = binds;
+                self.status.binds = binds;
                 if failures.is_empty() {
                     self.become_ready();
-                } else if self.life.run > 1 {
+                } else if self.status.run > 1 {
                     // One pod's bind must not keep the mount from the others.
-                    self.life.tally.failed_repairs += failures.len() as u64;
-                    self.life.repair.get_or_insert_default().failures.extend(failures);
+                    self.status.counters.failed_repairs += failures.len() as u64;
+                    self.status.repair.get_or_insert_default().failures.extend(failures);
                     self.become_ready();
                 } else {
                     self.note_ending(Cause::NotStarted(failures.join("; ")));
@@ -199,7 +184,7 @@ impl Change<'_> {
                 }
             }
 
-            (Running, Steady) => self.life.failures = 0,
+            (Running, Steady) => self.status.failures = 0,
             (Running, Checked(health)) => self.set_health(health),
             (Running, Ended(Cause::Unmounted)) if !self.spec.owns_target() => {
                 self.note_ending(Cause::Unmounted);
@@ -209,25 +194,25 @@ impl Change<'_> {
                     );
                 }
                 self.effects.push(Effect::StopWithin(self.spec.grace_when_unmounted()));
-                self.enter(if self.life.binds.is_empty() { Leaving } else { Unbinding });
+                self.enter(if self.status.binds.is_empty() { AwaitingExit } else { Unbinding });
             }
-            (Uncovering | Starting | Running, Ended(cause)) => {
+            (ClearingTarget | Starting | Running, Ended(cause)) => {
                 self.note_ending(cause);
                 self.enter(Killing);
             }
-            (Covering | BackingOff, Ended(cause)) => {
+            (BlockingTarget | BackingOff, Ended(cause)) => {
                 self.note_ending(cause);
-                self.enter(Releasing);
+                self.enter(CleaningUp);
             }
 
             // The dead mount of a failed unit was removed, which changes nothing about why it failed.
-            (Idle, Ended(_)) => self.enter(Releasing),
+            (Idle, Ended(_)) => self.enter(CleaningUp),
 
             // If a bind is still there, the daemon will not leave, and Releasing tries again.
-            (Unbinding, Done | Failed(_)) if self.life.run_has_ended() => self.enter(Leaving),
+            (Unbinding, Done | Failed(_)) if self.status.run_has_ended() => self.enter(AwaitingExit),
             (Unbinding, Done | Failed(_)) => self.flush(),
             (Flushing, Done) => {
-                self.life.flushed = true;
+                self.status.flushed = true;
                 self.unmount_or_terminate();
             }
             (Flushing, Failed(why)) => {
@@ -237,76 +222,77 @@ impl Change<'_> {
             (Flushing, Ended(cause)) => {
                 let why = format!("the flush command was cut short, because the daemon {cause}");
                 self.note_ending(cause);
-                if self.life.restarts_to_flush(self.spec) {
+                if self.status.restarts_to_flush(self.spec) {
                     self.enter(Killing);
                 } else {
                     self.force(why);
                     self.unmount_or_terminate();
                 }
             }
-            (Unmounting, Done) => self.enter(Leaving),
+            (Unmounting, Done) => self.enter(AwaitingExit),
             (Unmounting, Failed(why)) => {
-                if self.life.flushed {
+                if self.status.flushed {
                     self.force(why);
                 }
-                self.enter(Leaving);
+                self.enter(AwaitingExit);
             }
             // A daemon that unmounts first and reports its failure late.
-            (Leaving, Ended(cause)) if cause.is_error_exit() && self.may_have_unmounted_itself() => {
-                (self.life.forced, self.life.failures) = (None, self.life.failures.saturating_sub(1));
-                self.life.binds.iter_mut().for_each(|bound| bound.mount = None);
+            (AwaitingExit, Ended(cause)) if cause.is_error_exit() && self.may_have_unmounted_itself() => {
+                (self.status.forced, self.status.failures) = (None, self.status.failures.saturating_sub(1));
+                self.status.binds.iter_mut().for_each(|bound| bound.mount = None);
                 self.note_ending(cause);
                 self.enter(Killing);
             }
-            (Leaving, Ended(cause)) => {
+            (AwaitingExit, Ended(cause)) => {
                 if cause.is_crash() {
                     self.force(format!("the daemon {cause}"));
                 }
                 self.enter(Killing);
             }
-            (Leaving, Failed(why)) => {
+            (AwaitingExit, Failed(why)) => {
                 self.force(why);
                 self.enter(Terminating);
             }
             (Terminating, Ended(_)) => self.enter(Killing),
             (Terminating, Failed(why)) => {
-                if self.life.established {
+                if self.status.established {
                     self.force(why);
                 }
                 self.enter(Killing);
             }
 
             (Killing, Killed(mount)) => {
-                self.life.mount = mount;
-                let otherwise = if self.life.will_restart(self.spec) { BackingOff } else { Releasing };
-                self.advance(if self.needs_cover() { Covering } else { otherwise });
+                self.status.mount = mount;
+                let otherwise = if self.status.will_restart(self.spec) { BackingOff } else { CleaningUp };
+                self.advance(if self.must_block_target() { BlockingTarget } else { otherwise });
             }
-            (Covering, Covered { mount, stranded }) => {
-                self.life.mount = Some(mount);
-                self.life.stranded.retain(|known| !stranded.contains(known));
-                self.life.stranded.extend(stranded);
-                let restarts = self.life.will_restart(self.spec) || self.life.restarts_to_flush(self.spec);
+            (BlockingTarget, TargetBlocked { mount, stranded }) => {
+                self.status.mount = Some(mount);
+                self.status.stranded.retain(|known| !stranded.contains(known));
+                self.status.stranded.extend(stranded);
+                let restarts =
+                    self.status.will_restart(self.spec) || self.status.restarts_to_flush(self.spec);
                 self.advance(if restarts { BackingOff } else { Idle });
             }
-            (Concluding, Done | Failed(_)) => {
-                self.life.concluded = true;
-                self.advance(if self.needs_cover() { Idle } else { Releasing });
+            (RunningStopPost, Done | Failed(_)) => {
+                self.status.stop_post_done = true;
+                self.advance(if self.must_block_target() { Idle } else { CleaningUp });
             }
-            (Releasing, Done) => {
-                (self.life.mount, self.life.served, self.life.stranded) = (None, false, Vec::new());
+            (CleaningUp, Done) => {
+                (self.status.mount, self.status.served, self.status.stranded) = (None, false, Vec::new());
                 // Undoing a drain makes them again, and the last event of a unit shows what it had.
-                self.life.binds.retain(|_| self.life.wanted != Wanted::Up);
-                self.life.binds.iter_mut().for_each(|bound| bound.mount = None);
-                self.advance(if self.life.wanted == Wanted::Removed { Gone } else { Idle });
+                self.status.binds.retain(|_| self.status.wanted != Wanted::Up);
+                self.status.binds.iter_mut().for_each(|bound| bound.mount = None);
+                self.advance(if self.status.wanted == Wanted::Removed { Gone } else { Idle });
             }
-            (Killing | Covering | Concluding | Releasing, Overdue(why)) => self.stick(why),
-            (Killing | Covering | Releasing, Failed(why)) => {
+            (Killing | BlockingTarget | RunningStopPost | CleaningUp, Overdue(why)) => self.stick(why),
+            (Killing | BlockingTarget | CleaningUp, Failed(why)) => {
                 self.stick(why);
                 self.enter(phase);
             }
 
             // The agent's own trouble is no verdict on the daemon, so the step is begun again.
-            (Idle | BackingOff | Uncovering | Starting | Repairing | Binding | Running, Failed(why)) => {
+            (Idle | BackingOff | ClearingTarget | Starting | Repairing | Binding | Running, Failed(why)) => {
                 if phase == Running {
                     self.set_health(Health::Degraded(format!("it cannot be watched: {why}")));
                 }
@@ -315,26 +301,26 @@ impl Change<'_> {
 
             // Spelled out, so that a new event cannot be ignored by accident.
             (_, Created | Revived | Done | Overdue(_) | Ready(_) | Repaired(_) | Rebound { .. }) => {}
-            (_, Resumed | Steady | Checked(_) | Ended(_) | Killed(_) | Covered { .. }) => {}
+            (_, Resumed | Steady | Checked(_) | Ended(_) | Killed(_) | TargetBlocked { .. }) => {}
             (_, Discovered { .. } | Remained(_) | OutOfTime | NothingPending) => {}
         }
     }
 
     fn stop(&mut self, wanted: Wanted, within: Option<Duration>) {
         use Phase::*;
-        let (phase, was_wanted) = (self.life.phase, self.life.wanted);
+        let (phase, was_wanted) = (self.status.phase, self.status.wanted);
         // Undoing a drain must not start a unit that had already ended.
-        if wanted == Wanted::Drained && was_wanted == Wanted::Up && self.life.is_ending(self.spec) {
-            self.life.served = false;
+        if wanted == Wanted::Drained && was_wanted == Wanted::Up && self.status.is_ending(self.spec) {
+            self.status.served = false;
         } else if was_wanted != Wanted::Removed {
-            self.life.wanted = wanted;
+            self.status.wanted = wanted;
         }
-        if was_wanted == Wanted::Up && self.life.wanted != Wanted::Up {
-            self.announce(News::Stopping);
-            let daemon_is_down =
-                (phase.is_of_restart() || matches!(phase, Concluding | Idle)) && self.life.failed(self.spec);
-            let is_flush_lost = self.spec.flushes() && !self.life.restarts_to_flush(self.spec);
-            if daemon_is_down && self.life.served && is_flush_lost {
+        if was_wanted == Wanted::Up && self.status.wanted != Wanted::Up {
+            self.announce(Notification::Stopping);
+            let daemon_is_down = (phase.is_of_restart() || matches!(phase, RunningStopPost | Idle))
+                && self.status.failed(self.spec);
+            let is_flush_lost = self.spec.flushes() && !self.status.restarts_to_flush(self.spec);
+            if daemon_is_down && self.status.served && is_flush_lost {
                 self.force(DAEMON_WAS_DOWN.to_owned());
             }
         }
@@ -343,82 +329,83 @@ impl Change<'_> {
         match phase {
             Repairing | Binding | Running => self.unbind_or_flush(),
             // The back-off begins anew and short, since the stop has little time.
-            Idle | BackingOff if was_wanted == Wanted::Up && self.life.restarts_to_flush(self.spec) => {
-                self.life.failures = 0;
+            Idle | BackingOff if was_wanted == Wanted::Up && self.status.restarts_to_flush(self.spec) => {
+                self.status.failures = 0;
                 self.enter(BackingOff);
             }
-            _ if self.life.restarts_to_flush(self.spec) => {}
+            _ if self.status.restarts_to_flush(self.spec) => {}
             Starting => {
-                if self.life.served {
+                if self.status.served {
                     self.force("the daemon was signalled while it was restarting".to_owned());
                 }
                 self.enter(Terminating);
             }
-            Uncovering | Covering | BackingOff => self.advance(Releasing),
-            Idle if self.life.mount.is_some() => self.enter(Releasing),
+            ClearingTarget | BlockingTarget | BackingOff => self.advance(CleaningUp),
+            Idle if self.status.mount.is_some() => self.enter(CleaningUp),
             // A drain keeps the pins that its undoing needs.
-            Idle if self.life.wanted == Wanted::Removed && was_wanted == Wanted::Drained => {
-                self.enter(Releasing)
+            Idle if self.status.wanted == Wanted::Removed && was_wanted == Wanted::Drained => {
+                self.enter(CleaningUp)
             }
-            Idle if self.life.wanted == Wanted::Removed => self.enter(Gone),
-            Idle | Unbinding | Flushing | Unmounting | Leaving | Terminating => {}
-            Killing | Concluding | Releasing | Gone => {}
+            Idle if self.status.wanted == Wanted::Removed => self.enter(Gone),
+            Idle | Unbinding | Flushing | Unmounting | AwaitingExit | Terminating => {}
+            Killing | RunningStopPost | CleaningUp | Gone => {}
         }
     }
 
     /// A service's caller is known to unmount, and its daemon may then serve on for days.
     fn may_have_unmounted_itself(&self) -> bool {
-        let is_wanted = self.life.wanted == Wanted::Up && self.life.served;
-        is_wanted && self.life.cause() == Some(&Cause::Unmounted) && !self.spec.is_service()
+        let is_wanted = self.status.wanted == Wanted::Up && self.status.served;
+        is_wanted && self.status.cause() == Some(&Cause::Unmounted) && !self.spec.is_service()
     }
 
     fn set_health(&mut self, health: Health) {
-        if std::mem::replace(&mut self.life.health, health) != self.life.health {
-            self.announce(News::HealthChanged);
+        if std::mem::replace(&mut self.status.health, health) != self.status.health {
+            self.announce(Notification::HealthChanged);
         }
     }
 
-    fn needs_cover(&self) -> bool {
-        self.life.wanted == Wanted::Up && self.life.served && self.life.failed(self.spec)
-            || self.life.restarts_to_flush(self.spec)
+    fn must_block_target(&self) -> bool {
+        self.status.wanted == Wanted::Up && self.status.served && self.status.failed(self.spec)
+            || self.status.restarts_to_flush(self.spec)
     }
 
     fn begin_run(&mut self, phase: Phase) {
-        self.life.run = self.life.run.saturating_add(1);
-        (self.life.remained, self.life.concluded) = (None, false);
-        self.announce(News::Starting);
+        self.status.run = self.status.run.saturating_add(1);
+        (self.status.remained, self.status.stop_post_done) = (None, false);
+        self.announce(Notification::Starting);
         self.enter(phase);
     }
 
     fn begin_run_again(&mut self) {
-        self.begin_run(if self.spec.mounts() { Phase::Uncovering } else { Phase::Starting });
+        self.begin_run(if self.spec.mounts() { Phase::ClearingTarget } else { Phase::Starting });
     }
 
     fn bind(&mut self) {
-        if self.life.binds.is_empty() { self.become_ready() } else { self.enter(Phase::Binding) }
+        if self.status.binds.is_empty() { self.become_ready() } else { self.enter(Phase::Binding) }
     }
 
     fn become_ready(&mut self) {
-        (self.life.established, self.life.served, self.life.health) = (true, self.spec.mounts(), Health::Ok);
-        self.announce(News::Ready);
+        (self.status.established, self.status.served, self.status.health) =
+            (true, self.spec.mounts(), Health::Ok);
+        self.announce(Notification::Ready);
         self.enter(Phase::Running);
     }
 
     fn note_ending(&mut self, cause: Cause) {
-        let was_to_flush = self.life.restarts_to_flush(self.spec);
-        self.life.tally.oom_kills += u64::from(cause == Cause::Oom);
-        self.life.ending =
-            Some(Ending { run: self.life.run, cause, was_ready: self.life.phase == Phase::Running });
-        self.life.failures = self.life.failures.saturating_add(1);
-        self.life.stuck = None;
-        if was_to_flush && !self.life.restarts_to_flush(self.spec) {
+        let was_to_flush = self.status.restarts_to_flush(self.spec);
+        self.status.counters.oom_kills += u64::from(cause == Cause::Oom);
+        self.status.ending =
+            Some(Ending { run: self.status.run, cause, was_ready: self.status.phase == Phase::Running });
+        self.status.failures = self.status.failures.saturating_add(1);
+        self.status.stuck = None;
+        if was_to_flush && !self.status.restarts_to_flush(self.spec) {
             self.force(DAEMON_WAS_DOWN.to_owned());
         }
-        self.announce(News::Ended);
+        self.announce(Notification::Ended);
     }
 
     fn unbind_or_flush(&mut self) {
-        if self.life.binds.is_empty() { self.flush() } else { self.enter(Phase::Unbinding) }
+        if self.status.binds.is_empty() { self.flush() } else { self.enter(Phase::Unbinding) }
     }
 
     fn flush(&mut self) {
@@ -426,8 +413,8 @@ impl Change<'_> {
     }
 
     fn stick(&mut self, why: String) {
-        if self.life.stuck.replace(why).is_none() {
-            self.announce(News::Stuck);
+        if self.status.stuck.replace(why).is_none() {
+            self.announce(Notification::Stuck);
         }
     }
 
@@ -437,30 +424,30 @@ impl Change<'_> {
 
     /// The first reason is the one that matters.
     fn force(&mut self, why: String) {
-        self.life.tally.forced_stops += u64::from(self.life.forced.is_none());
-        self.life.forced.get_or_insert(why);
+        self.status.counters.forced_stops += u64::from(self.status.forced.is_none());
+        self.status.forced.get_or_insert(why);
     }
 
     /// Leaves a phase that may have been stuck.
     fn advance(&mut self, phase: Phase) {
-        self.life.stuck = None;
+        self.status.stuck = None;
         self.enter(phase);
     }
 
     fn enter(&mut self, phase: Phase) {
-        let has_epilogue_left = !self.life.concluded && !self.spec.epilogue().is_empty();
-        let ends = matches!(phase, Phase::Releasing | Phase::Idle);
-        let phase = if ends && has_epilogue_left { Phase::Concluding } else { phase };
-        self.life.phase = phase;
+        let has_stop_post_left = !self.status.stop_post_done && !self.spec.stop_post().is_empty();
+        let ends = matches!(phase, Phase::CleaningUp | Phase::Idle);
+        let phase = if ends && has_stop_post_left { Phase::RunningStopPost } else { phase };
+        self.status.phase = phase;
         self.effects.push(Effect::Begin(phase));
         match phase {
-            Phase::Idle => self.announce(News::Settled),
-            Phase::Gone => self.announce(News::Removed),
+            Phase::Idle => self.announce(Notification::Settled),
+            Phase::Gone => self.announce(Notification::Removed),
             _ => {}
         }
     }
 
-    fn announce(&mut self, news: News) {
-        self.effects.push(Effect::Announce(news));
+    fn announce(&mut self, notification: Notification) {
+        self.effects.push(Effect::Announce(notification));
     }
 }

@@ -4,8 +4,7 @@
 mod bind;
 mod checks;
 mod fuse_options;
-mod life;
-mod machine;
+pub mod machine;
 mod mask;
 #[cfg(test)]
 mod model;
@@ -21,15 +20,15 @@ mod repair;
 mod resources;
 mod rule;
 mod secrets;
-mod service;
+pub mod service;
 mod spec;
+mod status;
 pub mod variables;
 
-pub use bind::{Bind, Bound, MAX_BINDS};
+pub use bind::{Bind, MAX_BINDS, ResolvedBind};
 pub use checks::{MAX_DURATION, check_duration, check_path};
 pub use fuse_options::FuseOptions;
-pub use life::{Cause, Ending, Health, Life, MountId, Phase, State, Tally, Wanted};
-pub use machine::{Effect, Event, News, STEADY_AFTER};
+pub use machine::{Effect, Event, Notification, STEADY_AFTER};
 pub use mask::Mask;
 pub use name::{Digest, Key, Name, Owner};
 pub use pod::PodUid;
@@ -42,3 +41,4 @@ pub use rule::Rule;
 pub use secrets::{MAX_SECRET_BYTES, MAX_SECRETS, Secrets};
 pub use service::{RestartOn, Service, ServiceKind, ServiceStatus};
 pub use spec::{KernelMount, Labels, Restart, RestartMode, Sidecar, Source, Spec, Stop, Target};
+pub use status::{Cause, Counters, Ending, Health, MountId, Phase, State, UnitStatus, Wanted};

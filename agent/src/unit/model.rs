@@ -1,5 +1,5 @@
 //! A seeded property test of the state machine. Random requests, faults and deaths of the agent are
-//! played against a simulated node, which checks each step, and a simple model says where the unit
+//! played against a simulated kernel, which checks each step, and a simple model says where the unit
 //! must come to rest. `MOUNTWARDEN_SEED` picks other sequences.
 
 use super::*;
@@ -10,7 +10,7 @@ const MOUNT: MountId = MountId { id: 1, device: 1, unique: None };
 const MAX_RESTARTS: u32 = 3;
 const HICCUPS: [Phase; 7] = {
     use Phase::*;
-    [Idle, BackingOff, Uncovering, Starting, Repairing, Binding, Running]
+    [Idle, BackingOff, ClearingTarget, Starting, Repairing, Binding, Running]
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,7 +90,7 @@ fn operation() -> impl Strategy<Value = Operation> {
 
 /// What the kernel would show.
 #[derive(Debug, Default)]
-struct Node {
+struct FakeKernel {
     daemon: bool,
     mounted: bool,
     bound: bool,
@@ -112,10 +112,10 @@ struct Node {
 struct Agent {
     kind: Kind,
     spec: Spec,
-    life: Life,
+    status: UnitStatus,
     step: Option<Phase>,
     has_deadline: bool,
-    node: Node,
+    kernel: FakeKernel,
 }
 
 impl Agent {
@@ -123,107 +123,115 @@ impl Agent {
         if let Event::Discovered { target, .. } = &event {
             self.spec.target = Target::Path { path: target.clone(), create: false };
         }
-        let (life, effects) = self.life.next(&self.spec, event);
-        assert!(life.run >= self.life.run);
-        self.life = life;
+        let (status, effects) = crate::unit::machine::next(&self.status, &self.spec, event);
+        assert!(status.run >= self.status.run);
+        self.status = status;
         for effect in effects {
             match effect {
                 Effect::Begin(phase) => self.step = Some(phase),
                 Effect::StopWithin(_) => self.has_deadline = true,
-                Effect::Announce(News::Ready) => {
-                    assert!(self.node.daemon && self.node.mounted == self.spec.mounts())
+                Effect::Announce(Notification::Ready) => {
+                    assert!(self.kernel.daemon && self.kernel.mounted == self.spec.mounts())
                 }
-                Effect::Announce(News::Starting) => self.node.owes_epilogue = self.spec.is_service(),
+                Effect::Announce(Notification::Starting) => {
+                    self.kernel.owes_epilogue = self.spec.is_service()
+                }
                 Effect::Announce(_) => {}
             }
         }
-        assert_eq!(self.step.unwrap_or(Phase::Idle), self.life.phase, "the step is not the phase's");
-        let is_ending = self.life.wanted != Wanted::Up || !self.node.consumers;
-        assert!(self.node.mounted || self.node.guarded || is_ending, "the bare directory is open to writes");
+        assert_eq!(self.step.unwrap_or(Phase::Idle), self.status.phase, "the step is not the phase's");
+        let is_ending = self.status.wanted != Wanted::Up || !self.kernel.consumers;
+        assert!(
+            self.kernel.mounted || self.kernel.guarded || is_ending,
+            "the bare directory is open to writes"
+        );
     }
 
     /// Does the present step's work, and returns its report. `None` if the unit is at rest.
     fn work(&mut self) -> Option<Event> {
-        let (node, mounts) = (&mut self.node, self.spec.mounts());
-        let waits = [Phase::Flushing, Phase::Leaving, Phase::Terminating];
-        assert!(self.has_deadline || !waits.contains(&self.life.phase), "a stop has no deadline");
-        Some(match self.life.phase {
+        let (kernel, mounts) = (&mut self.kernel, self.spec.mounts());
+        let waits = [Phase::Flushing, Phase::AwaitingExit, Phase::Terminating];
+        assert!(self.has_deadline || !waits.contains(&self.status.phase), "a stop has no deadline");
+        Some(match self.status.phase {
             Phase::Idle | Phase::Running | Phase::Gone => return None,
-            Phase::Uncovering => {
-                assert!(!node.daemon, "a live mount is pinned");
-                (node.guarded, node.mounted) = (node.guarded || node.mounted, false);
+            Phase::ClearingTarget => {
+                assert!(!kernel.daemon, "a live mount is pinned");
+                (kernel.guarded, kernel.mounted) = (kernel.guarded || kernel.mounted, false);
                 Event::Done
             }
-            Phase::Starting if node.breaks && !node.daemon => Event::Ended(Cause::Exited(1)),
+            Phase::Starting if kernel.breaks && !kernel.daemon => Event::Ended(Cause::Exited(1)),
             Phase::Starting if self.kind == Kind::Oneshot => {
-                node.daemon = true;
+                kernel.daemon = true;
                 Event::Remained(Cause::Exited(0))
             }
             Phase::Starting if self.kind == Kind::ServiceWithMount && !mounts => {
-                (node.daemon, node.mounted, node.flushed) = (true, true, false);
+                (kernel.daemon, kernel.mounted, kernel.flushed) = (true, true, false);
                 Event::Discovered { target: "/target".into(), mount: MOUNT }
             }
             Phase::Starting => {
-                assert!(node.daemon || !node.mounted, "a daemon is started on a mount point");
-                (node.daemon, node.mounted, node.flushed) = (true, mounts, false);
+                assert!(kernel.daemon || !kernel.mounted, "a daemon is started on a mount point");
+                (kernel.daemon, kernel.mounted, kernel.flushed) = (true, mounts, false);
                 Event::Ready(mounts.then_some(MOUNT))
             }
             Phase::Repairing => {
-                (node.consumers_broken, node.guarded) = (false, false);
+                (kernel.consumers_broken, kernel.guarded) = (false, false);
                 Event::Repaired(RepairReport::default())
             }
             Phase::Binding => {
-                node.bound = true;
-                Event::Rebound { binds: self.life.binds.clone(), failures: Vec::new() }
+                kernel.bound = true;
+                Event::Rebound { binds: self.status.binds.clone(), failures: Vec::new() }
             }
             Phase::Unbinding => {
-                node.bound = false;
+                kernel.bound = false;
                 Event::Done
             }
             Phase::Flushing => {
-                assert!(!node.bound, "a pod can still write after the flush");
-                assert!(node.daemon && node.mounted == mounts, "the flush comes too late");
-                (node.flushed, node.unflushed) = (true, false);
+                assert!(!kernel.bound, "a pod can still write after the flush");
+                assert!(kernel.daemon && kernel.mounted == mounts, "the flush comes too late");
+                (kernel.flushed, kernel.unflushed) = (true, false);
                 Event::Done
             }
             Phase::Unmounting => {
-                let is_due = self.spec.flushes() && node.daemon;
-                assert!(node.flushed || !is_due, "the unmount comes before the flush");
-                node.mounted = false;
+                let is_due = self.spec.flushes() && kernel.daemon;
+                assert!(kernel.flushed || !is_due, "the unmount comes before the flush");
+                kernel.mounted = false;
                 Event::Done
             }
-            Phase::Leaving | Phase::Terminating if node.daemon && node.hangs => {
-                node.cut_short |= self.life.established;
+            Phase::AwaitingExit | Phase::Terminating if kernel.daemon && kernel.hangs => {
+                kernel.cut_short |= self.status.established;
                 Event::Failed("it hangs".to_owned())
             }
-            Phase::Leaving | Phase::Terminating => {
-                assert!(!node.mounted || self.life.mount.is_none(), "a daemon is signalled under its mount");
-                node.daemon = false;
+            Phase::AwaitingExit | Phase::Terminating => {
+                assert!(
+                    !kernel.mounted || self.status.mount.is_none(),
+                    "a daemon is signalled under its mount"
+                );
+                kernel.daemon = false;
                 Event::Ended(Cause::Exited(0))
             }
             Phase::Killing => {
-                node.daemon = false;
-                Event::Killed(self.life.mount.or(node.mounted.then_some(MOUNT)))
+                kernel.daemon = false;
+                Event::Killed(self.status.mount.or(kernel.mounted.then_some(MOUNT)))
             }
-            Phase::Covering => {
-                (node.mounted, node.guarded) = (true, false);
-                Event::Covered { mount: MOUNT, stranded: Vec::new() }
+            Phase::BlockingTarget => {
+                (kernel.mounted, kernel.guarded) = (true, false);
+                Event::TargetBlocked { mount: MOUNT, stranded: Vec::new() }
             }
-            Phase::BackingOff if node.breaks && self.life.wanted != Wanted::Up => {
+            Phase::BackingOff if kernel.breaks && self.status.wanted != Wanted::Up => {
                 assert!(self.has_deadline, "a stop restarts its daemon with no deadline");
                 Event::OutOfTime
             }
             Phase::BackingOff => Event::Done,
-            Phase::Concluding => {
-                assert!(!node.daemon, "the epilogue runs beside the program");
-                node.owes_epilogue = false;
+            Phase::RunningStopPost => {
+                assert!(!kernel.daemon, "the epilogue runs beside the program");
+                kernel.owes_epilogue = false;
                 Event::Done
             }
-            Phase::Releasing => {
-                assert!(!node.daemon, "the mount is released under its daemon");
-                (node.mounted, node.bound, node.guarded) = (false, false, false);
-                node.consumers = false;
-                node.consumers_broken &= self.life.wanted == Wanted::Drained;
+            Phase::CleaningUp => {
+                assert!(!kernel.daemon, "the mount is released under its daemon");
+                (kernel.mounted, kernel.bound, kernel.guarded) = (false, false, false);
+                kernel.consumers = false;
+                kernel.consumers_broken &= self.status.wanted == Wanted::Drained;
                 Event::Done
             }
         })
@@ -232,31 +240,34 @@ impl Agent {
     fn settle(&mut self) -> State {
         for _ in 0..100 {
             let Some(event) = self.work() else {
-                let (state, node) = (self.life.state(&self.spec), &mut self.node);
-                assert_eq!(node.daemon, state == State::Ready);
-                assert!(state == State::Ready || !node.owes_epilogue, "the epilogue never ran");
-                assert!(!node.guarded, "the guard outlasts the restart");
-                assert_eq!(node.bound, node.mounted && !self.life.binds.is_empty());
+                let (state, kernel) = (self.status.state(&self.spec), &mut self.kernel);
+                assert_eq!(kernel.daemon, state == State::Ready);
+                assert!(state == State::Ready || !kernel.owes_epilogue, "the epilogue never ran");
+                assert!(!kernel.guarded, "the guard outlasts the restart");
+                assert_eq!(kernel.bound, kernel.mounted && !self.status.binds.is_empty());
                 match state {
-                    State::Ready => assert!(!node.consumers_broken, "consumers were not repaired"),
-                    State::Failed => assert_eq!(node.mounted, node.consumers),
+                    State::Ready => assert!(!kernel.consumers_broken, "consumers were not repaired"),
+                    State::Failed => assert_eq!(kernel.mounted, kernel.consumers),
                     _ => {
-                        assert!(!node.mounted && (self.life.forced.is_some() || !node.cut_short), "{node:?}")
+                        assert!(
+                            !kernel.mounted && (self.status.forced.is_some() || !kernel.cut_short),
+                            "{kernel:?}"
+                        )
                     }
                 }
-                if state == State::Stopped && node.unflushed {
+                if state == State::Stopped && kernel.unflushed {
                     let could_restart =
-                        self.spec.max_restarts() > 0 && !node.breaks && !self.spec.is_service();
-                    assert!(self.life.forced.is_some(), "a stop that did not flush says clean");
+                        self.spec.max_restarts() > 0 && !kernel.breaks && !self.spec.is_service();
+                    assert!(self.status.forced.is_some(), "a stop that did not flush says clean");
                     assert!(!could_restart, "the daemon was not started again for its flush");
                 }
-                node.unflushed = self.life.served && self.spec.flushes();
-                node.consumers |= state == State::Ready && self.spec.mounts();
+                kernel.unflushed = self.status.served && self.spec.flushes();
+                kernel.consumers |= state == State::Ready && self.spec.mounts();
                 return state;
             };
             self.apply(event);
         }
-        panic!("the unit never comes to rest: {:?}", self.life);
+        panic!("the unit never comes to rest: {:?}", self.status);
     }
 }
 
@@ -277,10 +288,10 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
     let mut agent = Agent {
         kind,
         spec: spec.clone(),
-        life: Life::default(),
+        status: UnitStatus::default(),
         step: None,
         has_deadline: false,
-        node: Node::default(),
+        kernel: FakeKernel::default(),
     };
     agent.apply(Event::Created);
     let mut model = Model { state: State::Ready, failures: 0 };
@@ -295,18 +306,18 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
                 | Operation::AgentIsKilled { .. }
         );
         // A start that is bound to fail is drained if it has not failed yet, which the model cannot know.
-        if !in_mid_step && (agent.node.breaks || !matches!(operation, Operation::Drain)) {
+        if !in_mid_step && (agent.kernel.breaks || !matches!(operation, Operation::Drain)) {
             assert_eq!(agent.settle(), model.state);
         }
         let (mounts, comes_up) =
-            (agent.spec.mounts(), if agent.node.breaks { State::Failed } else { State::Ready });
+            (agent.spec.mounts(), if agent.kernel.breaks { State::Failed } else { State::Ready });
         match operation {
             Operation::Start if model.state == State::Ready => agent.apply(Event::Revived),
             Operation::Start => {
-                agent.node.cut_short = false;
+                agent.kernel.cut_short = false;
                 if model.state == State::Stopped {
-                    (agent.spec, agent.life, agent.step) = (spec.clone(), Life::default(), None);
-                    agent.node.consumers_broken = false;
+                    (agent.spec, agent.status, agent.step) = (spec.clone(), UnitStatus::default(), None);
+                    agent.kernel.consumers_broken = false;
                     agent.apply(Event::Created);
                 } else {
                     agent.apply(Event::Revived);
@@ -318,14 +329,14 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
                 model.state = State::Stopped;
             }
             Operation::Drain => {
-                agent.node.consumers_broken |=
-                    agent.node.consumers && agent.spec.is_fuse() && model.state == State::Ready;
-                (agent.node.consumers, agent.node.unflushed) = (false, false);
+                agent.kernel.consumers_broken |=
+                    agent.kernel.consumers && agent.spec.is_fuse() && model.state == State::Ready;
+                (agent.kernel.consumers, agent.kernel.unflushed) = (false, false);
                 agent.apply(Event::Stop { wanted: Wanted::Drained, within: None });
                 model.state = if model.state == State::Ready { State::Drained } else { model.state };
             }
             Operation::Resume if model.state == State::Drained => {
-                agent.node.cut_short = false;
+                agent.kernel.cut_short = false;
                 agent.apply(Event::Resumed);
                 model = Model { state: comes_up, failures: 0 };
             }
@@ -336,40 +347,42 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
                 if cause == Cause::Exited(0) && !mounts {
                     model.state = State::Exited;
                 }
-                (agent.node.daemon, agent.node.consumers_broken) = (false, mounts);
+                (agent.kernel.daemon, agent.kernel.consumers_broken) = (false, mounts);
                 agent.apply(Event::Ended(if kind == Kind::Sidecar { Cause::DeadMount } else { cause }));
             }
             // No one can have meant that.
             Operation::Unmount if model.state == State::Ready && kind == Kind::Daemon => {
                 model.fail(&agent.spec, comes_up);
-                (agent.node.mounted, agent.node.guarded, agent.node.consumers_broken) = (false, true, true);
+                (agent.kernel.mounted, agent.kernel.guarded, agent.kernel.consumers_broken) =
+                    (false, true, true);
                 agent.apply(Event::Ended(Cause::Unmounted));
             }
             Operation::Unmount if model.state == State::Ready && mounts => {
-                (agent.node.mounted, agent.node.consumers, agent.node.unflushed) = (false, false, false);
+                (agent.kernel.mounted, agent.kernel.consumers, agent.kernel.unflushed) =
+                    (false, false, false);
                 agent.apply(Event::Ended(Cause::Unmounted));
                 model.state = State::Exited;
             }
             Operation::FailsLate
                 if model.state == State::Ready
                     && kind == Kind::DaemonOnPath
-                    && agent.life.binds.is_empty() =>
+                    && agent.status.binds.is_empty() =>
             {
                 model.fail(&agent.spec, comes_up);
-                (agent.node.mounted, agent.node.consumers) = (false, false);
+                (agent.kernel.mounted, agent.kernel.consumers) = (false, false);
                 agent.apply(Event::Ended(Cause::Unmounted));
-                (agent.node.daemon, agent.node.consumers_broken) = (false, true);
+                (agent.kernel.daemon, agent.kernel.consumers_broken) = (false, true);
                 agent.apply(Event::Ended(Cause::Exited(1)));
-                assert_eq!(agent.life.cause(), Some(&Cause::Exited(1)));
+                assert_eq!(agent.status.cause(), Some(&Cause::Exited(1)));
                 // Killing and Covering, after which the target is safe again.
                 (0..2).for_each(|_| agent.work().into_iter().for_each(|event| agent.apply(event)));
-                agent.node.consumers = true;
+                agent.kernel.consumers = true;
             }
             Operation::Bind if model.state == State::Ready && mounts && !agent.spec.is_service() => {
                 let bind =
                     Bind { target: "/bind".into(), read_only: false, subpath: "".into(), create: false };
-                agent.node.bound = true;
-                agent.apply(Event::BindsChanged(vec![Bound {
+                agent.kernel.bound = true;
+                agent.apply(Event::BindsChanged(vec![ResolvedBind {
                     path: bind.target.clone(),
                     bind,
                     mount: Some(MOUNT),
@@ -379,26 +392,29 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
                 agent.apply(Event::Steady);
                 model.failures = 0;
             }
-            Operation::CrashInFlush if agent.life.phase == Phase::Flushing => {
-                agent.node.daemon = false;
+            Operation::CrashInFlush if agent.status.phase == Phase::Flushing => {
+                agent.kernel.daemon = false;
                 agent.apply(Event::Ended(Cause::Signalled(9)));
             }
             // A sidecar's mount is started again for ever.
-            Operation::Breaks(breaks) => agent.node.breaks = breaks && kind != Kind::Sidecar,
-            Operation::Hangs(hangs) => agent.node.hangs = hangs && agent.spec.program().is_some(),
+            Operation::Breaks(breaks) => agent.kernel.breaks = breaks && kind != Kind::Sidecar,
+            Operation::Hangs(hangs) => agent.kernel.hangs = hangs && agent.spec.program().is_some(),
             Operation::Step => agent.work().into_iter().for_each(|event| agent.apply(event)),
             Operation::Jam
-                if matches!(agent.life.phase, Phase::Killing | Phase::Covering | Phase::Releasing) =>
+                if matches!(
+                    agent.status.phase,
+                    Phase::Killing | Phase::BlockingTarget | Phase::CleaningUp
+                ) =>
             {
                 agent.apply(Event::Failed("jammed".to_owned()));
-                assert_eq!(agent.life.state(&agent.spec), State::Stuck);
+                assert_eq!(agent.status.state(&agent.spec), State::Stuck);
             }
-            Operation::Hiccup if HICCUPS.contains(&agent.life.phase) => {
-                let (phase, run) = (agent.life.phase, agent.life.run);
+            Operation::Hiccup if HICCUPS.contains(&agent.status.phase) => {
+                let (phase, run) = (agent.status.phase, agent.status.run);
                 agent.step = Some(Phase::Gone);
                 agent.apply(Event::Failed("too many open files".to_owned()));
                 assert_eq!(
-                    (agent.life.phase, agent.life.run),
+                    (agent.status.phase, agent.status.run),
                     (phase, run),
                     "the daemon paid for the agent's trouble"
                 );
@@ -407,7 +423,7 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
                 if after_work {
                     agent.work();
                 }
-                agent.life = serde_json::from_str(&serde_json::to_string(&agent.life).unwrap()).unwrap();
+                agent.status = serde_json::from_str(&serde_json::to_string(&agent.status).unwrap()).unwrap();
                 (agent.step, agent.has_deadline) = (Some(Phase::Gone), false);
                 agent.apply(Event::Adopted);
             }
@@ -442,7 +458,7 @@ fn spec(kind: Kind, restarts: bool, flushes: bool) -> Spec {
     let mode = Some(if restarts { RestartMode::OnFailure } else { RestartMode::No });
     let service = Service {
         remains: kind == Kind::Oneshot,
-        epilogue: vec![vec!["after".to_owned()]],
+        stop_post: vec![vec!["after".to_owned()]],
         ..Service::default()
     };
     Spec {
@@ -480,12 +496,12 @@ proptest! {
 #[test]
 fn the_delay_doubles_up_to_a_ceiling_that_is_low_for_a_mount_that_served() {
     let delay = |failures, was_ready| {
-        let life = Life {
+        let status = UnitStatus {
             failures,
             ending: Some(Ending { run: 1, cause: Cause::Oom, was_ready }),
-            ..Life::default()
+            ..UnitStatus::default()
         };
-        life.restart_delay(&spec(Kind::Daemon, true, false)).as_millis()
+        status.restart_delay(&spec(Kind::Daemon, true, false)).as_millis()
     };
     assert_eq!(
         [1, 2, 3, 9, u32::MAX].map(|failures| delay(failures, false)),

@@ -4,7 +4,7 @@
 //! mount like any other, except that its caller may take that away at any time.
 
 use super::checks::{check_argv, check_count, check_duration, check_text};
-use super::{Cause, Life, Phase, Refusal, Spec, Wanted};
+use super::{Cause, Phase, Refusal, Spec, UnitStatus, Wanted};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -32,7 +32,8 @@ pub struct Service {
     /// In place of SIGTERM.
     pub stop_signal: Option<i32>,
     /// Commands for when it has ended for good.
-    pub epilogue: Vec<Vec<String>>,
+    #[serde(rename = "epilogue")]
+    pub stop_post: Vec<Vec<String>>,
     pub memory_high: Option<u64>,
     /// In place of the weight that follows from the CPU request.
     pub cpu_weight: Option<u64>,
@@ -108,8 +109,8 @@ impl Service {
     pub(super) fn check(&self) -> Result<(), Refusal> {
         check_text("Description", &self.description, MAX_DESCRIPTION_BYTES)?;
         check_duration("RestartSec", self.restart_delay)?;
-        check_count("ExecStopPost", self.epilogue.len(), MAX_COMMANDS)?;
-        self.epilogue.iter().try_for_each(|argv| check_argv("ExecStopPost", argv))
+        check_count("ExecStopPost", self.stop_post.len(), MAX_COMMANDS)?;
+        self.stop_post.iter().try_for_each(|argv| check_argv("ExecStopPost", argv))
     }
 }
 
@@ -128,61 +129,59 @@ impl ServiceStatus {
     }
 }
 
-impl Life {
-    /// Whether a service has ended, and left nothing that its caller expects to find.
-    pub fn is_collectable(&self, spec: &Spec) -> bool {
-        let is_unwanted = |service: &Service| service.collects_failed || !self.failed(spec);
-        self.is_over() && self.mount.is_none() && spec.service.as_deref().is_some_and(is_unwanted)
-    }
+/// Whether a service has ended, and left nothing that its caller expects to find.
+pub fn is_collectable(status: &UnitStatus, spec: &Spec) -> bool {
+    let is_unwanted = |service: &Service| service.collects_failed || !status.failed(spec);
+    status.is_over() && status.mount.is_none() && spec.service.as_deref().is_some_and(is_unwanted)
+}
 
-    pub fn service_status(&self, spec: &Spec) -> ServiceStatus {
-        use Phase::*;
-        // A driver is not told of a restart, which it did not ask for. Nor has a daemon ended that was only unmounted.
-        let serves =
-            !self.is_ending(spec) || self.wanted == Wanted::Up && matches!(self.phase, Unbinding | Leaving);
-        if self.served && serves {
-            return ServiceStatus { active: "active", sub: "running", ..ServiceStatus::ABSENT };
-        }
-        let ending = self.cause();
-        let failure = ending.filter(|_| self.failed(spec));
-        let (active, sub) = match self.phase {
-            Idle | Gone if failure.is_some() => ("failed", "failed"),
-            Idle | Gone => ("inactive", "dead"),
-            Running if self.remained.is_some() => ("active", "exited"),
-            Running => ("active", "running"),
-            Uncovering | Starting | Repairing | Binding => ("activating", "start"),
-            _ if !self.is_ending(spec) => ("activating", "auto-restart"),
-            Concluding => ("deactivating", "stop-post"),
-            _ => ("deactivating", "stop-sigterm"),
-        };
-        let result = match failure {
-            None => "success",
-            Some(Cause::Signalled(_)) => "signal",
-            Some(Cause::Oom) => "oom-kill",
-            Some(Cause::StartTimeout | Cause::Unresponsive) => "timeout",
-            Some(_) => "exit-code",
-        };
-        let main = match self.remained.as_ref().or(ending) {
-            Some(Cause::Exited(code)) => (libc::CLD_EXITED, *code),
-            Some(Cause::NotStarted(_)) => (libc::CLD_EXITED, EXIT_EXEC),
-            Some(Cause::Signalled(signal)) => (libc::CLD_KILLED, *signal),
-            Some(Cause::Oom) => (libc::CLD_KILLED, libc::SIGKILL),
-            _ => (0, 0),
-        };
-        ServiceStatus { active, sub, result, main }
+pub fn status_of(status: &UnitStatus, spec: &Spec) -> ServiceStatus {
+    use Phase::*;
+    // A driver is not told of a restart, which it did not ask for. Nor has a daemon ended that was only unmounted.
+    let serves = !status.is_ending(spec)
+        || status.wanted == Wanted::Up && matches!(status.phase, Unbinding | AwaitingExit);
+    if status.served && serves {
+        return ServiceStatus { active: "active", sub: "running", ..ServiceStatus::ABSENT };
     }
+    let ending = status.cause();
+    let failure = ending.filter(|_| status.failed(spec));
+    let (active, sub) = match status.phase {
+        Idle | Gone if failure.is_some() => ("failed", "failed"),
+        Idle | Gone => ("inactive", "dead"),
+        Running if status.remained.is_some() => ("active", "exited"),
+        Running => ("active", "running"),
+        ClearingTarget | Starting | Repairing | Binding => ("activating", "start"),
+        _ if !status.is_ending(spec) => ("activating", "auto-restart"),
+        RunningStopPost => ("deactivating", "stop-post"),
+        _ => ("deactivating", "stop-sigterm"),
+    };
+    let result = match failure {
+        None => "success",
+        Some(Cause::Signalled(_)) => "signal",
+        Some(Cause::Oom) => "oom-kill",
+        Some(Cause::StartTimeout | Cause::Unresponsive) => "timeout",
+        Some(_) => "exit-code",
+    };
+    let main = match status.remained.as_ref().or(ending) {
+        Some(Cause::Exited(code)) => (libc::CLD_EXITED, *code),
+        Some(Cause::NotStarted(_)) => (libc::CLD_EXITED, EXIT_EXEC),
+        Some(Cause::Signalled(signal)) => (libc::CLD_KILLED, *signal),
+        Some(Cause::Oom) => (libc::CLD_KILLED, libc::SIGKILL),
+        _ => (0, 0),
+    };
+    ServiceStatus { active, sub, result, main }
+}
 
-    /// The result of a service's start job, once there is one.
-    pub fn start_result(&self, spec: &Spec) -> Option<&'static str> {
-        // systemd calls a simple service started as soon as it has forked.
-        let is_simple = spec.service.as_ref().is_some_and(|service| service.kind == ServiceKind::Simple);
-        match self.phase {
-            _ if self.established => Some("done"),
-            _ if self.stuck.is_some() => Some("failed"),
-            _ if self.wanted != Wanted::Up && !self.run_has_ended() => Some("canceled"),
-            Phase::Idle | Phase::Gone if is_simple || !self.failed(spec) => Some("done"),
-            Phase::Idle | Phase::Gone => Some("failed"),
-            _ => None,
-        }
+/// The result of a service's start job, once there is one.
+pub fn start_result(status: &UnitStatus, spec: &Spec) -> Option<&'static str> {
+    // systemd calls a simple service started as soon as it has forked.
+    let is_simple = spec.service.as_ref().is_some_and(|service| service.kind == ServiceKind::Simple);
+    match status.phase {
+        _ if status.established => Some("done"),
+        _ if status.stuck.is_some() => Some("failed"),
+        _ if status.wanted != Wanted::Up && !status.run_has_ended() => Some("canceled"),
+        Phase::Idle | Phase::Gone if is_simple || !status.failed(spec) => Some("done"),
+        Phase::Idle | Phase::Gone => Some("failed"),
+        _ => None,
     }
 }

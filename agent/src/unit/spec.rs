@@ -110,7 +110,7 @@ impl Spec {
     pub fn commands(&self) -> impl Iterator<Item = &Vec<String>> {
         let flush = Some(&self.stop.flush).filter(|_| self.flushes());
         let daemon = self.program().map(|program| &program.argv);
-        daemon.into_iter().chain(flush).chain(self.report()).chain(self.epilogue())
+        daemon.into_iter().chain(flush).chain(self.report()).chain(self.stop_post())
     }
 
     /// The command that counts pending uploads.
@@ -122,8 +122,8 @@ impl Spec {
         self.program()?.cache.as_ref()
     }
 
-    pub fn epilogue(&self) -> &[Vec<String>] {
-        self.service.as_ref().map_or(&[], |service| &service.epilogue)
+    pub fn stop_post(&self) -> &[Vec<String>] {
+        self.service.as_ref().map_or(&[], |service| &service.stop_post)
     }
 
     pub fn is_service(&self) -> bool {

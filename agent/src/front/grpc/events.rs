@@ -26,8 +26,8 @@ pub fn stream(
                 ));
             };
             match changes.recv().await {
-                Ok((news, record)) => Some((
-                    Vec::from_iter(concerns(&record).then(|| event(event_kind(news), Some(&record)))),
+                Ok((notification, record)) => Some((
+                    Vec::from_iter(concerns(&record).then(|| event(event_kind(notification), Some(&record)))),
                     Some(changes),
                 )),
                 Err(RecvError::Lagged(_)) => Some((vec![event(EventKind::Gap, None)], None)),

@@ -4,7 +4,8 @@ use crate::helper::Statistics;
 use crate::linux::cgroup::Usage;
 use crate::supervisor::Record;
 use crate::unit::{
-    Bound, Cause, Code, Ending, Health, News, Refusal, Resources, RestartMode, Source, Spec, State, Target,
+    Cause, Code, Ending, Health, Notification, Refusal, ResolvedBind, Resources, RestartMode, Source, Spec,
+    State, Target,
 };
 use mountwarden_api::v1;
 use std::path::Path;
@@ -46,8 +47,8 @@ impl From<Refusal> for tonic::Status {
 }
 
 pub fn unit(record: &Record, detail: Detail) -> v1::Unit {
-    let (life, state) = (&record.life, record.state());
-    let (health, trouble) = match &life.health {
+    let (status, state) = (&record.status, record.state());
+    let (health, trouble) = match &status.health {
         _ if state != State::Ready => (v1::Health::Unspecified, None),
         Health::Ok => (v1::Health::Ok, None),
         Health::Degraded(why) => (v1::Health::Degraded, Some(why.as_str())),
@@ -55,31 +56,31 @@ pub fn unit(record: &Record, detail: Detail) -> v1::Unit {
     };
     let cgroup = record.cgroup.as_ref().filter(|_| record.spec.program().is_some());
     let has_stopped =
-        matches!(state, State::Stopped | State::Drained) || life.is_over() && life.forced.is_some();
+        matches!(state, State::Stopped | State::Drained) || status.is_over() && status.forced.is_some();
     v1::Unit {
         name: record.key.name.to_string(),
         spec: Some(spec(&record.spec, detail)),
         state: self::state(state).into(),
         since: Some(record.since.into()),
         health: health.into(),
-        problem: life.stuck.as_deref().or(trouble).unwrap_or_default().to_owned(),
-        run: life.run,
+        problem: status.stuck.as_deref().or(trouble).unwrap_or_default().to_owned(),
+        run: status.run,
         target: record.target.as_deref().map(text).unwrap_or_default(),
         resources: record.spec.program().map(|_| resources(record.limits.into())),
         cgroup: cgroup.map(|cgroup| text(cgroup.path())).unwrap_or_default(),
         usage: cgroup.filter(|_| detail != Detail::Event).and_then(|cgroup| cgroup.usage()).map(usage),
-        last_ending: life.ending.as_ref().map(|last| ending(last, record.ended_at)),
-        last_repair: life.repair.as_ref().map(|report| v1::Repair {
+        last_ending: status.ending.as_ref().map(|last| ending(last, record.ended_at)),
+        last_repair: status.repair.as_ref().map(|report| v1::Repair {
             repaired: report.repaired,
             failed: count(report.failed()),
             message: report.to_string(),
         }),
-        stop_result: has_stopped.then(|| stop_result(life.forced.clone())),
+        stop_result: has_stopped.then(|| stop_result(status.forced.clone())),
         owner: record.key.owner.to_string(),
-        binds: life
+        binds: status
             .binds
             .iter()
-            .map(|Bound { bind, .. }| v1::Bind {
+            .map(|ResolvedBind { bind, .. }| v1::Bind {
                 target: text(&bind.target),
                 read_only: bind.read_only,
                 subpath: text(&bind.subpath),
@@ -108,16 +109,16 @@ pub fn event(kind: v1::EventKind, record: Option<&Record>) -> v1::WatchResponse 
     v1::WatchResponse { kind: kind.into(), time: Some(SystemTime::now().into()), unit }
 }
 
-pub fn event_kind(news: News) -> v1::EventKind {
-    match news {
-        News::Starting => v1::EventKind::Starting,
-        News::Ready => v1::EventKind::Ready,
-        News::Ended => v1::EventKind::Ended,
-        News::HealthChanged => v1::EventKind::HealthChanged,
-        News::Stopping => v1::EventKind::Stopping,
-        News::Stuck => v1::EventKind::Stuck,
-        News::Settled => v1::EventKind::Settled,
-        News::Removed => v1::EventKind::Removed,
+pub fn event_kind(notification: Notification) -> v1::EventKind {
+    match notification {
+        Notification::Starting => v1::EventKind::Starting,
+        Notification::Ready => v1::EventKind::Ready,
+        Notification::Ended => v1::EventKind::Ended,
+        Notification::HealthChanged => v1::EventKind::HealthChanged,
+        Notification::Stopping => v1::EventKind::Stopping,
+        Notification::Stuck => v1::EventKind::Stuck,
+        Notification::Settled => v1::EventKind::Settled,
+        Notification::Removed => v1::EventKind::Removed,
     }
 }
 

@@ -112,7 +112,7 @@ impl AgentService for Service {
         let (caller, v1::UnbindRequest { target }) = Caller::of(request)?;
         let path = Path::new(&target);
         let units = self.0.list(|record| {
-            is_shown(&caller, true, record) && record.life.binds.iter().any(|bound| bound.is_at(path))
+            is_shown(&caller, true, record) && record.status.binds.iter().any(|bound| bound.is_at(path))
         });
         let labels = units.iter().flat_map(|record| record.spec.labels.clone()).collect();
         let unbind = async {

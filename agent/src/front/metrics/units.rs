@@ -2,7 +2,7 @@
 
 use crate::linux::cgroup::Usage;
 use crate::supervisor::{Backlog, Record, Supervisor};
-use crate::unit::{Health, Limits, State, Tally};
+use crate::unit::{Counters, Health, Limits, State};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
@@ -17,9 +17,9 @@ const METRICS: [(&str, MetricType, &str, Reading); 25] = [
     ("degraded", Gauge, "Whether its health is degraded", |unit| Some(unit.status?.is_degraded.into())),
     ("binds", Gauge, "The further places where its mount shows", |unit| Some(unit.status?.binds as f64)),
     ("restarts", Counter, "Its runs after the first", |unit| Some(unit.status?.restarts.into())),
-    ("oom_kills", Counter, "Its runs that ran out of memory", |unit| unit.status.and(Some(unit.tally.oom_kills as f64))),
-    ("failed_repairs", Counter, "Consumers and binds that its restarts left broken", |unit| unit.status.and(Some(unit.tally.failed_repairs as f64))),
-    ("forced_stops", Counter, "Its stops that may have cut an upload short", |unit| Some(unit.tally.forced_stops as f64)),
+    ("oom_kills", Counter, "Its runs that ran out of memory", |unit| unit.status.and(Some(unit.counters.oom_kills as f64))),
+    ("failed_repairs", Counter, "Consumers and binds that its restarts left broken", |unit| unit.status.and(Some(unit.counters.failed_repairs as f64))),
+    ("forced_stops", Counter, "Its stops that may have cut an upload short", |unit| Some(unit.counters.forced_stops as f64)),
     ("memory_request_bytes", Gauge, "Its share of the budget", |unit| Some(unit.limits?.memory_request as f64)),
     ("memory_limit_bytes", Gauge, "Its memory limit", |unit| Some(unit.limits?.memory_limit as f64)),
     ("cpu_limit_cores", Gauge, "Its CPU quota", |unit| Some(unit.limits?.cpu_limit? as f64 / 1e3)),
@@ -46,7 +46,7 @@ pub struct Units(Vec<Sample>);
 #[derive(Debug)]
 struct Sample {
     labels: Vec<(String, String)>,
-    tally: Tally,
+    counters: Counters,
     /// `None` for a unit that is gone, and is listed only for its forced stop.
     status: Option<Status>,
     limits: Option<Limits>,
@@ -88,7 +88,7 @@ impl Units {
 
 impl Sample {
     fn of(record: &Record, keys: &[String]) -> Self {
-        let (life, state) = (&record.life, record.state());
+        let (status, state) = (&record.status, record.state());
         let mut labels = vec![
             ("unit".to_owned(), record.key.name.to_string()),
             ("owner".to_owned(), record.key.owner.to_string()),
@@ -104,11 +104,11 @@ impl Sample {
         }
         let status = (state != State::Stopped).then(|| Status {
             is_ready: (!matches!(state, State::Stopping | State::Exited | State::Drained))
-                .then_some(state == State::Ready && life.health != Health::Unresponsive),
-            is_degraded: state == State::Ready && matches!(life.health, Health::Degraded(_)),
-            binds: life.binds.len(),
-            restarts: life.run.saturating_sub(1),
-            last_ending: life.ending.as_ref().map(|ending| ending.cause.word()),
+                .then_some(state == State::Ready && status.health != Health::Unresponsive),
+            is_degraded: state == State::Ready && matches!(status.health, Health::Degraded(_)),
+            binds: status.binds.len(),
+            restarts: status.run.saturating_sub(1),
+            last_ending: status.ending.as_ref().map(|ending| ending.cause.word()),
         });
         let run = record.cgroup.as_ref().and_then(|cgroup| {
             let usage = cgroup.usage()?;
@@ -122,7 +122,7 @@ impl Sample {
         });
         Self {
             labels,
-            tally: life.tally,
+            counters: record.status.counters,
             status,
             limits: status.and(record.spec.program()).map(|_| record.limits),
             run,

@@ -38,7 +38,7 @@ pub struct Draft {
     pub service: Service,
     start: Vec<Command>,
     stop: Vec<Command>,
-    epilogue: Vec<Command>,
+    stop_post: Vec<Command>,
     variables: BTreeMap<String, String>,
     resources: Resources,
     restart: Option<RestartMode>,
@@ -153,7 +153,7 @@ impl Draft {
         let list = match name {
             "ExecStart" => &mut self.start,
             "ExecStop" => &mut self.stop,
-            _ => &mut self.epilogue,
+            _ => &mut self.stop_post,
         };
         if commands.is_empty() {
             list.clear();
@@ -203,7 +203,7 @@ impl Draft {
         let mut service = self.service;
         service.ignores_failure = start.ignores_failure;
         service.ignores_stop_failure = self.stop.iter().any(|command| command.ignores_failure);
-        service.epilogue = self.epilogue.into_iter().map(|command| command.argv).collect();
+        service.stop_post = self.stop_post.into_iter().map(|command| command.argv).collect();
         let restarts = self.restart == Some(RestartMode::OnFailure);
         if restarts {
             service.restart_delay.get_or_insert(RESTART_DELAY);

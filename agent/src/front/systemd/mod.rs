@@ -1,17 +1,14 @@
 //! The fronts for callers that speak to systemd: its `systemd-run`, and its private D-Bus socket.
 //! Both fill a `draft` with properties, which becomes the same request as any other.
 
-mod dbus;
-mod draft;
-mod drop_ins;
-#[cfg(test)]
-mod fuzz;
-pub mod run;
-mod run_socket;
+pub mod dbus;
+pub mod draft;
+pub mod drop_ins;
+pub mod run_socket;
 mod syntax;
 
 use super::caller::Caller;
-use crate::supervisor::{Gift, Start, Supervisor, Transient};
+use crate::supervisor::{CallerHandoff, Start, Supervisor, TransientUnit};
 use crate::unit::{Grant, Labels, Refusal};
 use std::sync::Arc;
 use tonic::Status;
@@ -31,11 +28,11 @@ async fn start(
     supervisor: &Arc<Supervisor>,
     caller: &Caller,
     (call, name): (&str, &str),
-    request: Result<(Start, Option<Gift>), Refusal>,
-) -> Result<Transient, Status> {
+    request: Result<(Start, Option<CallerHandoff>), Refusal>,
+) -> Result<TransientUnit, Status> {
     let start = async {
-        let (request, gift) = request?;
-        Ok(supervisor.start_service(&caller.grant, request, gift).await?)
+        let (request, handoff) = request?;
+        Ok(supervisor.start_service(&caller.grant, request, handoff).await?)
     };
     let started = caller.change(call, name, &Labels::new(), start).await;
     started.inspect_err(|status| supervisor.meters.note_refusal(call, status.code()))

@@ -1,46 +1,21 @@
 //! The socket that `systemd-run` calls. gRPC could carry neither descriptors nor the caller itself.
 //!
-//! A driver's copy of `systemd-run` may be older than the agent, so these messages only ever gain fields
-//! that have defaults. With `pipe`, a second message has the caller's descriptors. The supervisor leaves it
-//! for the service's own process to read, because closing a file that is on a FUSE mount could block.
+//! The supervisor does not read the message with the caller's descriptors, because closing a file on a FUSE mount
+//! could block. The service's own process reads it.
 
 use super::draft::{Command, Draft};
 use crate::front::caller::{self, Caller};
 use crate::layout::SYSTEMD_RUN_SOCKET;
 use crate::linux::namespace::{Host, Namespace};
 use crate::linux::packets::{self, Socket};
-use crate::supervisor::{Gift, Start, Supervisor};
+use crate::protocol::systemd_run::{Reply, Request};
+use crate::supervisor::{CallerHandoff, Start, Supervisor};
 use crate::unit::{
     Code, Grant, MAX_SECRET_BYTES, MAX_SECRETS, Refusal, SECRETS_VARIABLE, ServiceKind, variables,
 };
 use anyhow::{Context, Result};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
-use serde::{Deserialize, Serialize};
-use std::path::PathBuf;
 use std::sync::Arc;
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Request {
-    pub name: String,
-    pub scope: bool,
-    pub argv: Vec<String>,
-    /// Each is like `NAME=VALUE`.
-    pub properties: Vec<String>,
-    pub variables: Vec<String>,
-    pub directory: Option<PathBuf>,
-    pub pipe: bool,
-    pub wait: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Reply {
-    Refused(String),
-    Failed(String),
-    Started,
-    Ended { result: String, code: u8 },
-}
 
 pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>) -> Result<()> {
     let path = supervisor.node.run_dir.socket_of(&grant.owner).with_file_name(SYSTEMD_RUN_SOCKET);
@@ -70,16 +45,16 @@ async fn answer(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, socket: &Socke
         Pid::from_raw(caller.pid).and_then(|pid| Some((pid, pidfd_open(pid, PidfdFlags::empty()).ok()?)));
     let request: Request = packets::await_request(socket).await?;
     let (name, wait) = (request.name.clone(), request.wait);
-    let gift = match process {
-        Some((pid, pidfd)) if request.scope => Some(Gift::Process(pid, pidfd)),
-        _ if request.pipe && !request.scope => Some(Gift::Stdio(socket.get_ref().try_clone()?)),
+    let handoff = match process {
+        Some((pid, pidfd)) if request.scope => Some(CallerHandoff::Process(pid, pidfd)),
+        _ if request.pipe && !request.scope => Some(CallerHandoff::Stdio(socket.get_ref().try_clone()?)),
         _ => None,
     };
-    let translated = match gift {
+    let translated = match handoff {
         None if request.scope => Err(Code::FailedPrecondition.because(
             "the agent cannot see this process, which is outside its PID namespace; leave --scope out",
         )),
-        gift => translate(request, grant, is_like_the_agent(&caller)).map(|start| (start, gift)),
+        handoff => translate(request, grant, is_like_the_agent(&caller)).map(|start| (start, handoff)),
     };
     let unit = match super::start(supervisor, &caller, ("systemd-run", &name), translated).await {
         Ok(unit) => unit,
@@ -96,7 +71,7 @@ async fn answer(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, socket: &Socke
         record = unit.ended() => record,
         () = packets::until_hung_up(socket) => None.context("the caller has gone")?,
     };
-    let status = record.life.service_status(&record.spec);
+    let status = crate::unit::service::status_of(&record.status, &record.spec);
     Ok(Reply::Ended { result: status.result.to_owned(), code: status.exit_code() })
 }
 

@@ -1,11 +1,11 @@
 //! The methods of systemd's manager and of its units.
 
-use super::{objects, properties, signals};
+use super::{objects, properties};
 use crate::front::caller::Caller;
 use crate::front::systemd::draft::Draft;
 use crate::front::systemd::drop_ins;
 use crate::linux::packets;
-use crate::supervisor::{Gift, Record, Start, Supervisor, Transient};
+use crate::supervisor::{CallerHandoff, Record, Start, Supervisor, TransientUnit};
 use crate::unit::{Grant, Refusal};
 use anyhow::Context;
 use rustix::fs::{Mode, OFlags};
@@ -39,16 +39,14 @@ struct Fault(&'static str, String);
 type Given<'a> = Vec<(&'a str, Variant<'a>)>;
 
 impl Manager {
-    pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, drop_ins: PathBuf) -> Arc<Self> {
-        let manager = Arc::new(Self {
+    pub fn new(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, drop_ins: PathBuf) -> Arc<Self> {
+        Arc::new(Self {
             supervisor: Arc::clone(supervisor),
             grant: Arc::clone(grant),
             drop_ins,
             signals: broadcast::Sender::new(SIGNAL_BACKLOG),
             last_job: AtomicU32::new(0),
-        });
-        tokio::spawn(signals::announce(Arc::clone(&manager), supervisor.watch()));
-        manager
+        })
     }
 
     pub fn shows(&self, record: &Record) -> bool {
@@ -168,17 +166,17 @@ impl Manager {
         name: &str,
         given: Given<'_>,
         is_alone: bool,
-    ) -> Result<(Start, Option<Gift>), Refusal> {
+    ) -> Result<(Start, Option<CallerHandoff>), Refusal> {
         if !is_alone {
             return Err(Refusal::invalid("aux", "further units are not supported; start each by itself"));
         }
         let mut draft = Draft::default();
         given.into_iter().try_for_each(|(name, value)| properties::apply(&mut draft, name, value))?;
         drop_ins::apply(&self.drop_ins, &self.grant.key(name)?.name.to_string(), &mut draft)?;
-        let gift = draft.terminal()?.map(|(path, numbers)| open_terminal(path, &numbers)).transpose();
+        let handoff = draft.terminal()?.map(|(path, numbers)| open_terminal(path, &numbers)).transpose();
         Ok((
             draft.finish(&self.grant, name)?,
-            gift.map_err(|error| Refusal::invalid("TTYPath", format!("{error:#}")))?,
+            handoff.map_err(|error| Refusal::invalid("TTYPath", format!("{error:#}")))?,
         ))
     }
 
@@ -201,7 +199,7 @@ impl Manager {
         path
     }
 
-    fn require(&self, name: &str) -> Result<Transient, Fault> {
+    fn require(&self, name: &str) -> Result<TransientUnit, Fault> {
         let unit = self.grant.key(name).ok().and_then(|key| self.supervisor.service(&key));
         unit.ok_or_else(|| Fault("systemd1.NoSuchUnit", format!("Unit {name} not loaded.")))
     }
@@ -241,13 +239,13 @@ fn check_mode(mode: &str) -> Result<(), Refusal> {
 
 /// Its driver reads until the terminal has been opened and closed by all, so it is opened before anything
 /// can fail. As the controlling terminal it would send the daemon SIGHUP when the driver closes its end.
-fn open_terminal(path: &Path, numbers: &[u8]) -> anyhow::Result<Gift> {
+fn open_terminal(path: &Path, numbers: &[u8]) -> anyhow::Result<CallerHandoff> {
     let flags = OFlags::WRONLY | OFlags::NOCTTY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let terminal =
         rustix::fs::open(path, flags, Mode::empty()).with_context(|| format!("cannot open {path:?}"))?;
     let (ours, theirs) = std::os::unix::net::UnixDatagram::pair()?;
     packets::send(ours, &numbers, &vec![terminal.as_fd(); numbers.len()])?;
-    Ok(Gift::Stdio(theirs.into()))
+    Ok(CallerHandoff::Stdio(theirs.into()))
 }
 
 impl From<zbus::Error> for Fault {

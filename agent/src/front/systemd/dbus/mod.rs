@@ -41,7 +41,8 @@ pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, path: &Path) -> Re
     );
     let listener = caller::listen(path, grant, |path| Ok(UnixListener::bind(path)?))?;
     let manager =
-        Manager::open(supervisor, grant, path.parent().unwrap_or(path).canonicalize()?.join("system"));
+        Manager::new(supervisor, grant, path.parent().unwrap_or(path).canonicalize()?.join("system"));
+    tokio::spawn(signals::announce(Arc::clone(&manager), supervisor.watch()));
     tokio::spawn(async move {
         loop {
             tokio::spawn(converse(Arc::clone(&manager), caller::accept(&listener).await));

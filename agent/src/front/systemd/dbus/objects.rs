@@ -49,7 +49,8 @@ pub fn name_at(path: &str) -> Option<String> {
 }
 
 pub fn status(record: Option<&Record>) -> ServiceStatus {
-    record.map_or(ServiceStatus::ABSENT, |record| record.life.service_status(&record.spec))
+    record
+        .map_or(ServiceStatus::ABSENT, |record| crate::unit::service::status_of(&record.status, &record.spec))
 }
 
 pub fn row(name: &str, record: Option<&Record>) -> Row {
@@ -93,7 +94,7 @@ pub fn properties(name: &str, record: Option<&Record>, interface: &str) -> Prope
 }
 
 fn of_service(record: &Record) -> Properties {
-    let Record { spec, limits, life, .. } = record;
+    let Record { spec, limits, status, .. } = record;
     let (Some(service), Some(program)) = (&spec.service, spec.program()) else { return Properties::new() };
     let commands = |lines: &[Vec<String>], ignores_failure: bool| {
         // The rest are the times and the result of the latest run, which are not kept.
@@ -124,12 +125,12 @@ fn of_service(record: &Record) -> Properties {
         ("Type", kind.into()),
         ("RemainAfterExit", service.remains.into()),
         ("ExecStart", commands(std::slice::from_ref(&program.argv), service.ignores_failure)),
-        ("ExecStopPost", commands(&service.epilogue, true)),
+        ("ExecStopPost", commands(&service.stop_post, true)),
         // It is secret.
         ("Environment", Vec::<String>::new().into()),
         ("MainPID", pid.into()),
         ("Restart", restart.map_or("no", |(name, _)| name).into()),
-        ("NRestarts", life.run.saturating_sub(1).into()),
+        ("NRestarts", status.run.saturating_sub(1).into()),
         ("TimeoutStartUSec", micros(spec.start_timeout())),
         ("TimeoutStopUSec", micros(spec.grace())),
         ("ControlGroup", cgroup.unwrap_or_default().into()),

@@ -4,7 +4,7 @@ use super::manager::Manager;
 use super::objects;
 use crate::layout::UnitId;
 use crate::supervisor::Record;
-use crate::unit::{Name, News, Phase, ServiceStatus};
+use crate::unit::{Name, Notification, Phase, ServiceStatus};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use tokio::sync::broadcast::{Receiver, error::RecvError};
@@ -13,7 +13,7 @@ use zbus::Message;
 /// What the connections were last told of each unit.
 type Told = BTreeMap<Name, (UnitId, ServiceStatus)>;
 
-pub async fn announce(manager: Arc<Manager>, mut events: Receiver<(News, Arc<Record>)>) {
+pub async fn announce(manager: Arc<Manager>, mut events: Receiver<(Notification, Arc<Record>)>) {
     let mut told = Told::new();
     catch_up(&manager, &mut told);
     loop {
@@ -41,7 +41,7 @@ fn catch_up(manager: &Manager, told: &mut Told) {
 fn tell(manager: &Manager, told: &mut Told, record: &Record) {
     let (name, status) = (&record.key.name, objects::status(Some(record)));
     let (text, path) = (name.to_string(), objects::path_of(&name.to_string()));
-    let is_loaded = record.life.phase != Phase::Gone && record.is_loaded_service();
+    let is_loaded = record.status.phase != Phase::Gone && record.is_loaded_service();
     let earlier = match told.get(name).filter(|(id, _)| *id == record.id) {
         Some((_, earlier)) => *earlier,
         None if is_loaded => {

@@ -15,12 +15,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 /// The mounts that hold the data folder and the mount roots. Without them no unit serves anyone.
-pub struct Anchors {
+pub struct HostDisks {
     table: File,
     mounts: Vec<Entry>,
 }
 
-impl Anchors {
+impl HostDisks {
     /// The supervisor says which folders those are. They must hold no symbolic link.
     pub fn note(dir: &RunDir, folders: &[PathBuf]) -> Result<()> {
         files::replace(&dir.anchors(), &serde_json::to_vec(folders)?)
@@ -64,7 +64,7 @@ fn staged(dir: &RunDir, mut table: Vec<Entry>) -> Vec<Entry> {
 }
 
 /// It has priority data whenever the mount table has changed.
-impl AsFd for Anchors {
+impl AsFd for HostDisks {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.table.as_fd()
     }

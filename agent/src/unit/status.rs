@@ -1,11 +1,17 @@
 //! The state of one unit. Wanted, running and ready are separate facts; `machine` changes them.
 
-use super::{Bound, RepairReport, Spec};
+use super::{RepairReport, ResolvedBind, Spec};
 use serde::{Deserialize, Serialize};
 use std::fmt;
+use std::time::Duration;
+
+const FIRST_DELAY: Duration = Duration::from_millis(100);
+const MAX_DELAY: Duration = Duration::from_secs(30);
+/// A mount that did answer is likely to answer again, and its consumers are waiting.
+const MAX_DELAY_AFTER_SERVING: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Life {
+pub struct UnitStatus {
     pub wanted: Wanted,
     pub phase: Phase,
     /// The number of the latest run.
@@ -16,7 +22,7 @@ pub struct Life {
     pub served: bool,
     /// The unit's mount at its target, alive or dead.
     pub mount: Option<MountId>,
-    pub binds: Vec<Bound>,
+    pub binds: Vec<ResolvedBind>,
     pub health: Health,
     /// Failures since a run last stayed ready for long.
     pub failures: u32,
@@ -30,18 +36,18 @@ pub struct Life {
     pub forced: Option<String>,
     /// Why the present phase cannot finish.
     pub stuck: Option<String>,
-    #[serde(default)]
-    pub tally: Tally,
+    #[serde(default, rename = "tally")]
+    pub counters: Counters,
     /// How the program of a service ended that remains active all the same.
     pub remained: Option<Cause>,
     /// Whether a service's epilogue has run.
-    #[serde(default)]
-    pub concluded: bool,
+    #[serde(default, rename = "concluded")]
+    pub stop_post_done: bool,
 }
 
 /// The unit's mishaps, over all of its runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tally {
+pub struct Counters {
     pub oom_kills: u64,
     /// Consumers and binds that a restart left broken.
     pub failed_repairs: u64,
@@ -65,7 +71,8 @@ pub enum Phase {
     #[default]
     Idle,
     /// Pinning the dead mount, guarding the directory under it, and unmounting it.
-    Uncovering,
+    #[serde(rename = "Uncovering")]
+    ClearingTarget,
     /// Spawning the run, and waiting until it is ready.
     Starting,
     /// Swapping the new mount into consumers.
@@ -77,18 +84,22 @@ pub enum Phase {
     Flushing,
     Unmounting,
     /// Waiting for the daemon to leave by itself.
-    Leaving,
+    #[serde(rename = "Leaving")]
+    AwaitingExit,
     /// Waiting after SIGTERM.
     Terminating,
     /// Killing what is left of the run, and removing its cgroup.
     Killing,
     /// Making sure that a dead mount covers the target.
-    Covering,
+    #[serde(rename = "Covering")]
+    BlockingTarget,
     BackingOff,
     /// Running a service's epilogue.
-    Concluding,
+    #[serde(rename = "Concluding")]
+    RunningStopPost,
     /// Removing the dead mount, its binds, the pins and the guard.
-    Releasing,
+    #[serde(rename = "Releasing")]
+    CleaningUp,
     Gone,
 }
 
@@ -109,7 +120,10 @@ pub enum State {
 impl Phase {
     /// Whether a restart passes through it on the way from a crash to a mount that answers.
     pub fn is_of_restart(self) -> bool {
-        matches!(self, Self::Killing | Self::Covering | Self::BackingOff | Self::Uncovering | Self::Starting)
+        matches!(
+            self,
+            Self::Killing | Self::BlockingTarget | Self::BackingOff | Self::ClearingTarget | Self::Starting
+        )
     }
 }
 
@@ -158,7 +172,7 @@ pub enum Cause {
     Unknown,
 }
 
-impl Life {
+impl UnitStatus {
     pub fn state(&self, spec: &Spec) -> State {
         use Phase::*;
         match self.phase {
@@ -169,11 +183,11 @@ impl Life {
             Idle => State::Exited,
             Running => State::Ready,
             _ if self.wanted != Wanted::Up => State::Stopping,
-            Uncovering | Starting | Repairing | Binding if !self.established => State::Starting,
-            Uncovering | Starting | Repairing | Binding | BackingOff => State::Restarting,
-            Killing | Covering if self.will_restart(spec) => State::Restarting,
-            Unbinding | Flushing | Unmounting | Leaving | Terminating => State::Stopping,
-            Killing | Covering | Concluding | Releasing => State::Stopping,
+            ClearingTarget | Starting | Repairing | Binding if !self.established => State::Starting,
+            ClearingTarget | Starting | Repairing | Binding | BackingOff => State::Restarting,
+            Killing | BlockingTarget if self.will_restart(spec) => State::Restarting,
+            Unbinding | Flushing | Unmounting | AwaitingExit | Terminating => State::Stopping,
+            Killing | BlockingTarget | RunningStopPost | CleaningUp => State::Stopping,
         }
     }
 
@@ -212,7 +226,7 @@ impl Life {
                 | Unbinding
                 | Flushing
                 | Unmounting
-                | Leaving
+                | AwaitingExit
                 | Terminating
         )
     }
@@ -225,6 +239,17 @@ impl Life {
             (cause, Some(service)) => !service.is_success(cause),
             (cause, None) => *cause != Cause::Exited(0),
         })
+    }
+
+    /// How long to back off before the next run.
+    pub fn restart_delay(&self, spec: &Spec) -> Duration {
+        if let Some(delay) = spec.service.as_ref().and_then(|service| service.restart_delay) {
+            return delay;
+        }
+        let served = spec.mounts() && self.ending.as_ref().is_some_and(|ending| ending.was_ready);
+        let is_urgent = served || self.wanted != Wanted::Up;
+        let delay = FIRST_DELAY.saturating_mul(2_u32.saturating_pow(self.failures.saturating_sub(1)));
+        delay.min(if is_urgent { MAX_DELAY_AFTER_SERVING } else { MAX_DELAY })
     }
 
     pub(super) fn will_restart(&self, spec: &Spec) -> bool {

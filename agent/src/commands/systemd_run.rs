@@ -1,10 +1,10 @@
 //! `systemd-run`: its command line, and its side of the call that `run_socket` answers.
 
-use super::run_socket::{Reply, Request};
-use crate::front::cli::{complain, default_socket};
+use super::{default_socket, print_error};
 use crate::keeper::launch::{USUAL_PATH, find_program};
 use crate::layout::{SYSTEMD_RUN_SOCKET, UnitId};
 use crate::linux::packets;
+use crate::protocol::systemd_run::{Reply, Request};
 use crate::unit::Name;
 use crate::unit::variables;
 use anyhow::{Context, Result, bail, ensure};
@@ -70,7 +70,7 @@ pub fn main() -> ExitCode {
         }
     };
     run(&arguments).unwrap_or_else(|error| {
-        complain(&format!("{error:#}"));
+        print_error(&format!("{error:#}"));
         ExitCode::FAILURE
     })
 }
@@ -90,7 +90,7 @@ fn run(arguments: &Arguments) -> Result<ExitCode> {
     }
     let say = |message: String| {
         if !arguments.quiet {
-            complain(&message);
+            print_error(&message);
         }
     };
     loop {

@@ -3,7 +3,7 @@
 //! It uses only the API, so it can run in any pod that has the operator's socket.
 
 use super::arguments::Output;
-use crate::front::trial::MEMORY_LIMIT;
+use crate::commands::self_test_daemon::MEMORY_LIMIT;
 use anyhow::{Context, Result, ensure};
 use mountwarden_api::{Client, v1};
 use std::time::Duration;

@@ -4,8 +4,9 @@
 //! `MOUNTWARDEN_FUZZ_SECONDS` gives each more time, and `MOUNTWARDEN_SEED` other input. Keep a failure's
 //! input as a sample.
 
-use super::draft::Draft;
-use super::{dbus, drop_ins, run, run_socket};
+use crate::commands::systemd_run;
+use crate::front::systemd::draft::Draft;
+use crate::front::systemd::{dbus, drop_ins, run_socket};
 use crate::linux::mount_table;
 use crate::unit::{FuseOptions, Grant, mount_options, variables};
 use clap::Parser;
@@ -79,7 +80,7 @@ fn command_lines() {
                 .split(|byte| *byte == b'\n' || *byte == 0)
                 .map(|word| OsString::from_vec(word.to_vec()));
             if let Ok(Ok(request)) =
-                run::Arguments::try_parse_from(words).map(|given| given.request("/bin/a".as_ref()))
+                systemd_run::Arguments::try_parse_from(words).map(|given| given.request("/bin/a".as_ref()))
             {
                 let _ =
                     run_socket::translate(request, &Grant::default(), true).map(|start| start.spec.check());

@@ -52,10 +52,10 @@ fn reap(supervisor: Pid) -> (Option<WaitStatus>, bool) {
 fn respawn() -> Pid {
     loop {
         std::thread::sleep(RESPAWN_DELAY);
-        super::cli::complain("mountwarden: the supervisor has ended; starting another");
+        super::print_error("mountwarden: the supervisor has ended; starting another");
         match spawn() {
             Ok(pid) => return pid,
-            Err(error) => super::cli::complain(&format!("mountwarden: {error:#}")),
+            Err(error) => super::print_error(&format!("mountwarden: {error:#}")),
         }
     }
 }

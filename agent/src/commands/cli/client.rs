@@ -4,7 +4,8 @@ use super::arguments::{CacheCall, Call, Output, RuntimeCall, SetAsideCall};
 use super::import::import_runtime;
 use super::progress::with_progress;
 use super::unit_arguments::read_secrets;
-use super::{complain, json, self_test, text, top};
+use super::{json, self_test, text, top};
+use crate::commands::print_error;
 use anyhow::Result;
 use mountwarden_api::{Client, v1};
 use serde_json::Value;
@@ -128,7 +129,7 @@ async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
         Call::Cache(CacheCall::List) => {
             let caches = agent.list_caches(v1::ListCachesRequest {}).await?.into_inner().caches;
             for cache in caches.iter().filter(|cache| !cache.problem.is_empty()) {
-                complain(&format!(
+                print_error(&format!(
                     "mountwarden: cannot measure the cache of {}: {}",
                     cache.name, cache.problem
                 ));
@@ -179,8 +180,8 @@ async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
             match tokio::time::timeout(time.saturating_add(ANSWER_TIME), drain(agent, timeout, output)).await
             {
                 Ok(Ok(())) => {}
-                Ok(Err(error)) => complain(&format!("mountwarden: {:#}", explain(error, socket))),
-                Err(_) => complain("mountwarden: the agent does not answer"),
+                Ok(Err(error)) => print_error(&format!("mountwarden: {:#}", explain(error, socket))),
+                Err(_) => print_error("mountwarden: the agent does not answer"),
             }
             Ok(())
         }
@@ -209,7 +210,7 @@ async fn set_aside(mut agent: Client, call: SetAsideCall, output: Output) -> Res
                 agent.list_set_aside(request).await?.into_inner();
             warn_of(&problems);
             if omitted > 0 {
-                complain(&format!(
+                print_error(&format!(
                     "mountwarden: {omitted} more files are not listed; an export has them all"
                 ));
             }
@@ -237,7 +238,7 @@ async fn set_aside(mut agent: Client, call: SetAsideCall, output: Output) -> Res
 }
 
 fn warn_of(problems: &[String]) {
-    problems.iter().for_each(|problem| complain(&format!("mountwarden: {problem}")));
+    problems.iter().for_each(|problem| print_error(&format!("mountwarden: {problem}")));
 }
 
 /// Prints what became of each unit, and fails if any is in a state that is `bad`.
@@ -253,7 +254,7 @@ async fn logs(mut agent: Client, request: v1::LogsRequest) -> Result<()> {
     let mut chunks = agent.logs(request).await?.into_inner();
     while let Some(chunk) = chunks.message().await? {
         if chunk.skipped_bytes > 0 {
-            complain(&format!(
+            print_error(&format!(
                 "\nmountwarden: {} bytes were trimmed before they could be read",
                 chunk.skipped_bytes
             ));

@@ -1,6 +1,7 @@
 //! `mountwarden serve`: claims the node, adopts its units, and serves the API until it is signalled.
 
-use super::{features, fuse_socket, grpc, metrics, systemd};
+use super::feature_file;
+use crate::front::{fuse_socket, grpc, metrics, systemd};
 use crate::linux::{files, host};
 use crate::supervisor::{Node, Settings, Supervisor};
 use anyhow::Result;
@@ -15,13 +16,13 @@ pub async fn serve(settings: Settings) -> Result<()> {
     let mut signalled = async || tokio::select! { _ = terminate.recv() => {} _ = interrupt.recv() => {} };
     let supervisor = tokio::select! {
         opened = async { Supervisor::open(Node::claim(settings).await?).await } => opened?,
-        () = signalled(), if !host::is_confined() => return Ok(()),
+        () = signalled(), if !host::is_container_mode() => return Ok(()),
     };
     tokio::select! {
         result = run(Arc::clone(&supervisor)) => return result,
         () = signalled() => {}
     }
-    if host::is_confined() {
+    if host::is_container_mode() {
         tracing::info!("exiting; the daemons cannot outlive this container, and come back with it");
         supervisor.pause().await;
     } else {
@@ -37,7 +38,7 @@ async fn run(supervisor: Arc<Supervisor>) -> Result<()> {
         tokio::spawn(metrics::serve(Arc::clone(&supervisor), address));
     }
     if let Some(path) = settings.feature_file.clone() {
-        tokio::spawn(features::renew(Arc::clone(&supervisor), path));
+        tokio::spawn(feature_file::renew(Arc::clone(&supervisor), path));
     }
     // An owner may have left the policy. Its folder stays, since a driver may have it mounted.
     let owners = files::list(&supervisor.node.run_dir.owners());

@@ -4,8 +4,8 @@
 //! over the socket that `_FUSE_COMMFD` names. It needs no other variable, because go-fuse passes none.
 
 use super::sidecar;
-use crate::helper::FuseRequest;
 use crate::linux::{descriptors, fuse, sys};
+use crate::protocol::fuse::FuseRequest;
 use crate::unit::FuseOptions;
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Parser;
@@ -46,7 +46,7 @@ pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
     let Err(error) = run(&arguments) else { return ExitCode::SUCCESS };
     if !arguments.quiet {
-        super::cli::complain(&format!("fusermount3: {error:#}"));
+        super::print_error(&format!("fusermount3: {error:#}"));
     }
     ExitCode::FAILURE
 }
@@ -108,10 +108,10 @@ fn mount_fuse(mountpoint: &Path, mut options: FuseOptions, socket: &OwnedFd) -> 
 
 fn unmount_fuse(mountpoint: &Path, lazy: bool) -> Result<()> {
     let failure = || format!("failed to unmount {mountpoint:?}");
-    let facts = crate::linux::mount::Place::follow(mountpoint).with_context(failure)?.facts()?;
+    let stat = crate::linux::mount::PathFd::follow(mountpoint).with_context(failure)?.stat()?;
     // A daemon that cleans up after the agent has unmounted must not remove whatever is there now.
-    if !facts.is_mount_root
-        || !crate::linux::mount_table::find(facts.mount_id)?.is_some_and(|entry| entry.is_fuse())
+    if !stat.is_mount_root
+        || !crate::linux::mount_table::find(stat.mount_id)?.is_some_and(|entry| entry.is_fuse())
     {
         bail!("{}: it is not a FUSE mount (Invalid argument)", failure());
     }

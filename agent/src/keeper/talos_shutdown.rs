@@ -6,10 +6,10 @@
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
 use crate::linux::fuse::Connection;
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::linux::mount_table::{self, Entry};
 use crate::linux::{files, sys};
-use crate::unit::Life;
+use crate::unit::UnitStatus;
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags, openat};
@@ -94,7 +94,7 @@ impl Probe {
 fn open_and_ask(point: &Path) -> Result<()> {
     // The keeper's standard input is its listening socket, which must close when the keeper dies.
     rustix::stdio::dup2_stdin(rustix::stdio::stderr())?;
-    let mount = Place::open(point)?.clone_mount()?;
+    let mount = PathFd::open(point)?.clone_mount()?;
     rustix::fs::fstatfs(&mount)?;
     Ok(openat(&mount, ".", OFlags::DIRECTORY, Mode::empty()).map(drop)?)
 }
@@ -127,11 +127,13 @@ fn is_killed(pid: Pid) -> bool {
 fn mounts_of_units(dir: &RunDir) -> Result<Vec<Entry>> {
     #[derive(Deserialize)]
     struct Record {
-        life: Life,
+        #[serde(rename = "life")]
+        status: UnitStatus,
     }
     let records = files::list(&dir.records()).into_iter().filter_map(|path| files::read_json(&path).ok()?);
-    let known = records
-        .flat_map(|Record { life }| life.binds.into_iter().map(|bound| bound.mount).chain([life.mount]));
+    let known = records.flat_map(|Record { status }| {
+        status.binds.into_iter().map(|bound| bound.mount).chain([status.mount])
+    });
     let known = known.flatten().filter(|mount| mount.unique.and_then(sys::is_mounted) != Some(false));
     let devices: HashMap<u64, u64> = known.map(|mount| (mount.id, mount.device)).collect();
     let mut table = mount_table::read()?;

@@ -11,14 +11,13 @@ mod text;
 mod top;
 mod unit_arguments;
 
-use super::{console, host_entry, init, serve, sidecar, trial};
+use super::{console, default_socket, host_entry, init, print_error, self_test_daemon, serve, sidecar};
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
 use crate::supervisor::uninstall;
 use arguments::{Arguments, Command};
 use clap::{CommandFactory, Parser};
 use std::io::{ErrorKind, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 pub fn main() -> ExitCode {
@@ -27,27 +26,15 @@ pub fn main() -> ExitCode {
         Err(error) => error,
     };
     if let Some(status) = error.downcast_ref::<tonic::Status>() {
-        complain(&format!("mountwarden: {}: {}", code_name(status.code()), status.message()));
+        print_error(&format!("mountwarden: {}: {}", code_name(status.code()), status.message()));
         return ExitCode::from(status.code() as u8);
     }
     // Whoever read the output, such as `head`, has had enough.
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    complain(&format!("mountwarden: {error:#}"));
+    print_error(&format!("mountwarden: {error:#}"));
     ExitCode::FAILURE
-}
-
-/// Unlike `eprintln!`, this cannot panic.
-pub fn complain(message: &str) {
-    let _ = writeln!(std::io::stderr(), "{message}");
-}
-
-/// The gRPC socket of the agent that the environment names.
-pub fn default_socket() -> PathBuf {
-    let run_dir = std::env::var_os("MOUNTWARDEN_RUN_DIR").unwrap_or(crate::layout::DEFAULT_RUN_DIR.into());
-    std::env::var_os("MOUNTWARDEN_SOCKET")
-        .map_or_else(|| RunDir::new(run_dir.into()).api_socket(), PathBuf::from)
 }
 
 fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
@@ -66,7 +53,7 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         }
         Command::Sidecar { argv } => sidecar::run(&argv),
         Command::Pause => host_entry::pause(),
-        Command::Trial(role) => trial::run(role),
+        Command::SelfTestDaemon(role) => self_test_daemon::run(role),
         Command::Keeper { run_dir, cgroup } => {
             crate::keeper::run(&RunDir::new(run_dir), cgroup.map(Cgroup::at).as_ref())
         }

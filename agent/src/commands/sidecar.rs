@@ -1,8 +1,8 @@
 //! The unprivileged side of a mount: asking the agent for the connection, and `mountwarden sidecar`.
 
-use crate::helper::{FuseReply, FuseRequest};
 use crate::layout::{FUSE_SOCKET, inside};
 use crate::linux::{fuse, packets, sys};
+use crate::protocol::fuse::{FuseReply, FuseRequest};
 use anyhow::{Context, Result, bail};
 use rustix::net::SocketFlags;
 use std::ffi::{OsStr, OsString};

@@ -1,6 +1,6 @@
 //! The two programs that `self-test` has the agent run: a FUSE daemon, and a container that crashes it.
 
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::linux::{fuse, namespace};
 use anyhow::{Result, ensure};
 use fuser::{Config, Errno, Filesystem, INodeNo, ReplyEntry, Request, Session, SessionACL};
@@ -14,15 +14,15 @@ pub const MEMORY_LIMIT: u32 = 32 << 20;
 const REPAIR_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Subcommand)]
-pub enum Trial {
+pub enum Role {
     Daemon { target: PathBuf },
     Consumer { target: PathBuf },
 }
 
-pub fn run(trial: Trial) -> Result<()> {
-    match trial {
-        Trial::Daemon { target } => serve(&target),
-        Trial::Consumer { target } => consume(&target),
+pub fn run(role: Role) -> Result<()> {
+    match role {
+        Role::Daemon { target } => serve(&target),
+        Role::Consumer { target } => consume(&target),
     }
 }
 
@@ -39,15 +39,15 @@ impl Filesystem for Empty {
 
 fn serve(target: &Path) -> Result<()> {
     let device = fuse::open_device()?;
-    fuse::new_mount(&device)?.attach(&Place::open(target)?)?;
+    fuse::new_mount(&device)?.attach(&PathFd::open(target)?)?;
     Ok(Session::from_fd(Empty, device.into(), SessionACL::All, Config::default())?.run()?)
 }
 
 /// It holds a private copy of the mount, as a container does, so only a repair can give it the new one.
 fn consume(target: &Path) -> Result<()> {
-    let (volume, root) = (Place::open(target)?.clone_mount()?, Place::new_mount("tmpfs", [])?);
+    let (volume, root) = (PathFd::open(target)?.clone_mount()?, PathFd::new_mount("tmpfs", [])?);
     namespace::leave_hosts_mounts()?;
-    root.attach(&Place::open(target)?)?;
+    root.attach(&PathFd::open(target)?)?;
     std::fs::create_dir(target.join("volume"))?;
     volume.attach(&root.beneath(Path::new("volume"))?)?;
     namespace::change_root(&root)?;

@@ -4,7 +4,7 @@
 //! barrier against one that is root.
 
 use crate::layout::{FUSE_SOCKET, FUSERMOUNT_NAMES, inside};
-use crate::linux::mount::Place;
+use crate::linux::mount::PathFd;
 use crate::linux::mount_table::Propagation;
 use crate::linux::{fuse, namespace};
 use crate::unit::mount_options::SAFE_FLAGS;
@@ -15,9 +15,6 @@ use rustix::mount::MountFlags;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
-/// What every runtime must have for the agent to mount on.
-pub const FOLDERS: [&str; 6] = ["/dev", "/etc", "/proc", "/run", "/sys", "/tmp"];
-pub const FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 const DEVICES: [&str; 6] =
     ["/dev/full", "/dev/fuse", "/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"];
 /// Shows the folder of the agent's socket, because each agent makes a new socket.
@@ -27,7 +24,7 @@ const LINKS: [(&str, &str); 4] =
 
 /// Folders of the host.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Enclosure {
+pub struct RuntimeRoot {
     pub root: PathBuf,
     pub cgroup: PathBuf,
     pub bin: PathBuf,
@@ -37,13 +34,13 @@ pub struct Enclosure {
     pub resolv_conf: Option<String>,
 }
 
-impl Enclosure {
+impl RuntimeRoot {
     pub fn enter(&self, is_root: bool) -> Result<()> {
         let root = private(&self.root, SAFE_FLAGS | MountFlags::RDONLY)?;
         let mounts = self.gather(is_root)?;
         unshare(CloneFlags::CLONE_NEWCGROUP)?;
         namespace::leave_hosts_mounts()?;
-        root.attach(&Place::follow(&self.root)?)?;
+        root.attach(&PathFd::follow(&self.root)?)?;
         rustix::process::fchdir(&root)?;
         for (point, mount, kind) in mounts {
             attach(&root, &point, &mount, kind).with_context(|| format!("cannot mount {point:?}"))?;
@@ -64,9 +61,9 @@ impl Enclosure {
     }
 
     /// Each mount with its place and its kind of file, parents first. Clones must be made on the host.
-    fn gather(&self, is_root: bool) -> Result<Vec<(PathBuf, Place, FileType)>> {
+    fn gather(&self, is_root: bool) -> Result<Vec<(PathBuf, PathFd, FileType)>> {
         let read_only = SAFE_FLAGS | MountFlags::RDONLY;
-        let tmpfs = |mode| Place::new_mount("tmpfs", [("source", Some("tmpfs")), ("mode", Some(mode))]);
+        let tmpfs = |mode| PathFd::new_mount("tmpfs", [("source", Some("tmpfs")), ("mode", Some(mode))]);
         let mut folders = vec![
             ("/dev", tmpfs("755")?),
             ("/run", tmpfs("755")?),
@@ -83,13 +80,14 @@ impl Enclosure {
         }
         if let Some(stage) = &self.stage {
             // It stays the host's peer, which is how the daemon's mount gets there.
-            folders.push((inside::STAGE, Place::open(stage)?.clone_tree()?));
+            folders.push((inside::STAGE, PathFd::open(stage)?.clone_tree()?));
         }
         let mut mounts: Vec<_> =
             folders.into_iter().map(|(point, mount)| (point.into(), mount, FileType::Directory)).collect();
 
-        let resolver =
-            FILES.into_iter().filter(|file| self.resolv_conf.is_none() || *file != "/etc/resolv.conf");
+        let resolver = inside::FILES
+            .into_iter()
+            .filter(|file| self.resolv_conf.is_none() || *file != "/etc/resolv.conf");
         let same_place = DEVICES
             .into_iter()
             .filter(|device| is_root || *device != fuse::DEVICE)
@@ -113,15 +111,16 @@ fn make_fuse_device() -> rustix::io::Result<()> {
         .and_then(|()| rustix::fs::chmod(path, mode))
 }
 
-fn private(path: impl AsRef<Path>, flags: MountFlags) -> Result<Place> {
+fn private(path: impl AsRef<Path>, flags: MountFlags) -> Result<PathFd> {
     let path = path.as_ref();
-    let mount = Place::follow_to_any(path).with_context(|| format!("cannot open {path:?}"))?.clone_mount()?;
+    let mount =
+        PathFd::follow_to_any(path).with_context(|| format!("cannot open {path:?}"))?.clone_mount()?;
     mount.set_propagation(Propagation::Private)?;
     mount.restrict(flags).map(|()| mount)
 }
 
 /// A place that the runtime lacks is in one of the new tmpfs mounts, and is made there.
-fn attach(root: &Place, point: &Path, mount: &Place, kind: FileType) -> Result<()> {
+fn attach(root: &PathFd, point: &Path, mount: &PathFd, kind: FileType) -> Result<()> {
     let relative = point.strip_prefix("/")?;
     if !relative.exists() {
         std::fs::create_dir_all(if kind == FileType::Directory {

@@ -83,7 +83,7 @@ pub fn status(unit: &v1::Unit) -> String {
         let subpath = given(&bind.subpath).map(|subpath| format!(", showing {subpath}")).unwrap_or_default();
         ("Bind", Some(format!("{}{subpath}{}", bind.target, if bind.read_only { ", read-only" } else { "" })))
     });
-    let facts = [
+    let stat = [
         ("Name", Some(name(&unit.owner, &unit.name))),
         ("Labels", given(&labels(&spec.labels))),
         ("State", Some(format!("{}, for {}", state(unit), age(unit.since)))),
@@ -112,7 +112,7 @@ pub fn status(unit: &v1::Unit) -> String {
         ("Last repair", unit.last_repair.as_ref().map(|repair| repair.message.clone())),
         ("Stop", unit.stop_result.as_ref().map(stop_result)),
     ];
-    fields(facts.into_iter().chain(binds))
+    fields(stat.into_iter().chain(binds))
 }
 
 fn labels(labels: &std::collections::BTreeMap<String, String>) -> String {
@@ -146,7 +146,7 @@ fn cache_usage(cache: &v1::CacheUsage) -> String {
 pub fn info(info: &v1::InfoResponse) -> String {
     let [requested, budget, left] =
         [info.memory_requested_bytes, info.memory_budget_bytes, info.memory_left_bytes].map(show_bytes);
-    let facts = [
+    let stat = [
         ("Version", Some(info.version.clone())),
         ("Kernel", Some(info.kernel.clone())),
         ("Cgroup", Some(info.cgroup.clone())),
@@ -163,7 +163,7 @@ pub fn info(info: &v1::InfoResponse) -> String {
         .iter()
         .map(|mount| ("Foreign mount", Some(format!("{} ({})", mount.target, mount.r#type))));
     let warnings = info.warnings.iter().map(|warning| ("Warning", Some(warning.clone())));
-    fields(facts.into_iter().chain(foreign).chain(warnings))
+    fields(stat.into_iter().chain(foreign).chain(warnings))
 }
 
 pub fn stats(stats: &v1::StatsResponse) -> String {

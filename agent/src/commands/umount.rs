@@ -41,7 +41,7 @@ pub fn main() -> ExitCode {
             Err(error) => error.to_string(),
         };
         if !arguments.quiet {
-            super::cli::complain(&format!("umount: {}: {why}.", directory.display()));
+            super::print_error(&format!("umount: {}: {why}.", directory.display()));
         }
         code = ExitCode::from(FAILURE);
     }

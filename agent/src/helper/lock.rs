@@ -3,7 +3,7 @@
 //! A helper inherits the lock and holds it for as long as it lives, so one that hangs is not joined by
 //! another, even after the agent has restarted.
 
-use super::Lane;
+use super::LockClass;
 use anyhow::{Context, Result};
 use nix::fcntl::{FcntlArg, fcntl};
 use serde::{Deserialize, Serialize};
@@ -11,10 +11,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::AsFd;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Turn(u64);
+pub struct HelperLock(u64);
 
-impl Turn {
-    pub fn of(subject: impl Hash, lane: Lane) -> Self {
+impl HelperLock {
+    pub fn of(subject: impl Hash, lane: LockClass) -> Self {
         let mut hasher = DefaultHasher::new();
         (subject, lane).hash(&mut hasher);
         Self(hasher.finish() >> 2)

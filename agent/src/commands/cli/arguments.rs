@@ -1,7 +1,7 @@
 //! The commands and their flags.
 
 use super::unit_arguments::{MountArguments, ResourceArguments, UnitArguments, duration, pair};
-use crate::front::trial::Trial;
+use crate::commands::self_test_daemon::Role;
 use crate::supervisor::{HostSettings, Settings};
 use clap::{Parser, Subcommand, ValueEnum, ValueHint};
 use std::path::PathBuf;
@@ -55,7 +55,8 @@ pub enum Command {
     #[command(hide = true)]
     Pause,
     #[command(hide = true, subcommand)]
-    Trial(Trial),
+    #[command(name = "trial")]
+    SelfTestDaemon(Role),
     #[command(hide = true)]
     Keeper { run_dir: PathBuf, cgroup: Option<PathBuf> },
 }
