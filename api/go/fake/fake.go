@@ -1,9 +1,10 @@
 // Package fake is an in-memory mountwarden agent, for drivers' unit tests.
 //
-// It answers Start, Stop, Bind, Unbind, Get, List, Stats, SetSecrets, SetLimits, Info, ImportRuntime
-// and ListRuntimes with the real agent's codes, and the other calls with UNIMPLEMENTED. It runs no
-// program and touches no target. So it takes every program, source, target and subpath to exist,
-// and it checks only the fields that a driver is likely to get wrong.
+// It implements Start, Stop, Bind, Unbind, Get, List, Stats, SetSecrets, SetLimits, Info, ImportRuntime and
+// ListRuntimes with the real agent's codes. Other calls return UNIMPLEMENTED.
+//
+// It runs no program and mounts nothing. It assumes that every program, source, target and subpath exists. It
+// validates only the fields that a driver is likely to get wrong.
 package fake
 
 import (
@@ -26,7 +27,7 @@ import (
 	pb "mountwarden.invalid/api/mountwardenv1"
 )
 
-// Options are the operator's settings. The zero value is a usual node.
+// Options are the operator's settings. The zero value describes a typical node.
 type Options struct {
 	// MountRoots defaults to /var/lib/kubelet.
 	MountRoots []string
@@ -38,33 +39,33 @@ type Options struct {
 
 // Agent is a running fake. It is safe for concurrent use.
 type Agent struct {
-	// Socket is for a driver that dials by itself.
+	// Socket is for a driver that dials the agent itself.
 	Socket string
 	// Client is connected to Socket.
 	Client *mountwarden.Client
 
 	t        testing.TB
 	mutex    sync.Mutex
-	node     node
+	server   server
 	failures map[string][]error
 }
 
-// New starts a fake that lasts until the test ends.
+// New starts a fake that runs until the test ends.
 func New(t testing.TB, options Options) *Agent {
 	t.Helper()
-	// t.TempDir has the test's name in it, and may be too long for a socket's path.
+	// t.TempDir includes the test's name, and may be too long for a socket's path.
 	folder, err := os.MkdirTemp("", "mountwarden")
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { os.RemoveAll(folder) })
-	a := &Agent{Socket: filepath.Join(folder, "v1.sock"), t: t, node: newNode(options), failures: map[string][]error{}}
+	a := &Agent{Socket: filepath.Join(folder, "v1.sock"), t: t, server: newServer(options), failures: map[string][]error{}}
 	listener, err := net.Listen("unix", a.Socket)
 	if err != nil {
 		t.Fatal(err)
 	}
 	server := grpc.NewServer(grpc.UnaryInterceptor(a.call), grpc.StreamInterceptor(a.stream))
-	pb.RegisterAgentServiceServer(server, &a.node)
+	pb.RegisterAgentServiceServer(server, &a.server)
 	go server.Serve(listener)
 	t.Cleanup(server.Stop)
 	if a.Client, err = mountwarden.Dial(a.Socket); err != nil {
@@ -74,17 +75,18 @@ func New(t testing.TB, options Options) *Agent {
 	return a
 }
 
-// Units returns copies of the units in order of name, with their arguments and environment as sent.
+// Units returns copies of the units, sorted by name. Unlike List, it includes their arguments and
+// environment.
 func (a *Agent) Units() (units []*pb.Unit) {
 	a.mutex.Lock()
 	defer a.mutex.Unlock()
-	for _, name := range slices.Sorted(maps.Keys(a.node.units)) {
-		units = append(units, proto.CloneOf(a.node.units[name].Unit))
+	for _, name := range slices.Sorted(maps.Keys(a.server.units)) {
+		units = append(units, proto.CloneOf(a.server.units[name].Unit))
 	}
 	return units
 }
 
-// Secrets returns what a unit's daemon would find in its files.
+// Secrets returns the secret files that a unit's daemon would see.
 func (a *Agent) Secrets(name string) map[string]string {
 	a.t.Helper()
 	secrets := map[string]string{}
@@ -102,8 +104,8 @@ func (a *Agent) SetStats(name string, stats *pb.StatsResponse) {
 	a.with(name, func(u *unit) { u.stats = proto.CloneOf(stats) })
 }
 
-// FailNext makes the next call of a method, such as "Start", return err and do nothing.
-// Calling it again fails the call after that one.
+// FailNext makes the next call of a method, such as "Start", return err and do nothing. Repeated calls queue
+// further errors.
 func (a *Agent) FailNext(method string, err error) {
 	a.t.Helper()
 	if _, known := methods[method]; !known {
@@ -114,9 +116,10 @@ func (a *Agent) FailNext(method string, err error) {
 	a.failures[method] = append(a.failures[method], err)
 }
 
-// Crash kills a unit's daemon. The unit is then FAILED if its policy allows no restart, and
-// otherwise RESTARTING until [Agent.Recover]. A Start meanwhile gets UNAVAILABLE, where the real
-// agent would wait for the restart.
+// Crash kills a unit's daemon. If the unit may restart, it is RESTARTING until [Agent.Recover]. Otherwise it
+// is FAILED. A sidecar always restarts, and a kernel mount or local directory never does.
+//
+// A Start of a RESTARTING unit returns UNAVAILABLE, whereas the real agent would wait for the restart.
 func (a *Agent) Crash(name string) {
 	a.t.Helper()
 	a.with(name, (*unit).crash)
@@ -136,7 +139,7 @@ func (a *Agent) with(name string, do func(*unit)) {
 	a.t.Helper()
 	a.mutex.Lock()
 	defer a.mutex.Unlock()
-	u, ok := a.node.units[name]
+	u, ok := a.server.units[name]
 	if !ok {
 		a.t.Fatalf("the fake agent has no unit %q", name)
 	}
@@ -154,7 +157,7 @@ var methods = func() map[string]bool {
 	return names
 }()
 
-// Calls run one at a time, so the node needs no lock of its own.
+// serve runs one call at a time, so the server needs no lock of its own.
 func (a *Agent) serve(fullMethod string, handle func() error) error {
 	a.mutex.Lock()
 	defer a.mutex.Unlock()

@@ -1,4 +1,4 @@
-// The fake against the suite that the real agent passes, and its injected errors.
+// Tests of the fake: the conformance suite, and injected errors.
 
 package fake_test
 
@@ -17,11 +17,12 @@ func TestConformance(t *testing.T) {
 	conformance.Run(t, func(t *testing.T) conformance.Subject {
 		agent := fake.New(t, fake.Options{MemoryBudget: conformance.Budget, Pods: []string{}})
 		return conformance.Subject{
-			Client:  agent.Client,
-			Folder:  "/var/lib/kubelet/pods",
-			Daemon:  []string{"daemon", "$(MOUNTWARDEN_TARGET)"},
-			Crash:   agent.Crash,
-			Recover: agent.Recover,
+			Client:        agent.Client,
+			Folder:        "/var/lib/kubelet/pods",
+			SidecarFolder: "/var/lib/kubelet/empty-dir",
+			Daemon:        []string{"daemon", "$(MOUNTWARDEN_TARGET)"},
+			Crash:         agent.Crash,
+			Recover:       agent.Recover,
 		}
 	})
 }

@@ -1,4 +1,4 @@
-// What makes a request bad. As from the agent, a message names its field first.
+// Request validation. Each message begins with the invalid field, as the agent's messages do.
 
 package fake
 
@@ -45,77 +45,78 @@ func checkMounts(spec *pb.Spec) error {
 	return refuseIf(spec.Target == nil, "name", "the unit has no mount")
 }
 
-func (n *node) checkStart(request *pb.StartRequest) error {
+func checkStart(roots []string, request *pb.StartRequest) error {
 	spec := request.Spec
 	if err := cmp.Or(checkName("name", request.Name), refuseIf(spec == nil, "spec", "is missing")); err != nil {
 		return err
 	}
 	program := spec.GetProgram()
-	faults := []error{
+	errs := []error{
 		refuseIf(spec.Source == nil, "spec.source", "is missing"),
 		refuseIf(program == nil && spec.Target == nil, "spec.target", "is missing"),
 		refuseIf(program != nil && (len(program.Argv) == 0 || program.Argv[0] == ""), "spec.program.argv", "names no program"),
 		refuseIf(program.GetRuntime() != "" && spec.Target.GetPath() != "", "spec.target", "must be chosen_by_agent in a runtime"),
 		refuseIf(len(request.Binds) > 0 && spec.Target == nil, "binds", "the unit has no mount"),
-		refuseIf(len(spec.Labels) > 64, "spec.labels", "the most is 64"),
+		refuseIf(len(spec.Labels) > 64, "spec.labels", "the limit is 64"),
 		refuseIf(!uidPattern.MatchString(spec.PodUid), "spec.pod_uid", "is not a pod's UID"),
 		refuseIf(program == nil && spec.PodUid != "", "spec.pod_uid", "needs a program"),
+		refuseIf(program == nil && spec.Restart.GetMode() == pb.RestartMode_RESTART_MODE_ON_FAILURE, "spec.restart.mode", "needs a program"),
 		checkSharing("binds", spec, request.Binds),
 		checkResources("spec.resources", spec.Resources),
 		checkSecrets(request.Secrets, spec),
 	}
 	for key, value := range spec.Labels {
-		faults = append(faults, refuseIf(max(len(key), len(value)) > 512, "spec.labels", "a key or value has over 512 bytes"))
+		errs = append(errs, refuseIf(max(len(key), len(value)) > 512, "spec.labels", "a key or value has over 512 bytes"))
 	}
 	if spec.Target != nil && !spec.Target.GetChosenByAgent() {
-		faults = append(faults, n.checkTarget("spec.target.path", spec.Target.GetPath()))
+		errs = append(errs, checkTarget(roots, "spec.target.path", spec.Target.GetPath()))
 	}
 	for i, bind := range request.Binds {
-		faults = append(faults, n.checkBind(fmt.Sprintf("binds[%d]", i), bind))
+		errs = append(errs, checkBind(roots, fmt.Sprintf("binds[%d]", i), bind))
 	}
-	return cmp.Or(faults...)
+	return cmp.Or(errs...)
 }
 
-func (n *node) checkTarget(field, target string) error {
+func checkTarget(roots []string, field, target string) error {
 	if err := checkAbsolute(field, target); err != nil {
 		return err
 	}
 	isBelow := func(root string) bool {
 		return strings.HasPrefix(path.Clean(target), strings.TrimSuffix(root, "/")+"/")
 	}
-	if !slices.ContainsFunc(n.MountRoots, isBelow) {
-		return status.Errorf(codes.PermissionDenied, "%s: %q is not under a mount root %q", field, target, n.MountRoots)
+	if !slices.ContainsFunc(roots, isBelow) {
+		return status.Errorf(codes.PermissionDenied, "%s: %q is not under a mount root %q", field, target, roots)
 	}
 	return nil
 }
 
-func (n *node) checkBind(field string, bind *pb.Bind) error {
+func checkBind(roots []string, field string, bind *pb.Bind) error {
 	subpath := bind.GetSubpath()
 	return cmp.Or(
 		refuseIf(bind == nil, field, "is missing"),
 		refuseIf(path.IsAbs(subpath) || slices.Contains(strings.Split(subpath, "/"), ".."), field+".subpath", "leads outside the mount"),
-		n.checkTarget(field+".target", bind.GetTarget()),
+		checkTarget(roots, field+".target", bind.GetTarget()),
 	)
 }
 
-// A pod's daemon dies with that pod, so no other may depend on it.
+// checkSharing keeps other pods from depending on a daemon that is killed with its own pod.
 func checkSharing(field string, spec *pb.Spec, binds []*pb.Bind) error {
-	var places []string
+	var targets []string
 	if own := spec.Target.GetPath(); own != "" {
-		places = append(places, own)
+		targets = append(targets, own)
 	}
 	for _, bind := range binds {
-		places = append(places, bind.GetTarget())
+		targets = append(targets, bind.GetTarget())
 	}
-	isForeign := func(place string) bool {
-		return strings.Contains(place+"/", "/../") || !strings.Contains(path.Clean(place)+"/", "/pods/"+spec.PodUid+"/")
+	isForeign := func(target string) bool {
+		return strings.Contains(target+"/", "/../") || !strings.Contains(path.Clean(target)+"/", "/pods/"+spec.PodUid+"/")
 	}
-	isShared := spec.PodUid != "" && len(places) > 1 && slices.ContainsFunc(places, isForeign)
+	isShared := spec.PodUid != "" && len(targets) > 1 && slices.ContainsFunc(targets, isForeign)
 	return refuseIf(isShared, field, "the unit is charged to the pod "+spec.PodUid+", so it cannot be shared")
 }
 
-func checkResources(field string, asked *pb.Resources) error {
-	limits := withDefaults(asked)
+func checkResources(field string, requested *pb.Resources) error {
+	limits := withDefaults(requested)
 	cpuLimit := valueOr(limits.CpuLimitMillis, 4096*1000)
 	return cmp.Or(
 		refuseIf(*limits.MemoryLimitBytes < 4<<20, field+".memory_limit_bytes", "is under 4Mi"),
@@ -128,15 +129,18 @@ func checkResources(field string, asked *pb.Resources) error {
 }
 
 func checkSecrets(secrets map[string][]byte, spec *pb.Spec) error {
-	faults := []error{refuseIf(len(secrets) > 64, "secrets", "the most is 64")}
+	errs := []error{
+		refuseIf(len(secrets) > 64, "secrets", "the limit is 64"),
+		refuseIf(len(secrets) > 0 && spec.GetProgram() == nil, "secrets", "only a program can read them"),
+	}
 	for key, value := range secrets {
-		faults = append(faults,
-			refuseIf(!keyPattern.MatchString(key), "secrets", fmt.Sprintf("%q is no key", key)),
+		errs = append(errs,
+			refuseIf(!keyPattern.MatchString(key), "secrets", fmt.Sprintf("%q is not a valid key", key)),
 			refuseIf(len(value) > 64<<10, "secrets", fmt.Sprintf("%q has over 64 KiB", key)))
 	}
 	for _, key := range spec.GetProgram().GetSecretEnv() {
 		_, given := secrets[key]
-		faults = append(faults, refuseIf(!given, "secrets", fmt.Sprintf("secret_env needs %q", key)))
+		errs = append(errs, refuseIf(!given, "secrets", fmt.Sprintf("secret_env needs %q", key)))
 	}
-	return cmp.Or(faults...)
+	return cmp.Or(errs...)
 }

@@ -1,4 +1,4 @@
-// The calls that store and list runtimes. Only their digests are kept.
+// Receiving and checking runtime archives. The fake keeps only their digests.
 
 package fake
 
@@ -6,15 +6,12 @@ import (
 	"archive/tar"
 	"bytes"
 	"compress/gzip"
-	"context"
 	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"testing/iotest"
 
 	"google.golang.org/grpc/codes"
@@ -25,38 +22,7 @@ import (
 
 var digestPattern = regexp.MustCompile(`^sha256:[0-9a-f]{64}$`)
 
-func (n *node) ImportRuntime(stream pb.AgentService_ImportRuntimeServer) error {
-	first, err := stream.Recv()
-	if err != nil && err != io.EOF {
-		return err
-	}
-	header := first.GetHeader()
-	if err := checkName("header.name", header.GetName()); err != nil {
-		return err
-	}
-	if header.Digest != "" && !digestPattern.MatchString(header.Digest) {
-		return invalid("header.digest", "is not sha256: and 64 lower-case hex digits")
-	}
-	digest := header.Digest
-	if digest == "" || !n.hasDigest(digest) {
-		if digest, err = receiveArchive(stream, digest); err != nil {
-			return err
-		}
-	}
-	n.runtimes[header.Name] = digest
-	return stream.SendAndClose(&pb.ImportRuntimeResponse{Digest: digest})
-}
-
-// A version is kept for as long as a name or a unit refers to it.
-func (n *node) hasDigest(digest string) bool {
-	digests := slices.Collect(maps.Values(n.runtimes))
-	for _, u := range n.units {
-		digests = append(digests, u.RuntimeDigest)
-	}
-	return slices.Contains(digests, digest)
-}
-
-// receiveArchive returns its digest.
+// receiveArchive returns the archive's digest.
 func receiveArchive(stream pb.AgentService_ImportRuntimeServer, digest string) (string, error) {
 	var data []byte
 	for {
@@ -84,12 +50,12 @@ func receiveArchive(stream pb.AgentService_ImportRuntimeServer, digest string) (
 
 func checkArchive(data []byte) error {
 	if unzipped, err := gzip.NewReader(bytes.NewReader(data)); err == nil {
-		// What follows the last member is no part of it.
+		// Ignore any bytes after the last gzip member.
 		if data, err = io.ReadAll(unzipped); err != nil && err != gzip.ErrHeader {
 			return invalid("data", "is damaged: "+err.Error())
 		}
 	}
-	// The library takes the end of its input for the mark that ends a tar, so the input gets another end.
+	// archive/tar treats EOF as a valid end. Append an error, so that a truncated archive is detected.
 	archive := tar.NewReader(io.MultiReader(bytes.NewReader(data), iotest.ErrReader(errors.New("it is cut short"))))
 	for count := 0; ; count++ {
 		entry, err := archive.Next()
@@ -102,12 +68,4 @@ func checkArchive(data []byte) error {
 			return invalid("data", entry.Name+" reaches outside the runtime")
 		}
 	}
-}
-
-func (n *node) ListRuntimes(context.Context, *pb.ListRuntimesRequest) (*pb.ListRuntimesResponse, error) {
-	reply := &pb.ListRuntimesResponse{}
-	for _, name := range slices.Sorted(maps.Keys(n.runtimes)) {
-		reply.Runtimes = append(reply.Runtimes, &pb.Runtime{Name: name, Digest: n.runtimes[name], Owner: owner})
-	}
-	return reply, nil
 }

@@ -1,11 +1,12 @@
 //go:build guest
 
-// The real agent against the fake's suite, its further codes, and its restarts.
+// Tests of the real agent: the conformance suite, further error codes, and agent restarts.
 
 package guesttest
 
 import (
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -33,24 +34,49 @@ func TestConformance(t *testing.T) {
 		n, store := newNode(t), newStore(t)
 		gate := filepath.Join(store, "gate")
 		must(t, os.WriteFile(gate, nil, 0o644))
+		sidecarFolder, err := os.MkdirTemp(mountRoot, "sidecar")
+		must(t, err)
 		return conformance.Subject{
-			Client: n.client,
-			Folder: n.folder,
-			Daemon: []string{testfs, ownTarget, store, "--mount-after", gate},
+			Client:        n.client,
+			Folder:        n.folder,
+			SidecarFolder: sidecarFolder,
+			Daemon:        []string{testfs, ownTarget, store, "--mount-after", gate},
 			Crash: func(name string) {
 				must(t, os.Remove(gate))
-				before := n.get(name)
-				must(t, syscall.Kill(int(before.Usage.Pids[0]), syscall.SIGKILL))
-				waitUntil(t, "the next run, or the end", func() bool {
-					unit := n.get(name)
-					return unit.Run > before.Run || unit.State == pb.State_STATE_FAILED
-				})
+				crash(t, n, name)
 			},
 			Recover: func(name string) {
 				must(t, os.WriteFile(gate, nil, 0o644))
 				waitUntil(t, "the restart", func() bool { return n.get(name).State != pb.State_STATE_RESTARTING })
 			},
 		}
+	})
+}
+
+// crash breaks a unit's mount in the way that suits its source, and waits for the agent to notice.
+func crash(t *testing.T, n *node, name string) {
+	before := n.get(name)
+	sidecar := before.Spec.GetSidecar()
+	switch {
+	case sidecar != nil:
+		// This sidecar takes the FUSE connection and exits.
+		if output, err := exec.Command(sidecar.Folder+"/mountwarden", "sidecar", "--", "true").CombinedOutput(); err != nil {
+			t.Fatalf("%v: %s", err, output)
+		}
+	case before.Spec.GetProgram() != nil:
+		must(t, syscall.Kill(int(before.Usage.Pids[0]), syscall.SIGKILL))
+	default:
+		must(t, syscall.Unmount(before.Target, syscall.MNT_DETACH))
+	}
+	waitUntil(t, "the next run, or the end", func() bool {
+		switch unit := n.get(name); unit.State {
+		case pb.State_STATE_FAILED, pb.State_STATE_EXITED:
+			return true
+		case pb.State_STATE_RESTARTING:
+			// A sidecar's next run begins only when a sidecar comes back.
+			return sidecar != nil || unit.Run > before.Run
+		}
+		return false
 	})
 }
 

@@ -61,12 +61,12 @@ func wantFile(t *testing.T, file, want string) {
 	}
 }
 
-// node is an agent with its default folders. Its units and runtimes go when the test ends.
+// node is an agent with its default folders. Its units and runtimes are removed when the test ends.
 type node struct {
 	t       *testing.T
 	client  *mountwarden.Client
 	process *exec.Cmd
-	// For targets. It is never removed, because a test that failed may have left a mount in it.
+	// The parent of targets. It is never removed, because a failed test may have left a mount in it.
 	folder string
 	log    *os.File
 }
@@ -155,7 +155,7 @@ func (n *node) mount(name, runtime string, argv ...string) (string, error) {
 	return target, err
 }
 
-// newStore returns a folder that a runtime can hold too, with "hello" in a file of that name.
+// newStore returns a folder that contains the file "hello". It is outside /tmp, so a runtime can include it.
 func newStore(t *testing.T) string {
 	store, err := os.MkdirTemp("/var", "store")
 	must(t, err)

@@ -1,6 +1,6 @@
 //go:build guest
 
-// Real programs, imported and mounted.
+// Tests that import and mount real programs.
 
 package guesttest
 
@@ -35,7 +35,7 @@ func TestAGlibcProgramIsSentOnceAndMounts(t *testing.T) {
 		t.Fatalf("got %+v and then %+v", first, second)
 	}
 
-	// What the mount shows can then come only from the runtime.
+	// Remove the original, so that the mount can show only the runtime's copy.
 	must(t, os.RemoveAll(store))
 	target, err := n.mount("a", "bindfs", "bindfs", "-f", store, ownTarget)
 	must(t, err)

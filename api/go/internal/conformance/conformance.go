@@ -1,12 +1,16 @@
-// Package conformance is one suite that both the fake and the real agent must pass, which keeps
-// the fake honest.
+// Package conformance is a test suite that both the fake and the real agent must pass. It keeps the fake from
+// drifting.
 package conformance
 
 import (
+	"archive/tar"
+	"bytes"
 	"fmt"
+	"io"
 	"path"
 	"strings"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -21,11 +25,14 @@ const Budget = 1 << 30
 // Subject is an agent with no units, no runtimes and no pods.
 type Subject struct {
 	Client *mountwarden.Client
-	// Folder is an empty one under a mount root.
+	// Folder is an empty folder under a mount root.
 	Folder string
-	// Daemon mounts on $(MOUNTWARDEN_TARGET).
+	// SidecarFolder is another empty folder under a mount root.
+	SidecarFolder string
+	// Daemon is a command line that mounts on $(MOUNTWARDEN_TARGET).
 	Daemon []string
-	// Crash kills a unit's daemon, and returns once the agent shows that. No new run is ready before Recover.
+	// Crash kills a unit's daemon, or takes away a mount that has no daemon. It returns once the agent has
+	// noticed. No new run becomes ready before Recover.
 	Crash func(name string)
 	// Recover returns once the unit is no longer restarting.
 	Recover func(name string)
@@ -46,8 +53,13 @@ func Run(t *testing.T, newSubject func(*testing.T) Subject) {
 		{"Limits", limits},
 		{"Restart", restart},
 		{"Failure", failure},
+		{"ReviveWithChangedSpec", reviveWithChangedSpec},
+		{"RestartNeedsProgram", restartNeedsProgram},
+		{"SecretsNeedProgram", secretsNeedProgram},
 		{"MissedFlush", missedFlush},
 		{"Binds", binds},
+		{"NestedTargets", nestedTargets},
+		{"BindOfRestartingSidecar", bindOfRestartingSidecar},
 		{"SharedUnit", sharedUnit},
 		{"FirstBindFails", firstBindFails},
 		{"BadPods", badPods},
@@ -74,19 +86,29 @@ func (r rig) ok(err error) {
 	}
 }
 
-func (r rig) is(code codes.Code, what string, err error) {
+func (r rig) wantCode(code codes.Code, what string, err error) {
 	r.Helper()
 	if status.Code(err) != code {
 		r.Errorf("%s: got %v, want %v", what, err, code)
 	}
 }
 
-// shows compares printed forms, so that one line can check several values.
-func (r rig) shows(want string, got ...any) {
+// equal compares printed values, so that one line can check several.
+func (r rig) equal(want string, got ...any) {
 	r.Helper()
 	if text := strings.TrimSpace(fmt.Sprintln(got...)); text != want {
 		r.Errorf("got %q, want %q", text, want)
 	}
+}
+
+// eventually retries a call until it succeeds, for a state that the API does not show.
+func (r rig) eventually(call func() error) {
+	r.Helper()
+	deadline := time.Now().Add(15 * time.Second)
+	for call() != nil && time.Now().Before(deadline) {
+		time.Sleep(50 * time.Millisecond)
+	}
+	r.ok(call())
 }
 
 func (r rig) request(name string, changes ...func(*pb.StartRequest)) *pb.StartRequest {
@@ -154,4 +176,34 @@ func (r rig) setSecrets(name string, secrets map[string][]byte) error {
 func (r rig) setMemory(name string, bytes uint64) error {
 	resources := &pb.Resources{MemoryLimitBytes: &bytes}
 	return errorOf(r.Client.SetLimits(r.Context(), &pb.SetLimitsRequest{Name: name, Resources: resources}))
+}
+
+func (r rig) archive(file string) []byte {
+	var data bytes.Buffer
+	archive := tar.NewWriter(&data)
+	r.ok(archive.WriteHeader(&tar.Header{Name: file, Mode: 0o644}))
+	r.ok(archive.Close())
+	return data.Bytes()
+}
+
+func (r rig) send(name, digest string, data []byte) error {
+	stream, err := r.Client.ImportRuntime(r.Context())
+	r.ok(err)
+	err = stream.Send(&pb.ImportRuntimeRequest{Part: &pb.ImportRuntimeRequest_Header{Header: &pb.Runtime{Name: name, Digest: digest}}})
+	if err == nil && data != nil {
+		err = stream.Send(&pb.ImportRuntimeRequest{Part: &pb.ImportRuntimeRequest_Data{Data: data}})
+	}
+	if err != io.EOF {
+		r.ok(err)
+	}
+	return errorOf(stream.CloseAndRecv())
+}
+
+func (r rig) listRuntimes() (lines []string) {
+	reply, err := r.Client.ListRuntimes(r.Context(), &pb.ListRuntimesRequest{})
+	r.ok(err)
+	for _, runtime := range reply.Runtimes {
+		lines = append(lines, runtime.Owner+"/"+runtime.Name+"="+runtime.Digest)
+	}
+	return lines
 }
