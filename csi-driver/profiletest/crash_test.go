@@ -1,6 +1,6 @@
 //go:build guest
 
-// After a crash or a power cut, rclone uploads only what the application had closed.
+// Tests that after a crash or a power cut, rclone uploads only what the application had closed.
 
 package profiletest
 
@@ -48,7 +48,7 @@ func TestAFileThatWasOpenAtACrashIsSetAside(t *testing.T) {
 		equal(t, name, m.stored(name), want)
 		equal(t, "reading "+name, m.read(name), want)
 	}
-	m.hasSetAside(texts{
+	m.hasSetAside(stringMap{
 		"not-closed/longer": repeat('n', 3<<20), "not-closed/shorter": "n", "not-closed/in place": "n" + repeat(0, 1<<20-1),
 		"not-closed/empty": "half", "not-closed/new": "half", "not-closed/touched": "half", "not-closed/reopened": old + "cl",
 		"not-closed/appended and changed": repeat(0, 10) + "n" + repeat(0, 1<<20-11) + "more",
@@ -76,7 +76,7 @@ func TestAClosedFileAndAnOpenAppendArriveAfterACrash(t *testing.T) {
 		m.writePending("overwritten", "new")
 		m.writePending("new", "new")
 		m.writePending("empty", "")
-		// rclone shows a control character as its picture.
+		// rclone shows a control character as its Unicode control picture.
 		m.write(strings.Replace(odd, "\n", "␊", 1), "new")
 		// The object must be older than its replacement by the store's clock too.
 		time.Sleep(time.Until(stored.Add(4 * time.Second)))
@@ -86,7 +86,7 @@ func TestAClosedFileAndAnOpenAppendArriveAfterACrash(t *testing.T) {
 		m.killPending()
 		m.restart()
 
-		for name, want := range (texts{
+		for name, want := range (stringMap{
 			"overwritten": "new", "new": "new", "empty": "", odd: "new", "replaced": "new", "temporary": missing,
 			"in place": "n" + old[1:] + "end", "log": old + "endone\ntwo\n", "cached log": "first\nsecond\n",
 		}) {
@@ -115,10 +115,10 @@ func TestAnObjectThatHasChangedSinceIsNotReplaced(t *testing.T) {
 	}
 	m.restart()
 
-	for name, want := range (texts{"overwritten": "friday", "new": "friday", "log": "friday", "deleted": missing}) {
+	for name, want := range (stringMap{"overwritten": "friday", "new": "friday", "log": "friday", "deleted": missing}) {
 		equal(t, name, m.stored(name), want)
 	}
-	m.hasSetAside(texts{
+	m.hasSetAside(stringMap{
 		"object-changed/overwritten": "monday", "object-changed/new": "monday", "object-changed/deleted": "monday",
 		"object-changed/log": repeat(0, 6) + "monday",
 	})
@@ -144,7 +144,7 @@ func TestAnUploadThatHadJustArrivedIsNoConflict(t *testing.T) {
 	m.hasSetAside(nil)
 }
 
-// The power cut is simulated: the cache's files are damaged as one may damage them, and its boot is renamed.
+// The test simulates the power cut. It damages the cache's files, and renames the boot marker.
 func TestAfterAPowerCutOnlyWhatIsProvenWholeIsUploaded(t *testing.T) {
 	t.Parallel()
 	m := newVolume(newStore(t), "rclone-s3")
@@ -183,7 +183,7 @@ func TestAfterAPowerCutOnlyWhatIsProvenWholeIsUploaded(t *testing.T) {
 		equal(t, name, m.stored(name), map[bool]string{true: "new content", false: old}[name == "whole"])
 	}
 	equal(t, "objects", len(m.store.names()), 8)
-	m.hasSetAside(texts{
+	m.hasSetAside(stringMap{
 		"not-synced/emptied": "", "damaged/zeroed": repeat(0, 11), "not-synced/no note": "new content",
 		"not-synced/half a note": "new content", "not-synced/late": "new content", "not-synced/log": repeat(0, 1<<20) + "more",
 	})
@@ -198,7 +198,7 @@ func TestAFileThatWasCutShortDoesNotEmptyItsObject(t *testing.T) {
 	check(os.Truncate(m.cached("file"), 0))
 	m.restart()
 	equal(t, "the object", m.stored("file"), old)
-	m.hasSetAside(texts{"not-closed/file": ""})
+	m.hasSetAside(stringMap{"not-closed/file": ""})
 }
 
 func TestAKillInsideARenameLosesNothing(t *testing.T) {
@@ -208,11 +208,11 @@ func TestAKillInsideARenameLosesNothing(t *testing.T) {
 	m.flush()
 	m.writePending("temporary", "new")
 	m.killPending()
-	// rclone moves the data, and then the note.
+	// rclone moves the data first, and the metadata second.
 	check(os.Rename(m.cached("temporary"), m.cached("file")))
 	m.restart()
 	equal(t, "the object", m.stored("file"), "old")
-	m.hasSetAside(texts{"not-closed/file": "new"})
+	m.hasSetAside(stringMap{"not-closed/file": "new"})
 }
 
 func TestWhileTheStoreIsDownAStartFailsAndTheCacheWaits(t *testing.T) {
@@ -220,7 +220,7 @@ func TestWhileTheStoreIsDownAStartFailsAndTheCacheWaits(t *testing.T) {
 	m := mounted(t, "rclone-s3")
 	m.writePending("file", "new")
 	m.killPending()
-	// First all of it, and then only the look at the pending file's object.
+	// First the whole store is down. Then only the request for the pending file's object fails.
 	m.store.isDown.Store(true)
 	m.failsToStart("check the endpoint, the bucket and the keys")
 	m.store.isDown.Store(false)
@@ -230,7 +230,7 @@ func TestWhileTheStoreIsDownAStartFailsAndTheCacheWaits(t *testing.T) {
 		}
 		return request.Method == http.MethodHead
 	}))
-	m.failsToStart("cannot check the uploads that are pending")
+	m.failsToStart("cannot check the pending uploads")
 	m.store.intercept.Store(nil)
 	m.restart()
 	equal(t, "the object", m.stored("file"), "new")
@@ -252,7 +252,7 @@ func TestPendingUploadsOutlastAChangeOfSettings(t *testing.T) {
 	m.attributes["prefix"] += "-sibling"
 	m.restart()
 	equal(t, "the object", m.stored("other"), missing)
-	m.hasSetAside(texts{"other-destination/other": "new"})
+	m.hasSetAside(stringMap{"other-destination/other": "new"})
 }
 
 func TestAFileCanBeAppendedToAsSoonAsItsPendingUploadHasArrived(t *testing.T) {
@@ -274,7 +274,7 @@ func TestAFileCanBeAppendedToAsSoonAsItsPendingUploadHasArrived(t *testing.T) {
 	}
 }
 
-// One request at a time, 283 files at 250 ms each would take longer than a start may.
+// With one request at a time, 283 files at 250 ms each would exceed the start timeout.
 func TestManyPendingFilesAreAskedAboutTogether(t *testing.T) {
 	t.Parallel()
 	m := mounted(t, "rclone-s3")

@@ -1,6 +1,6 @@
 //go:build guest
 
-// The agent's socket, through which a daemon that is not root gets its mount.
+// A stand-in for the agent's socket, which mounts for a daemon that is not root.
 
 package profiletest
 
@@ -17,7 +17,7 @@ type fuseRequest struct {
 	Mount, Unmount *struct{ Mountpoint, Options string }
 }
 
-// serveMounts also gives the runtime a /dev/fuse that every user may open, as libfuse demands.
+// serveMounts also gives the runtime a /dev/fuse that every user can open, because libfuse requires one.
 func serveMounts(root string) {
 	check(syscall.Mount("tmpfs", root+"/run/bin", "tmpfs", 0, "mode=755"))
 	check(syscall.Mknod(root+"/run/bin/fuse", syscall.S_IFCHR, 10<<8|229))
@@ -35,7 +35,7 @@ func serveMounts(root string) {
 	}()
 }
 
-// A caller that a test has killed gets no answer.
+// answer sends no reply to a caller that a test has killed.
 func answer(root string, caller *net.UnixConn) {
 	defer caller.Close()
 	var request fuseRequest
@@ -47,7 +47,7 @@ func answer(root string, caller *net.UnixConn) {
 		caller.Write([]byte(`"done"`))
 		return
 	}
-	// No other test's child may get a copy, which would outlast the daemon.
+	// Another test's child must not inherit the descriptor, because its copy would outlive the daemon.
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
 	device := must(syscall.Open("/dev/fuse", syscall.O_RDWR|syscall.O_CLOEXEC, 0))

@@ -1,6 +1,6 @@
 //go:build guest
 
-// A file that stays open while its name or its object changes.
+// Tests of files that stay open while their name or their object changes.
 
 package profiletest
 
@@ -60,7 +60,7 @@ func TestTheCloseOfAReplacedFileDoesNotLoseItsSuccessor(t *testing.T) {
 			m.awaitAllClosed()
 			m.killPending()
 			m.restart()
-			// A rename onto an object that is only seconds old cannot be told from another node's write.
+			// A rename onto an object that is only seconds old looks the same as another node's write.
 			if m.setAside()["object-changed/file"] != "new" {
 				equal(t, "the object", m.stored("file"), "new")
 				m.hasSetAside(nil)
@@ -108,7 +108,7 @@ func TestAnAppendIsNotMixedWithAnObjectThatHasChanged(t *testing.T) {
 	m.awaitAllClosed()
 	m.flush()
 	equal(t, "the object", m.stored("log"), "another node's")
-	m.hasSetAside(texts{"object-changed/log": "\x00\x00\x00more"})
+	m.hasSetAside(stringMap{"object-changed/log": "\x00\x00\x00more"})
 }
 
 func TestARenameThatTheStoreRefusesChangesNothing(t *testing.T) {
@@ -127,7 +127,7 @@ func TestARenameThatTheStoreRefusesChangesNothing(t *testing.T) {
 		}
 		return isCopy
 	}))
-	for from, to := range (texts{"source": "open", "t": "u"}) {
+	for from, to := range (stringMap{"source": "open", "t": "u"}) {
 		equal(t, "the rename of "+from+" failed", errors.Is(os.Rename(m.path(from), m.path(to)), syscall.EIO), true)
 	}
 	ok(t, errors.Join(writer.Close(), m.hold("source", os.O_APPEND, "d").Close()))

@@ -1,6 +1,6 @@
 //go:build guest
 
-// Volumes mount as people write them.
+// Tests that volumes mount with the spellings that people use.
 
 package profiletest
 
@@ -28,7 +28,7 @@ import (
 // The key of every volume here may use only its prefix.
 func TestAnyPrefixOrPathIsMounted(t *testing.T) {
 	each(t, bothS3+" sshfs", func(t *testing.T, profile string) {
-		for written, folder := range (texts{
+		for written, folder := range (stringMap{
 			"data/": "data", "/a//b/./\n": "a/b", "my reports": "my reports", "été 2026/報告": "été 2026/報告",
 			`-o,a=b:c"'&#%41+?*`: `-o,a=b:c"'&#%41+?*`, "$(MOUNTWARDEN_SECRETS)": "$(MOUNTWARDEN_SECRETS)",
 		}) {
@@ -113,14 +113,14 @@ func TestTwoHundredOpenFilesFitTheDefaultMemory(t *testing.T) {
 			peak = max(peak, m.memory("RssAnon"))
 		}
 		limit := int(m.plan.Spec.Resources.GetMemoryLimitBytes())
-		// The rest is for the kernel's buffers, and for the pages of the program.
+		// The rest of the limit is for the kernel's buffers and the program's own pages.
 		if t.Logf("%d MiB", peak>>20); peak > limit*3/4 {
 			t.Errorf("the daemon took %d MiB of its %d", peak>>20, limit>>20)
 		}
 	})
 }
 
-// serveTLS gives the store a further address, and returns the certificate that vouches for it.
+// serveTLS serves the store on an extra TLS address, and returns its CA certificate.
 func (s *store) serveTLS() (endpoint, authority string) {
 	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
 	template := &x509.Certificate{
@@ -136,7 +136,7 @@ func (s *store) serveTLS() (endpoint, authority string) {
 	return server.URL, string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate}))
 }
 
-// A made-up CA is added to the runtime's roots, and stands for a public one.
+// The test adds a made-up CA to the runtime's roots, in place of a public one.
 func TestACABundleAddsToThePublicRoots(t *testing.T) {
 	each(t, bothS3, func(t *testing.T, profile string) {
 		s := newStore(t)
@@ -169,7 +169,7 @@ func TestAWholeBucketIsMountedEvenWhereItsRootAnswersAsAnObject(t *testing.T) {
 		}))
 		m.put("file", "stored")
 		delete(m.attributes, "prefix")
-		m.secrets = texts{"accessKeyID": admin.KeyID, "secretAccessKey": admin.Key}
+		m.secrets = stringMap{"accessKeyID": admin.KeyID, "secretAccessKey": admin.Key}
 		equal(t, "the file", m.start().read(m.store.prefix+"/file"), "stored")
 	})
 }

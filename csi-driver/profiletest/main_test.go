@@ -1,7 +1,7 @@
 //go:build guest
 
-// Package profiletest runs the shipped profiles' daemons from their runtimes, with the very command lines that
-// the driver plans. It plays the agent's part itself. scripts/test-profiles gives it namespaces of its own.
+// Package profiletest runs the shipped profiles' daemons from their runtimes, with the command lines that the
+// driver plans. The tests stand in for the agent. scripts/test-profiles runs them in their own namespaces.
 package profiletest
 
 import (
@@ -18,13 +18,13 @@ import (
 	"time"
 )
 
-// Only ever reached by a test that is about to fail.
-const patience = 60 * time.Second
+// Only a failing test reaches this timeout.
+const timeout = 60 * time.Second
 
-// The folder with the file tree of each runtime, and that of the SSH server.
+// trees holds the file tree of each runtime, and that of the SSH server.
 var trees = os.Getenv("MOUNTWARDEN_TREES")
 
-type texts = map[string]string
+type stringMap = map[string]string
 
 func TestMain(m *testing.M) {
 	if os.Getpid() != 1 {
@@ -32,15 +32,15 @@ func TestMain(m *testing.M) {
 	}
 	check(exec.Command("ip", "link", "set", "lo", "up").Run())
 	for _, name := range []string{"rclone", "s3fs", "sshfs", "sshd"} {
-		furnish(filepath.Join(trees, name))
+		prepareRuntime(filepath.Join(trees, name))
 	}
 	startSeaweedFS()
 	startSSHServer()
 	os.Exit(m.Run())
 }
 
-// furnish adds what the agent gives to a runtime.
-func furnish(root string) {
+// prepareRuntime adds what the agent provides in a runtime.
+func prepareRuntime(root string) {
 	for _, folder := range []string{"/dev", "/proc", "/tmp", "/scratch", "/run/bin"} {
 		check(os.MkdirAll(root+folder, 0o755))
 	}
@@ -80,7 +80,7 @@ func equal[T comparable](t *testing.T, what string, got, want T) {
 	}
 }
 
-// brief shows a long text by its runs of one byte.
+// brief shortens a long text with run-length encoding.
 func brief(value any) string {
 	text := fmt.Sprint(value)
 	if len(text) < 200 {
@@ -95,7 +95,7 @@ func brief(value any) string {
 }
 
 func eventually(condition func() bool) bool {
-	for deadline := time.Now().Add(patience); !condition(); time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(timeout); !condition(); time.Sleep(20 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			return false
 		}
@@ -110,7 +110,7 @@ func waitUntil(t *testing.T, what string, condition func() bool) {
 	}
 }
 
-// each runs a test for some profiles, beside all other tests.
+// each runs a test for the given profiles, in parallel with all other tests.
 func each(t *testing.T, profiles string, test func(t *testing.T, profile string)) {
 	t.Parallel()
 	for profile := range strings.FieldsSeq(profiles) {

@@ -1,7 +1,7 @@
 //go:build guest
 
-// A seeded test: the daemon is killed at random under writers, and the bucket is held to a model.
-// MOUNTWARDEN_SEED picks other writes and other moments.
+// A seeded model test. It kills the daemon at random while files are written, and compares the bucket with a
+// model. MOUNTWARDEN_SEED selects other writes and other timings.
 
 package profiletest
 
@@ -26,11 +26,11 @@ const (
 type modelFile struct {
 	name   string
 	random *rand.Rand
-	// What the file holds for its writer, if the last change went through.
+	// The file's content as its writer sees it, if the last change succeeded.
 	content string
-	// The versions that the object may be: the one that it was at the start, and those closed since.
+	// The versions that the object may have: its initial version, and each one closed since.
 	versions []string
-	// An append that may have been open at the kill, from its first length on.
+	// An append that may have been open at the kill. Any prefix from its initial length on may be stored.
 	appending  string
 	appendFrom int
 	changes    int
@@ -72,7 +72,7 @@ func (f *modelFile) change(m *mount) error {
 			return err
 		}
 	}
-	// From here on it may arrive, even if the daemon dies before close has returned.
+	// From here on the version may be uploaded, even if the daemon dies before close returns.
 	f.versions = append(f.versions, next)
 	if err := file.Close(); err != nil {
 		return err
@@ -92,7 +92,7 @@ func TestUnderRandomKillsEachObjectIsAVersionThatWasClosed(t *testing.T) {
 	random := rand.New(rand.NewPCG(seed, 0))
 	m := newVolume(newStore(t), "rclone-s3")
 	m.store.hasOpaqueETags.Store(seed%2 == 1)
-	// Sooner than the profile's, so that many uploads are under way at the kills.
+	// Upload sooner than the profile does, so that the kills hit many uploads.
 	profile := m.settings.Profiles["rclone-s3"]
 	profile.Args = append(profile.Args, literal("--vfs-write-back=100ms"))
 	m.settings.Profiles["rclone-s3"] = profile

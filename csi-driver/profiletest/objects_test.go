@@ -1,6 +1,6 @@
 //go:build guest
 
-// No object is harmed while the daemon runs.
+// Tests that no object is damaged while the daemon runs.
 
 package profiletest
 
@@ -20,7 +20,7 @@ func TestAnOverwriteAndAReadWorkWhereETagsAreNoMD5(t *testing.T) {
 		m.put("read", "stored")
 		m.put("small", "old")
 		m.put("large", "old")
-		// So that rclone too sends it in parts.
+		// Make rclone use a multipart upload too.
 		m.settings.Profiles[profile].Env["RCLONE_S3_UPLOAD_CUTOFF"] = literal("10M")
 		m.start()
 		large := noise(26 << 20)

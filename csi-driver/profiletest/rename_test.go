@@ -1,6 +1,6 @@
 //go:build guest
 
-// A rename with uploads pending moves all that it names, or fails.
+// Tests that a rename with pending uploads moves everything or fails.
 
 package profiletest
 
@@ -47,7 +47,7 @@ func TestAFolderWhoseUploadsFailStaysWhereItIs(t *testing.T) {
 	ok(t, os.Mkdir(m.path("t"), 0o777))
 	m.writePending("t/file", "new")
 	equal(t, "the rename failed", errors.Is(os.Rename(m.path("t"), m.path("u")), syscall.EIO), true)
-	// A file alone needs no store.
+	// Renaming a single file needs no store.
 	m.rename("t/file", "t/moved")
 	m.store.refusesWrites.Store(false)
 	m.flush()
@@ -62,7 +62,7 @@ func TestNothingIsWrittenUnderTheOldNameThroughAFolderThatWasOpen(t *testing.T) 
 	defer below.Close()
 	must(below.Stat("old"))
 	m.rename("t", "u")
-	// Each may fail.
+	// Each of these calls may fail.
 	below.WriteFile("old", []byte("new"), 0o666)
 	below.WriteFile("new", []byte("new"), 0o666)
 	m.flush()

@@ -1,7 +1,7 @@
 //go:build guest
 
-// Holds each cell of docs/semantics.md: a probe finds out what a profile does, and the cell must begin
-// with those words in bold.
+// Tests each cell of the table in docs/semantics.md. A probe finds out what a profile does, and the cell must
+// begin with the probe's result in bold.
 
 package profiletest
 
@@ -73,7 +73,8 @@ func (m *mount) otherNode() *mount {
 	return newVolume(m.store, m.profile).start()
 }
 
-// A call that waits for the store either fails while that refuses, or has stored the file.
+// durability checks whether a call waits for the store. Such a call fails while the store refuses, or has
+// stored the file when it returns.
 func durability(call func(*os.File) error, waits, doesNot string) probe {
 	return func(m *mount) string {
 		file := m.hold("file", 0, "new")
@@ -172,7 +173,7 @@ func probeLocks(m *mount) string {
 	return map[bool]string{true: "Within one daemon", false: found}[found == "[true true] [false false] [true true]"]
 }
 
-// The time itself is the profile's setting. The probe shows that a view is kept, and then given up.
+// probeVisibility shows that a cached view is kept and later expires. The duration is the profile's setting.
 func probeVisibility(m *mount) string {
 	other := m.otherNode()
 	sees := func() bool {
@@ -209,13 +210,13 @@ func probeCrashInOverwrite(m *mount) string {
 	m.crash()
 	syscall.ForkLock.RUnlock()
 	m.restart()
-	return texts{"old": "Leaves the old version", "": "Leaves an empty file", "half": "Leaves what was written"}[m.stored("file")]
+	return stringMap{"old": "Leaves the old version", "": "Leaves an empty file", "half": "Leaves what was written"}[m.stored("file")]
 }
 
 func checkMemory(m *mount, promised string) {
 	var bound float64
 	must(fmt.Sscanf(promised, "Under %f KiB", &bound))
-	// s3fs asks the store about each one.
+	// s3fs makes one request for each entry.
 	count := map[string]int{"rclone-s3": 50_000, "s3fs": 4000, "sshfs": 20_000}[m.profile]
 	if m.profile == "sshfs" {
 		for i := range count {

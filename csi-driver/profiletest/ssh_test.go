@@ -15,7 +15,7 @@ import (
 const sshAddress = "127.0.0.1:2222"
 
 // The keys of a Secret for the profile sshfs.
-var sshKey texts
+var sshKey stringMap
 
 func startSSHServer() {
 	root := trees + "/sshd"
@@ -28,7 +28,7 @@ func startSSHServer() {
 	for _, key := range []string{"/tmp/host", "/tmp/user"} {
 		check(run("/usr/bin/ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key).Run())
 	}
-	sshKey = texts{
+	sshKey = stringMap{
 		"privateKey": string(must(os.ReadFile(root + "/tmp/user"))),
 		"knownHosts": "[127.0.0.1]:2222 " + string(must(os.ReadFile(root+"/tmp/host.pub"))),
 	}

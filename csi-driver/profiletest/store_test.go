@@ -1,6 +1,7 @@
 //go:build guest
 
-// The store: SeaweedFS, behind a proxy for each test that has the habits and the faults of real stores.
+// The store is SeaweedFS. Each test has a proxy in front of it, which imitates the quirks and faults of real
+// stores.
 
 package profiletest
 
@@ -39,13 +40,13 @@ const (
 
 var (
 	admin     = s3.Client{Endpoint: "http://127.0.0.1:8333", Region: "us-east-1", KeyID: "made-up-admin", Key: "made-up-admin-key"}
-	tenantKey = texts{"accessKeyID": "made-up-id", "secretAccessKey": "made-up-key"}
+	tenantKey = stringMap{"accessKeyID": "made-up-id", "secretAccessKey": "made-up-key"}
 	folders   atomic.Int32
 )
 
 func startSeaweedFS() {
 	identity := func(id, key string, actions ...string) any {
-		return map[string]any{"name": id, "credentials": []texts{{"accessKey": id, "secretKey": key}}, "actions": actions}
+		return map[string]any{"name": id, "credentials": []stringMap{{"accessKey": id, "secretKey": key}}, "actions": actions}
 	}
 	own := ":" + bucket + "/" + tenant + "/*"
 	folder := trees + "/seaweedfs"
@@ -68,17 +69,17 @@ func startSeaweedFS() {
 	}
 }
 
-// store is one test's prefix, and the proxy through which its daemons reach that.
+// store is one test's prefix, and the proxy through which its daemons reach it.
 type store struct {
 	t      *testing.T
 	prefix string
 	server *httptest.Server
 
 	isDown, refusesWrites, corruptsUploads atomic.Bool
-	// As under SSE-KMS.
+	// ETags are not MD5s, as with SSE-KMS.
 	hasOpaqueETags atomic.Bool
 	delay          atomic.Int64
-	// If it is set and returns true, it has answered the request itself.
+	// If set, it sees each request first. It returns true if it has answered.
 	intercept atomic.Pointer[func(http.ResponseWriter, *http.Request) bool]
 
 	lock     sync.Mutex
@@ -121,9 +122,9 @@ func (s *store) ServeHTTP(reply http.ResponseWriter, request *http.Request) {
 		http.NotFound(reply, request)
 	case s.hasOpaqueETags.Load() && request.Method == http.MethodPost && request.URL.Query().Has("uploadId"):
 		// The list of parts is signed, so the store's own ETags go in a new request.
-		completed := must(admin.Do(request.Context(), request.Method, request.URL.Path[1:], request.URL.Query(), turnETags(body)))
+		completed := must(admin.Do(request.Context(), request.Method, request.URL.Path[1:], request.URL.Query(), reverseETags(body)))
 		reply.WriteHeader(completed.Status)
-		reply.Write(turnETags(completed.Body))
+		reply.Write(reverseETags(completed.Body))
 	default:
 		if s.corruptsUploads.Load() && request.Method == http.MethodPut && len(body) > 0 {
 			body[len(body)/2]++
@@ -140,7 +141,7 @@ func (s *store) ServeHTTP(reply http.ResponseWriter, request *http.Request) {
 
 func (s *store) forward(reply http.ResponseWriter, request *http.Request) {
 	(&httputil.ReverseProxy{
-		// The Host header is signed, and stays.
+		// Keep the Host header, because it is signed.
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.Out.URL.Scheme, r.Out.URL.Host = "http", strings.TrimPrefix(admin.Endpoint, "http://")
 		},
@@ -150,14 +151,14 @@ func (s *store) forward(reply http.ResponseWriter, request *http.Request) {
 			}
 			response.Header.Set("X-Amz-Server-Side-Encryption", "aws:kms")
 			if etag := response.Header.Get("ETag"); etag != "" {
-				response.Header.Set("ETag", string(turnETags([]byte(etag))))
+				response.Header.Set("ETag", string(reverseETags([]byte(etag))))
 			}
 			if !strings.Contains(response.Header.Get("Content-Type"), "xml") {
 				return nil
 			}
 			defer response.Body.Close()
 			text, err := io.ReadAll(response.Body)
-			response.Body = io.NopCloser(bytes.NewReader(turnETags(text)))
+			response.Body = io.NopCloser(bytes.NewReader(reverseETags(text)))
 			return err
 		},
 		ErrorLog: log.New(io.Discard, "", 0),
@@ -166,8 +167,8 @@ func (s *store) forward(reply http.ResponseWriter, request *http.Request) {
 
 var md5Text = regexp.MustCompile(`\b[0-9a-f]{32}\b`)
 
-// turnETags writes each MD5 backwards, so it still looks like one.
-func turnETags(text []byte) []byte {
+// reverseETags reverses each MD5, so that it is wrong but still looks valid.
+func reverseETags(text []byte) []byte {
 	return md5Text.ReplaceAllFunc(text, func(sum []byte) []byte {
 		turned := slices.Clone(sum)
 		slices.Reverse(turned)
@@ -185,7 +186,7 @@ func (s *store) ask(method, name, body string) s3.Reply {
 	return must(admin.Do(context.Background(), method, bucket+"/"+s.prefix+"/"+name, nil, []byte(body)))
 }
 
-// put is another node's write.
+// put imitates another node's write.
 func (s *store) put(name, content string) {
 	equal(s.t, "putting "+name, s.ask(http.MethodPut, name, content).Status, http.StatusOK)
 }
@@ -201,7 +202,7 @@ func (s *store) get(name string) string {
 	return string(reply.Body)
 }
 
-// names lists the objects, without folders' markers.
+// names lists the objects, without folder markers.
 func (s *store) names() (names []string) {
 	query := url.Values{"prefix": {s.prefix + "/"}, "max-keys": {"1000"}}
 	var listing struct {
@@ -217,7 +218,7 @@ func (s *store) names() (names []string) {
 	return names
 }
 
-// fill has the proxy itself answer for a folder of empty objects, which would take minutes to make.
+// fill makes the proxy simulate a folder of empty objects. Creating them would take minutes.
 func (s *store) fill(folder string, count int) {
 	prefix := s.prefix + "/" + folder + "/"
 	s.put(folder+"/first", "")

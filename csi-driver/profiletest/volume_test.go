@@ -1,6 +1,6 @@
 //go:build guest
 
-// A volume: the driver's plan for it, and its daemon, which a test may kill and start again.
+// A test volume: the driver's plan for it, and its daemon, which a test can kill and restart.
 
 package profiletest
 
@@ -32,9 +32,9 @@ type mount struct {
 	*testing.T
 	store   *store
 	profile string
-	// What the next start is planned from.
+	// The inputs of the next start's plan.
 	settings            *config.Config
-	attributes, secrets texts
+	attributes, secrets stringMap
 
 	plan *pb.StartRequest
 	// The runtime's tree, and the volume's folder in it.
@@ -57,12 +57,13 @@ func literal(text string) (template config.Template) {
 	return template
 }
 
-// newVolume is not mounted yet. Volumes with one store are the same volume on different nodes.
+// newVolume returns a volume that is not mounted yet. Volumes with the same store act as one volume on
+// different nodes.
 func newVolume(s *store, profile string) *mount {
 	m := &mount{T: s.t, store: s, profile: profile, settings: shipped(), secrets: maps.Clone(tenantKey)}
-	m.attributes = texts{"endpoint": s.server.URL, "bucket": bucket, "prefix": s.prefix}
+	m.attributes = stringMap{"endpoint": s.server.URL, "bucket": bucket, "prefix": s.prefix}
 	if profile == "sshfs" {
-		m.attributes = texts{"endpoint": "ssh://" + sshAddress, "user": "root", "path": "/scratch/" + s.prefix}
+		m.attributes = stringMap{"endpoint": "ssh://" + sshAddress, "user": "root", "path": "/scratch/" + s.prefix}
 		m.secrets = maps.Clone(sshKey)
 		check(os.MkdirAll(m.onSSHServer(""), 0o755))
 	}
@@ -97,7 +98,7 @@ func (m *mount) log() string {
 }
 
 func (m *mount) replan() error {
-	context := texts{"profile": m.profile, "csi.storage.k8s.io/ephemeral": "false"}
+	context := stringMap{"profile": m.profile, "csi.storage.k8s.io/ephemeral": "false"}
 	for _, key := range []string{"pod.name", "pod.namespace", "pod.uid"} {
 		context["csi.storage.k8s.io/"+key] = "test"
 	}
@@ -107,7 +108,7 @@ func (m *mount) replan() error {
 		VolumeCapability: &csi.VolumeCapability{AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}}},
 	}))
 	var err error
-	if m.plan, err = (&volume.Planner{Config: m.settings}).Plan(request); err != nil {
+	if m.plan, err = volume.NewPlanner(m.settings, "", "").Plan(request); err != nil {
 		return err
 	}
 	for name, value := range m.plan.Secrets {
@@ -117,7 +118,8 @@ func (m *mount) replan() error {
 	return nil
 }
 
-// giveToUser covers the files that a test has put in the cache too. The daemon may be changing it.
+// giveToUser also covers files that a test has put in the cache. The daemon may change the cache
+// concurrently.
 func (m *mount) giveToUser() {
 	user := m.plan.Spec.GetProgram().User
 	filepath.WalkDir(m.own(""), func(file string, _ fs.DirEntry, _ error) error {
@@ -129,7 +131,7 @@ func (m *mount) giveToUser() {
 	})
 }
 
-// command is run as the agent would run it.
+// command prepares a command as the agent would run it.
 func (m *mount) command(argv []string) *exec.Cmd {
 	expand := strings.NewReplacer("$$(MOUNTWARDEN_", "$(MOUNTWARDEN_", "$(MOUNTWARDEN_TARGET)", m.folder+"/target",
 		"$(MOUNTWARDEN_CACHE)", m.folder+"/cache", "$(MOUNTWARDEN_SECRETS)", m.folder+"/secrets").Replace
@@ -231,7 +233,7 @@ func (m *mount) report() (pending vfscache.Pending) {
 	return pending
 }
 
-// cached is the file that holds rclone's copy.
+// cached returns the path of rclone's cached copy.
 func (m *mount) cached(name string) string {
 	return must(filepath.Glob(m.own("cache/vfs/*/" + bucket + "/" + m.store.prefix + "/" + name)))[0]
 }
@@ -240,7 +242,7 @@ func noteOf(cached string) string {
 	return strings.Replace(cached, "/vfs/", "/vfsMeta/", 1)
 }
 
-// awaitClose waits until rclone has seen a close, which the kernel tells it after close has returned.
+// awaitClose waits until rclone has seen a close. The kernel reports it only after close() has returned.
 func (m *mount) awaitClose(name string) {
 	m.Helper()
 	waitUntil(m.T, "rclone to close "+name, func() bool {
@@ -259,21 +261,21 @@ func (m *mount) writePending(name, content string) {
 	m.awaitClose(name)
 }
 
-// killPending lets the next daemon upload.
+// killPending kills the daemon, and lets the next one upload.
 func (m *mount) killPending() {
 	m.kill()
 	m.store.refusesWrites.Store(false)
 }
 
-// cutPower makes the cache one of an earlier boot.
+// cutPower makes the cache look as if it came from an earlier boot.
 func (m *mount) cutPower() {
 	m.killPending()
 	check(os.Rename(must(filepath.Glob(m.own("cache/boot/*")))[0], m.own("cache/boot/earlier")))
 }
 
-// setAside gives each file's content by REASON/NAME.
-func (m *mount) setAside() texts {
-	files := texts{}
+// setAside returns the content of each set-aside file, by REASON/NAME.
+func (m *mount) setAside() stringMap {
+	files := stringMap{}
 	err := filepath.WalkDir(m.own("cache/set-aside"), func(file string, entry fs.DirEntry, err error) error {
 		if err == nil && !entry.IsDir() {
 			_, name, _ := strings.Cut(strings.TrimPrefix(file, m.own("cache/set-aside")+"/"), "/")
@@ -287,7 +289,7 @@ func (m *mount) setAside() texts {
 	return files
 }
 
-func (m *mount) hasSetAside(want texts) {
+func (m *mount) hasSetAside(want stringMap) {
 	m.Helper()
 	found := m.setAside()
 	for name := range want {
@@ -316,7 +318,7 @@ func (m *mount) read(name string) string {
 // hold writes to a file, and leaves it open.
 func (m *mount) hold(name string, flags int, content string) *os.File {
 	m.Helper()
-	// Another test's child would have the file too, and rclone would see its close amid the write.
+	// Another test's child would inherit the file, and rclone would see that child's close during the write.
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
 	return m.open(name, flags, content)
@@ -331,7 +333,7 @@ func (m *mount) open(name string, flags int, content string) *os.File {
 	return file
 }
 
-// stored is what the server has.
+// stored returns the content that the server has.
 func (m *mount) stored(name string) string {
 	if m.profile != "sshfs" {
 		return m.store.get(name)
@@ -342,7 +344,7 @@ func (m *mount) stored(name string) string {
 	return missing
 }
 
-// put is another client's write.
+// put imitates another client's write.
 func (m *mount) put(name, content string) {
 	if m.profile != "sshfs" {
 		m.store.put(name, content)
@@ -352,7 +354,7 @@ func (m *mount) put(name, content string) {
 	check(os.WriteFile(m.onSSHServer(name), []byte(content), 0o644))
 }
 
-// memory is a field of the daemon's status, in bytes.
+// memory returns a field of the daemon's /proc status, in bytes.
 func (m *mount) memory(field string) (bytes int) {
 	_, rest, _ := strings.Cut(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/status", m.daemon.Process.Pid)))), field+":")
 	must(fmt.Sscan(rest, &bytes))

@@ -22,17 +22,17 @@ import (
 	"mountwarden.invalid/csi-driver/internal/volume"
 )
 
-// The image's build sets it.
+// version is set by the build.
 var version = "unknown"
 
 var (
 	node         = flag.String("node", "", "the name of this node (required)")
 	configFile   = flag.String("config", "/etc/mountwarden-csi/config.yaml", "the file with the profiles")
-	check        = flag.Bool("check", false, "only check that file")
+	check        = flag.Bool("check", false, "validate the configuration file, and exit")
 	agentSocket  = flag.String("agent-socket", mountwarden.DefaultSocket, "the agent's socket")
 	kubeletDir   = flag.String("kubelet-dir", "/var/lib/kubelet", "kubelet's directory on the host")
-	pluginDir    = flag.String("plugin-dir", "/plugin", "where plugins/"+volume.DriverName+" of that directory is mounted")
-	registryDir  = flag.String("registry-dir", "/registry", "where plugins_registry of that directory is mounted")
+	pluginDir    = flag.String("plugin-dir", "/plugin", "where kubelet's plugins/"+volume.DriverName+" is mounted")
+	registryDir  = flag.String("registry-dir", "/registry", "where kubelet's plugins_registry is mounted")
 	runtimeDir   = flag.String("runtime-dir", "/usr/share/mountwarden/runtimes", "the folder with each runtime as NAME.tar")
 	probeAddress = flag.String("probe-address", "", "where to serve /livez and /readyz, such as :9808")
 	events       = flag.Bool("events", false, "raise Events on pods; needs API access")
@@ -75,16 +75,18 @@ func run(ctx context.Context) error {
 	defer agent.Close()
 
 	options := driver.Options{
-		Agent:         agent,
-		Planner:       &volume.Planner{Config: settings, Node: *node, ClusterResolvConf: string(resolvConf)},
-		Version:       version,
-		BootID:        string(bootID),
-		RuntimeDir:    *runtimeDir,
-		PluginDir:     *pluginDir,
-		RegistryDir:   *registryDir,
-		HostPluginDir: path.Join(*kubeletDir, "plugins", volume.DriverName),
-		Events:        *events,
-		StartupTaint:  *startupTaint,
+		Agent:             agent,
+		Config:            settings,
+		Node:              *node,
+		ClusterResolvConf: string(resolvConf),
+		Version:           version,
+		BootID:            string(bootID),
+		RuntimeDir:        *runtimeDir,
+		PluginDir:         *pluginDir,
+		RegistryDir:       *registryDir,
+		HostPluginDir:     path.Join(*kubeletDir, "plugins", volume.DriverName),
+		Events:            *events,
+		StartupTaint:      *startupTaint,
 	}
 	if *events || *startupTaint != "" {
 		options.API, err = kube.New(os.Getenv("KUBERNETES_SERVICE_HOST"), os.Getenv("KUBERNETES_SERVICE_PORT"), kube.AccountDir)

@@ -1,5 +1,5 @@
-// What a volume may say to a profile. This is the only way for a tenant's text to reach a daemon,
-// which runs as root on the host's network.
+// The rules for a profile's attributes. Attributes are the only way for a tenant's text to reach a daemon,
+// which runs on the host's network and may be root.
 
 package config
 
@@ -12,12 +12,12 @@ import (
 	"strings"
 )
 
-// Attribute has one kind of bound: a kind of text, a pattern, a range of whole numbers, or the schemes
-// of an endpoint. A pattern may also narrow a kind.
+// Attribute limits the values of one volume attribute. It has exactly one constraint: a kind, a pattern, an
+// integer range, or endpoint schemes. A pattern may also narrow a kind.
 type Attribute struct {
 	Kind    string `yaml:"kind"`
 	Pattern string `yaml:"pattern"`
-	// Hint says what the pattern wants, as in "give HINT".
+	// Hint describes the pattern in errors, as in "give HINT".
 	Hint      string   `yaml:"hint"`
 	Min       uint64   `yaml:"min"`
 	Max       uint64   `yaml:"max"`
@@ -28,10 +28,10 @@ type Attribute struct {
 }
 
 var (
-	// It holds under any pattern. So no value can be a flag, end an item of an option list, open a
-	// quote or be a placeholder of the agent's.
-	harmless = regexp.MustCompile(`^[A-Za-z0-9_/][A-Za-z0-9_/.:@+=-]*$`)
-	choices  = regexp.MustCompile(`^[\w-]+(\|[\w-]+)*$`)
+	// safeValue applies on top of any pattern. So a value cannot be a flag, end an item of an option list,
+	// open a quote, or be one of the agent's placeholders.
+	safeValue = regexp.MustCompile(`^[A-Za-z0-9_/][A-Za-z0-9_/.:@+=-]*$`)
+	choices   = regexp.MustCompile(`^[\w-]+(\|[\w-]+)*$`)
 )
 
 const maxValueBytes = 1024
@@ -46,27 +46,28 @@ func (a Attribute) check() error {
 		return errors.New("give exactly one of kind, pattern, schemes, or max with a min that is no larger")
 	}
 	if a.Kind != "" && kinds[a.Kind] == nil {
-		return fmt.Errorf("its kind must be one of: %s", listKeys(kinds))
+		return fmt.Errorf("kind must be one of: %s", listKeys(kinds))
 	}
 	if _, err := regexp.Compile(a.Pattern); err != nil {
 		return err
 	}
 	if a.Default != "" {
-		if _, err := a.admit(a.Default, false); err != nil {
-			return fmt.Errorf("its default: %w", err)
+		if _, err := a.normalize(a.Default, false); err != nil {
+			return fmt.Errorf("the default is invalid: %w", err)
 		}
 	}
 	return nil
 }
 
-// admit returns the value as the daemon wants it. Errors leave it out, since it may be a URL with a password.
-func (a Attribute) admit(value string, inline bool) (clean string, err error) {
+// normalize checks a value and returns it in the form that the daemon expects. Errors omit the value, because
+// it may be a URL with a password.
+func (a Attribute) normalize(value string, inline bool) (clean string, err error) {
 	given := value
 	switch {
 	case len(value) > maxValueBytes:
 		return "", fmt.Errorf("is longer than %d bytes", maxValueBytes)
 	case a.isEndpoint():
-		return a.cleanEndpoint(value)
+		return cleanEndpoint(value, a.Schemes, a.AllowPath)
 	case a.Max > 0:
 		number, err := strconv.ParseUint(value, 10, 64)
 		// Some programs read a leading zero as octal.
@@ -78,10 +79,10 @@ func (a Attribute) admit(value string, inline bool) (clean string, err error) {
 		if value, err = kinds[a.Kind](value, inline); err != nil {
 			return "", err
 		}
-	case !harmless.MatchString(value) || slices.Contains(strings.Split(value, "/"), ".."):
+	case !safeValue.MatchString(value) || slices.Contains(strings.Split(value, "/"), ".."):
 		return "", errors.New("use only letters, digits and _/.:@+=-, with none of .:@+=- first and no .. in a path")
 	}
-	// An operator's pattern may want a slash that the kind takes away.
+	// An operator's pattern may require a slash that the kind removes.
 	if a.Pattern != "" && !a.matches(value) && !a.matches(given) {
 		return "", errors.New(a.remedy())
 	}
@@ -102,12 +103,12 @@ func (a Attribute) remedy() string {
 	case a.Default != "":
 		return fmt.Sprintf("the profile does not allow this value; write it like %s, or ask the operator", a.Default)
 	}
-	return "the profile does not allow this value; ask the operator which it takes"
+	return "the profile does not allow this value; ask the operator for the allowed values"
 }
 
-// set gives templates the value, and an endpoint's parts too.
-func (a Attribute) set(values Values, name, value string) {
-	// The agent would fill in a placeholder that a prefix happens to hold.
+// addTo makes the value available to templates. An endpoint also adds its host and port.
+func (a Attribute) addTo(values Values, name, value string) {
+	// Escape placeholders, or the agent would expand one that appears in a prefix.
 	values[name] = strings.ReplaceAll(value, "$(MOUNTWARDEN_", "$$(MOUNTWARDEN_")
 	if a.isEndpoint() {
 		values[name+"Host"], values[name+"Port"] = "", ""
@@ -115,43 +116,4 @@ func (a Attribute) set(values Values, name, value string) {
 			values[name+"Host"], values[name+"Port"] = parts[2], parts[3]
 		}
 	}
-}
-
-// Admit checks a volume's attributes against a profile, and returns them with the defaults.
-func (c *Config) Admit(profile Profile, given map[string]string, inline bool) (Values, error) {
-	for _, name := range sortedKeys(given) {
-		if _, ok := profile.Attributes[name]; !ok {
-			return nil, fmt.Errorf("attribute %.64q is not allowed; besides memory and chargeToPod the profile takes: %s",
-				name, strings.Join(profile.attributeNames(), ", "))
-		}
-	}
-	values := Values{}
-	for _, name := range sortedKeys(profile.Attributes) {
-		value, err := c.admit(profile.Attributes[name], given[name], inline)
-		if err != nil {
-			return nil, fmt.Errorf("attribute %s: %w", name, err)
-		}
-		if value == "" && !profile.Attributes[name].Optional {
-			return nil, fmt.Errorf("attribute %s is missing; add it to volumeAttributes", name)
-		}
-		profile.Attributes[name].set(values, name, value)
-	}
-	return values, nil
-}
-
-func (c *Config) admit(attribute Attribute, value string, inline bool) (string, error) {
-	if value == "" || value == attribute.Default {
-		if attribute.Default == "" {
-			return "", nil
-		}
-		// The operator wrote it.
-		return attribute.admit(attribute.Default, false)
-	}
-	value, err := attribute.admit(value, inline)
-	allows := func(pattern EndpointPattern) bool { return pattern.expression.MatchString(value) }
-	if err == nil && inline && attribute.isEndpoint() && !slices.ContainsFunc(c.InlineEndpoints, allows) {
-		return "", fmt.Errorf("%s is not allowed in an inline volume; use a PersistentVolume, "+
-			"or ask the operator to add it to inlineEndpoints", value)
-	}
-	return value, err
 }

@@ -1,4 +1,4 @@
-// Package config reads the operator's file: the profiles, and the bounds on what volumes may ask for.
+// Package config reads the operator's configuration: the profiles, and the limits on volumes.
 package config
 
 import (
@@ -15,15 +15,15 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// Config is the whole file.
+// Config is the configuration file.
 type Config struct {
-	// MemoryPerVolume divides the agent's budget into the node's volume limit.
+	// MemoryPerVolume sets the node's volume limit, which is the agent's budget divided by this size.
 	MemoryPerVolume Bytes `yaml:"memoryPerVolume"`
 	// NamespaceSharePercent is how much of that budget one namespace may take.
 	NamespaceSharePercent uint64 `yaml:"namespaceSharePercent"`
 	// Sidecars lets pods serve a volume with a daemon of their own.
 	Sidecars bool `yaml:"sidecars"`
-	// InlineEndpoints are the endpoints that a pod's author may name.
+	// InlineEndpoints are the endpoints that an inline volume may use.
 	InlineEndpoints   []EndpointPattern  `yaml:"inlineEndpoints"`
 	NodeDirectorySize Sizes              `yaml:"nodeDirectorySize"`
 	Profiles          map[string]Profile `yaml:"profiles"`
@@ -34,7 +34,7 @@ var (
 	profileName = regexp.MustCompile(`^[a-z0-9][a-z0-9.-]{0,62}$`)
 )
 
-// Load reads and checks a file.
+// Load reads and validates a configuration file.
 func Load(file string) (*Config, error) {
 	text, err := os.ReadFile(file)
 	if err != nil {
@@ -47,7 +47,8 @@ func Load(file string) (*Config, error) {
 	return config, nil
 }
 
-// Parse checks all that can be known without a volume, so that a mistake stops a rollout and not a pod.
+// Parse validates everything that does not depend on a volume. A mistake then stops the rollout, instead of
+// failing a pod later.
 func Parse(text []byte) (*Config, error) {
 	config := &Config{
 		MemoryPerVolume:       128 << 20,
@@ -77,7 +78,7 @@ func (c *Config) check() error {
 	}
 	for _, name := range sortedKeys(c.Profiles) {
 		if !profileName.MatchString(name) {
-			return fmt.Errorf("profiles: %q is no name; use up to 63 lower-case letters, digits, dots and dashes", name)
+			return fmt.Errorf("profiles: %q is not a valid name; use up to 63 lower-case letters, digits, dots and dashes", name)
 		}
 		if err := c.Profiles[name].check(); err != nil {
 			return fmt.Errorf("profiles.%s.%w", name, err)
@@ -86,7 +87,7 @@ func (c *Config) check() error {
 	return nil
 }
 
-// Profile finds the profile that a volume names.
+// Profile returns the profile with the given name.
 func (c *Config) Profile(name string) (Profile, error) {
 	profile, ok := c.Profiles[name]
 	if !ok {
@@ -106,7 +107,7 @@ func listKeys[V any](of map[string]V) string {
 	return strings.Join(sortedKeys(of), ", ")
 }
 
-// decodeScalar gives a value's own parser the line number that the YAML parser's errors have.
+// decodeScalar parses a YAML scalar, and adds its line number to any error.
 func decodeScalar[T any](node *yaml.Node, into *T, parse func(string) (T, error)) (err error) {
 	if node.Kind != yaml.ScalarNode {
 		return fmt.Errorf("line %d: give a single value here", node.Line)
@@ -115,4 +116,43 @@ func decodeScalar[T any](node *yaml.Node, into *T, parse func(string) (T, error)
 		return fmt.Errorf("line %d: %w", node.Line, err)
 	}
 	return nil
+}
+
+// ResolveAttributes checks a volume's attributes against a profile, and fills in the defaults.
+func (c *Config) ResolveAttributes(profile Profile, given map[string]string, inline bool) (Values, error) {
+	for _, name := range sortedKeys(given) {
+		if _, ok := profile.Attributes[name]; !ok {
+			return nil, fmt.Errorf("attribute %.64q is not allowed; besides memory and chargeToPod the profile takes: %s",
+				name, strings.Join(profile.attributeNames(), ", "))
+		}
+	}
+	values := Values{}
+	for _, name := range sortedKeys(profile.Attributes) {
+		value, err := c.resolve(profile.Attributes[name], given[name], inline)
+		if err != nil {
+			return nil, fmt.Errorf("attribute %s: %w", name, err)
+		}
+		if value == "" && !profile.Attributes[name].Optional {
+			return nil, fmt.Errorf("attribute %s is missing; add it to volumeAttributes", name)
+		}
+		profile.Attributes[name].addTo(values, name, value)
+	}
+	return values, nil
+}
+
+func (c *Config) resolve(attribute Attribute, value string, inline bool) (string, error) {
+	if value == "" || value == attribute.Default {
+		if attribute.Default == "" {
+			return "", nil
+		}
+		// The operator wrote the default, so the limits on inline volumes do not apply.
+		return attribute.normalize(attribute.Default, false)
+	}
+	value, err := attribute.normalize(value, inline)
+	allows := func(pattern EndpointPattern) bool { return pattern.matches(value) }
+	if err == nil && inline && attribute.isEndpoint() && !slices.ContainsFunc(c.InlineEndpoints, allows) {
+		return "", fmt.Errorf("%s is not allowed in an inline volume; use a PersistentVolume, "+
+			"or ask the operator to add it to inlineEndpoints", value)
+	}
+	return value, err
 }

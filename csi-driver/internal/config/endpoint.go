@@ -1,4 +1,4 @@
-// The address of a store: how a volume may write it, and which ones an inline volume may name.
+// Endpoints: their accepted spellings, and the allowlist for inline volumes.
 
 package config
 
@@ -11,32 +11,33 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// Scheme, host, port and path. None can end an item of an option list.
+// endpoint captures the scheme, host, port and path. It allows no comma, which would end an item of an option
+// list.
 var endpoint = regexp.MustCompile(
 	`^([a-z][a-z0-9]*)://([A-Za-z0-9][A-Za-z0-9._-]*|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?((?:/[A-Za-z0-9._~%-]+)*)/?$`)
 
-func (a Attribute) cleanEndpoint(value string) (string, error) {
+func cleanEndpoint(value string, schemes []string, allowPath bool) (string, error) {
 	scheme, rest, hasScheme := strings.Cut(strings.TrimRight(value, "/"), "://")
 	if !hasScheme {
-		scheme, rest = a.Schemes[0], scheme
+		scheme, rest = schemes[0], scheme
 	}
-	if scheme = strings.ToLower(scheme); scheme == "sftp" && !slices.Contains(a.Schemes, scheme) {
+	if scheme = strings.ToLower(scheme); scheme == "sftp" && !slices.Contains(schemes, scheme) {
 		scheme = "ssh"
 	}
 	parts := endpoint.FindStringSubmatch(scheme + "://" + rest)
-	isAllowed := parts != nil && slices.Contains(a.Schemes, scheme) && (a.AllowPath || parts[4] == "")
-	// Of several schemes only https goes without saying, and only on its own port.
-	if isAllowed && (hasScheme || len(a.Schemes) == 1 || scheme == "https" && parts[3] == "") {
+	isAllowed := parts != nil && slices.Contains(schemes, scheme) && (allowPath || parts[4] == "")
+	// If several schemes are allowed, only https on its default port may be left out.
+	if isAllowed && (hasScheme || len(schemes) == 1 || scheme == "https" && parts[3] == "") {
 		return parts[0], nil
 	}
-	form := strings.Join(a.Schemes, "://HOST[:PORT] or ") + "://HOST[:PORT]"
-	if a.AllowPath {
+	form := strings.Join(schemes, "://HOST[:PORT] or ") + "://HOST[:PORT]"
+	if allowPath {
 		return "", fmt.Errorf("write it as %s, with no user", form)
 	}
 	return "", fmt.Errorf("write it as %s, with no user or path", form)
 }
 
-// EndpointPattern is an endpoint in whose host a * stands for letters, digits and dashes, and never a dot.
+// EndpointPattern matches endpoints. A * in its host matches letters, digits and dashes, but not a dot.
 type EndpointPattern struct {
 	expression *regexp.Regexp
 }
@@ -50,4 +51,8 @@ func (p *EndpointPattern) UnmarshalYAML(node *yaml.Node) error {
 		expression, err := regexp.Compile(`(?i)^` + quoted + `/?$`)
 		return EndpointPattern{expression}, err
 	})
+}
+
+func (p EndpointPattern) matches(endpoint string) bool {
+	return p.expression.MatchString(endpoint)
 }

@@ -1,4 +1,4 @@
-// The kinds of text that attributes hold. Each takes the ways in which people and other tools write it.
+// The kinds of attribute value. Each kind accepts the spellings that people and other tools use.
 
 package config
 
@@ -10,7 +10,8 @@ import (
 	"unicode"
 )
 
-// A function returns the value as the daemon wants it. A pod's author wrote an inline one.
+// kinds maps each kind to the function that normalizes its values. An inline value comes from a pod's author,
+// and so has stricter rules.
 var kinds = map[string]func(value string, inline bool) (string, error){
 	"bucket": cleanBucket,
 	"prefix": cleanPrefix,
@@ -21,8 +22,9 @@ var kinds = map[string]func(value string, inline bool) (string, error){
 var (
 	bucketURL  = regexp.MustCompile(`(?i)^(s3a?|gs)://`)
 	bucketName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,254}$`)
-	// As harmless, with spaces and any script. An operator's own args may have a path in an option list.
-	harmlessPath = regexp.MustCompile(`^([\pL\pN_/][\pL\pM\pN _/.:@+=-]*)?$`)
+	// safePath is safeValue plus spaces and non-ASCII letters. It allows no comma, because a profile may put
+	// the path in an option list.
+	safePath = regexp.MustCompile(`^([\pL\pN_/][\pL\pM\pN _/.:@+=-]*)?$`)
 )
 
 func cleanBucket(value string, _ bool) (string, error) {
@@ -38,14 +40,14 @@ func cleanPrefix(value string, inline bool) (string, error) {
 	if bucketURL.MatchString(value) {
 		return "", errors.New("give only the folder within the bucket, such as data/reports")
 	}
-	// Daemons would resolve it, and so mount another prefix than the store's key of that name.
+	// A daemon would resolve "..", and mount a different prefix than the one that was named.
 	if slices.Contains(strings.Split(value, "/"), "..") {
 		return "", errors.New("has a .. in it; write the folder's own path within the bucket")
 	}
 	return joinFolders("", value, inline)
 }
 
-// A relative path begins in the user's home.
+// cleanPath treats a relative path as relative to the user's home directory.
 func cleanPath(value string, inline bool) (string, error) {
 	if strings.HasPrefix(value, "/") {
 		return joinFolders("/", value, inline)
@@ -53,16 +55,16 @@ func cleanPath(value string, inline bool) (string, error) {
 	return joinFolders("", strings.TrimPrefix(value+"/", "~/"), inline)
 }
 
-// joinFolders drops spare slashes and dots.
+// joinFolders removes redundant slashes and "." components.
 func joinFolders(root, value string, inline bool) (string, error) {
 	folders := slices.DeleteFunc(strings.Split(value, "/"), func(name string) bool { return name == "" || name == "." })
 	value = root + strings.Join(folders, "/")
 	if strings.ContainsFunc(value, unicode.IsControl) {
 		return "", errors.New("has a line break or another control character; write it on one line")
 	}
-	if inline && (!harmlessPath.MatchString(value) || slices.Contains(folders, "..")) {
+	if inline && (!safePath.MatchString(value) || slices.Contains(folders, "..")) {
 		return "", errors.New("in an inline volume use only letters, digits, spaces and _/.:@+=-, with none of .:@+=- " +
-			"first and no ..; a PersistentVolume may name any")
+			"first and no ..; a PersistentVolume may name any path")
 	}
 	return value, nil
 }

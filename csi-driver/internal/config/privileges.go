@@ -1,4 +1,4 @@
-// Whom a profile's daemon runs as, and what it may do.
+// The user and the capabilities of a profile's daemon.
 
 package config
 
@@ -10,7 +10,7 @@ import (
 	"strings"
 )
 
-// User is numbered as on the host. The zero value is root.
+// User holds the host's IDs. The zero value is root.
 type User struct {
 	UID uint32 `yaml:"uid"`
 	// GID defaults to UID.
@@ -25,7 +25,8 @@ var capabilityNames = strings.Fields(`AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK
 	MKNOD NET_ADMIN NET_BIND_SERVICE NET_BROADCAST NET_RAW PERFMON SETFCAP SETGID SETPCAP SETUID SYSLOG SYS_ADMIN
 	SYS_BOOT SYS_CHROOT SYS_MODULE SYS_NICE SYS_PACCT SYS_PTRACE SYS_RAWIO SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG WAKE_ALARM`)
 
-// Names spells them as the agent does. Kubernetes leaves out the prefix, and other tools use lower case.
+// Names returns the agent's spelling, such as CAP_SYS_ADMIN. Kubernetes omits the prefix, and other tools use
+// lower case.
 func (c Capabilities) Names() (names []string) {
 	for _, name := range c {
 		names = append(names, "CAP_"+bareCapability(name))
@@ -38,22 +39,21 @@ func bareCapability(name string) string {
 	return strings.TrimPrefix(strings.ToUpper(strings.TrimSpace(name)), "CAP_")
 }
 
-func (p Profile) checkPrivileges() error {
-	user := p.User
+func checkPrivileges(user User, capabilities Capabilities) error {
 	switch {
 	case user.UID == math.MaxUint32 || user.GID != nil && *user.GID == math.MaxUint32:
 		return errors.New("user: give numbers below 4294967295")
 	case user.UID == 0 && user.GID != nil && *user.GID != 0:
 		return errors.New("user: has a gid but no uid; give both, or neither for root")
-	case user.UID != 0 && len(p.Capabilities) > 0:
-		return errors.New("capabilities: a daemon with a user has none; remove one of the two")
+	case user.UID != 0 && len(capabilities) > 0:
+		return errors.New("capabilities: only a root daemon can have capabilities; remove user or capabilities")
 	}
-	for _, name := range p.Capabilities {
+	for _, name := range capabilities {
 		if !slices.Contains(capabilityNames, bareCapability(name)) {
-			return fmt.Errorf("capabilities: %.64q is no capability; write it like SYS_ADMIN", name)
+			return fmt.Errorf("capabilities: %.64q is not a capability; write it like SYS_ADMIN", name)
 		}
 	}
-	if user.UID == 0 && p.Capabilities != nil && !slices.Contains(p.Capabilities.Names(), "CAP_SYS_ADMIN") {
+	if user.UID == 0 && capabilities != nil && !slices.Contains(capabilities.Names(), "CAP_SYS_ADMIN") {
 		return errors.New("capabilities: root cannot mount without SYS_ADMIN; add that, or give the daemon a user")
 	}
 	return nil

@@ -1,4 +1,4 @@
-// A profile: the operator's recipe for one kind of daemon.
+// Profiles. A profile tells the driver how to run one kind of daemon.
 
 package config
 
@@ -6,13 +6,15 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"maps"
+	"net/url"
 	"regexp"
 	"slices"
 	"strings"
 	"time"
 )
 
-// Profile's keys are described in docs/csi-driver.md.
+// Profile is one entry of `profiles`. The driver's documentation describes each key.
 type Profile struct {
 	Runtime string              `yaml:"runtime"`
 	Program string              `yaml:"program"`
@@ -22,7 +24,7 @@ type Profile struct {
 	Report  []Template          `yaml:"report"`
 
 	User User `yaml:"user"`
-	// Capabilities is nil for all of root's.
+	// Capabilities is nil if the daemon keeps all of root's capabilities.
 	Capabilities Capabilities `yaml:"capabilities"`
 
 	StartTimeout time.Duration `yaml:"startTimeout"`
@@ -30,7 +32,7 @@ type Profile struct {
 
 	Cache     string `yaml:"cache"`
 	CacheSize Sizes  `yaml:"cacheSize"`
-	// Destination is where the files of a kept cache are to go.
+	// Destination identifies where the files of a kept cache are uploaded.
 	Destination Template `yaml:"destination"`
 
 	Memory Sizes `yaml:"memory"`
@@ -51,7 +53,7 @@ type Profile struct {
 
 // Secret is a key of the volume's Secret, which the daemon gets as a file.
 type Secret struct {
-	// Env names a variable that gets it too.
+	// Env names an environment variable that also gets the value.
 	Env      string `yaml:"env"`
 	Optional bool   `yaml:"optional"`
 }
@@ -67,15 +69,16 @@ const (
 
 var (
 	attributeName = regexp.MustCompile(`^[a-z][A-Za-z0-9]*$`)
-	// The driver's own attributes, and what it gives to every template.
+	// reserved lists the driver's own attributes and the built-in template values.
 	reserved = strings.Fields(`profile memory chargeToPod localPath localDevice requireMountPoint storageNode nfs
 		nodeDirectory sidecar fsGroup memoryMiB caBundle`)
 )
 
-// The agent's own limit.
+// maxDuration is the agent's limit on any duration in a spec.
 const maxDuration = 24 * time.Hour
 
-// TakesCacheSize is false for a profile that has an attribute of its own by that name.
+// TakesCacheSize reports whether the attribute cacheSize sets the cache's size. A profile may define its own
+// attribute with that name instead.
 func (p Profile) TakesCacheSize() bool {
 	_, isOwn := p.Attributes["cacheSize"]
 	return p.CacheSize.Default > 0 && !isOwn
@@ -92,22 +95,22 @@ func (p Profile) attributeNames() []string {
 	return names
 }
 
-// Errors begin with the key that is at fault.
+// check returns an error that begins with the invalid key.
 func (p Profile) check() error {
 	for _, rule := range []struct {
 		broken bool
 		why    string
 	}{
 		{p.Program == "", "program: is missing; name the daemon"},
-		{strings.Contains(p.Program, "{{"), "program: is no template, because a volume may not choose it"},
-		{len(p.Flush) > 0 && !p.Flush[0].isLiteral(), "flush: its first word is no template, because a volume may not choose it"},
-		{len(p.Report) > 0 && !p.Report[0].isLiteral(), "report: its first word is no template, because a volume may not choose it"},
+		{strings.Contains(p.Program, "{{"), "program: must not be a template, because a volume may not choose the program"},
+		{len(p.Flush) > 0 && !p.Flush[0].isLiteral(), "flush: the first word must not be a template, because a volume may not choose the program"},
+		{len(p.Report) > 0 && !p.Report[0].isLiteral(), "report: the first word must not be a template, because a volume may not choose the program"},
 		{!slices.Contains([]string{"", CacheKept, CacheDisposable}, p.Cache), "cache: give kept or disposable, or leave it out"},
 		{p.Cache == CacheKept && len(p.Flush) == 0, "cache: a kept cache is only removed after a flush; add a flush command"},
-		{p.Grace < 0 || p.Grace > maxDuration, "grace: give a time of up to 24h"},
-		{p.StartTimeout < 0 || p.StartTimeout > maxDuration, "startTimeout: give a time of up to 24h"},
-		{p.ClusterDNS && p.ResolvConf != "", "resolvConf: clashes with clusterDNS; keep one"},
-		{p.Runtime == "" && (p.ClusterDNS || p.ResolvConf != ""), "runtime: is missing, and a program of the host always has the host's resolver"},
+		{p.Grace < 0 || p.Grace > maxDuration, "grace: give a duration of up to 24h"},
+		{p.StartTimeout < 0 || p.StartTimeout > maxDuration, "startTimeout: give a duration of up to 24h"},
+		{p.ClusterDNS && p.ResolvConf != "", "resolvConf: conflicts with clusterDNS; keep one"},
+		{p.Runtime == "" && (p.ClusterDNS || p.ResolvConf != ""), "runtime: is missing; clusterDNS and resolvConf need one, because a host program uses the host's resolver"},
 		{p.CABundle != "" && !x509.NewCertPool().AppendCertsFromPEM([]byte(p.CABundle)), "caBundle: has no certificate; give PEM text"},
 		{len(p.CABundle) > 64<<10, "caBundle: is larger than 64Ki; keep only the CAs that are needed"},
 	} {
@@ -115,7 +118,7 @@ func (p Profile) check() error {
 			return errors.New(rule.why)
 		}
 	}
-	if err := p.checkPrivileges(); err != nil {
+	if err := checkPrivileges(p.User, p.Capabilities); err != nil {
 		return err
 	}
 	if err := p.Memory.check(); err != nil {
@@ -129,7 +132,7 @@ func (p Profile) check() error {
 			return fmt.Errorf("secrets.%s: the driver writes that file; choose another key", name)
 		}
 		if secret.Optional && secret.Env != "" {
-			return fmt.Errorf("secrets.%s: a variable needs its value; remove optional or env", name)
+			return fmt.Errorf("secrets.%s: a secret with env cannot be optional; remove optional or env", name)
 		}
 	}
 	for _, name := range sortedKeys(p.Attributes) {
@@ -140,19 +143,69 @@ func (p Profile) check() error {
 			return fmt.Errorf("attributes.%s: %w", name, err)
 		}
 	}
-	return p.tryTemplates()
+	return p.checkTemplates()
 }
 
-// It renders with every value empty and with none empty, which takes both ways of an `if`.
-func (p Profile) tryTemplates() error {
+// checkTemplates renders once with empty values and once with non-empty values, to run both branches of each
+// `if`.
+func (p Profile) checkTemplates() error {
 	for _, sample := range []string{"", "1"} {
 		values := Values{}
 		for name, attribute := range p.Attributes {
-			attribute.set(values, name, sample)
+			attribute.addTo(values, name, sample)
 		}
 		if _, err := p.Render(values, Limits{p.Memory.Default, p.CacheSize.Default}, sample); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// Render fills in the profile's templates. attributes comes from [Config.ResolveAttributes]. fsGroup may be
+// empty.
+func (p Profile) Render(attributes Values, limits Limits, fsGroup string) (command Command, err error) {
+	values := Values{"memoryMiB": int(limits.Memory >> 20), "cacheMiB": int(limits.Cache >> 20), "fsGroup": fsGroup, "caBundle": ""}
+	if p.CABundle != "" {
+		values["caBundle"] = "$(MOUNTWARDEN_SECRETS)/" + CABundleFile
+	}
+	maps.Copy(values, attributes)
+
+	if command.Argv, err = renderAll([]string{p.Program}, p.Args, values); err != nil {
+		return Command{}, fmt.Errorf("args: %w", err)
+	}
+	if command.Flush, err = renderAll(nil, p.Flush, values); err != nil {
+		return Command{}, fmt.Errorf("flush: %w", err)
+	}
+	if command.Report, err = renderAll(nil, p.Report, values); err != nil {
+		return Command{}, fmt.Errorf("report: %w", err)
+	}
+	if command.Destination, err = p.destination(attributes); err != nil {
+		return Command{}, fmt.Errorf("destination: %w", err)
+	}
+	command.Env = map[string]string{}
+	for name, template := range p.Env {
+		value, err := template.render(values)
+		if err != nil {
+			return Command{}, fmt.Errorf("env.%s: %w", name, err)
+		}
+		if value != "" {
+			command.Env[name] = value
+		}
+	}
+	return command, nil
+}
+
+// destination skips empty attributes. Adding an optional attribute to a profile then changes no volume's
+// destination.
+func (p Profile) destination(attributes Values) (string, error) {
+	if !p.Destination.isEmpty() {
+		return p.Destination.render(attributes)
+	}
+	given := url.Values{}
+	for name := range p.Attributes {
+		if value := fmt.Sprint(attributes[name]); value != "" {
+			given.Set(name, value)
+		}
+	}
+	return given.Encode(), nil
 }

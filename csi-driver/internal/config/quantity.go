@@ -1,99 +1,85 @@
-// Sizes and CPU time, written as in Kubernetes.
+// Sizes and CPU amounts, written as Kubernetes quantities. The agent reads them in the same way.
 
 package config
 
 import (
-	"cmp"
-	"errors"
 	"fmt"
-	"math/big"
 	"regexp"
 	"strconv"
+	"strings"
 
 	"go.yaml.in/yaml/v3"
+	"k8s.io/apimachinery/pkg/api/resource"
 )
+
+const (
+	// maxQuantity is small enough that sums and percentages cannot overflow.
+	maxQuantity       = 1 << 50
+	maxQuantityLength = 64
+
+	// The library reads "Mi" and "." as 0, so a digit is required here.
+	numberPattern = `^\+?([0-9]+\.?[0-9]*|\.[0-9]+)`
+	// The library computes 10 to the power of the exponent, which takes minutes for 1e-999999999.
+	exponentPattern = `[eE][+-]?0*[0-9]{1,2}`
+)
+
+var (
+	// The suffix m is missing on purpose. Docker users mean megabytes by it, but Kubernetes means thousandths.
+	bytesSyntax = regexp.MustCompile(numberPattern + `([KMGTPE]i|[nukMGTPE]|` + exponentPattern + `)?$`)
+	// A suffix such as M or Gi is a size that was put in the wrong field.
+	cpuSyntax = regexp.MustCompile(numberPattern + `([num]|` + exponentPattern + `)?$`)
+)
+
+// parseQuantity returns the quantity in units of the scale, rounded up.
+func parseQuantity(text string, syntax *regexp.Regexp, scale resource.Scale) (value uint64, ok bool) {
+	text = strings.TrimSpace(text)
+	if len(text) > maxQuantityLength || !syntax.MatchString(text) {
+		return 0, false
+	}
+	quantity, err := resource.ParseQuantity(text)
+	if err != nil || quantity.Cmp(*resource.NewScaledQuantity(maxQuantity, scale)) > 0 {
+		return 0, false
+	}
+	return uint64(quantity.ScaledValue(scale)), true
+}
 
 // Bytes is a size such as 64Mi.
 type Bytes uint64
 
-// Millis is thousandths of a core, written as 500m or 0.5.
-type Millis uint64
-
-var (
-	quantity  = regexp.MustCompile(`^([0-9]{1,19}(?:\.[0-9]{1,9})?)([A-Za-z]*)$`)
-	byteUnits = map[string]int64{"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30, "Ti": 1 << 40}
-	cpuUnits  = map[string]int64{"": 1000, "m": 1}
-)
-
-// The result is small enough to be added up and taken a percentage of.
-func parseQuantity(text string, units map[string]int64) (uint64, bool) {
-	parts := quantity.FindStringSubmatch(text)
-	if parts == nil || units[parts[2]] == 0 {
-		return 0, false
-	}
-	number, _ := new(big.Rat).SetString(parts[1])
-	number.Mul(number, big.NewRat(units[parts[2]], 1))
-	whole := new(big.Int).Quo(number.Num(), number.Denom())
-	return whole.Uint64(), whole.BitLen() <= 50
-}
-
-func parseBytes(text string) (Bytes, error) {
-	number, ok := parseQuantity(text, byteUnits)
+// ParseBytes parses a size. It rounds a fraction of a byte up.
+func ParseBytes(text string) (Bytes, error) {
+	value, ok := parseQuantity(text, bytesSyntax, 0)
 	if !ok {
-		return 0, fmt.Errorf("%.64q is no size; write it like 256Mi or 1.5Gi", text)
+		return 0, fmt.Errorf("%.64q is not a size of up to 1Pi; write it like 256Mi or 1.5Gi", text)
 	}
-	return Bytes(number), nil
+	return Bytes(value), nil
 }
 
 func (b *Bytes) UnmarshalYAML(node *yaml.Node) error {
-	return decodeScalar(node, b, parseBytes)
+	return decodeScalar(node, b, ParseBytes)
 }
 
+// String uses the largest binary unit that divides the size. Units store the result in a label, so it must not change.
 func (b Bytes) String() string {
-	for _, unit := range []string{"Ti", "Gi", "Mi", "Ki"} {
-		if size := Bytes(byteUnits[unit]); b >= size && b%size == 0 {
-			return fmt.Sprintf("%d%s", b/size, unit)
+	for i, suffix := range []string{"Ti", "Gi", "Mi", "Ki"} {
+		if unit := Bytes(1) << (40 - 10*i); b >= unit && b%unit == 0 {
+			return fmt.Sprintf("%d%s", b/unit, suffix)
 		}
 	}
 	return strconv.FormatUint(uint64(b), 10)
 }
 
+// Millis is thousandths of a core, written as 500m or 0.5.
+type Millis uint64
+
+func parseMillis(text string) (Millis, error) {
+	value, ok := parseQuantity(text, cpuSyntax, resource.Milli)
+	if !ok {
+		return 0, fmt.Errorf("%.64q is not an amount of CPU; write it like 500m or 2", text)
+	}
+	return Millis(value), nil
+}
+
 func (m *Millis) UnmarshalYAML(node *yaml.Node) error {
-	return decodeScalar(node, m, func(text string) (Millis, error) {
-		number, ok := parseQuantity(text, cpuUnits)
-		if !ok {
-			return 0, fmt.Errorf("%.64q is no amount of CPU; write it like 500m or 2", text)
-		}
-		return Millis(number), nil
-	})
-}
-
-// Sizes is what a volume gets, and what it may ask for. A bound that is left out is the default.
-type Sizes struct {
-	Default Bytes `yaml:"default"`
-	Min     Bytes `yaml:"min"`
-	Max     Bytes `yaml:"max"`
-}
-
-func (s Sizes) check() error {
-	if s.Default == 0 {
-		return errors.New("has no default; give one, such as 128Mi")
-	}
-	_, err := s.Choose(s.Default.String())
-	return err
-}
-
-// Choose returns the size that was asked for, or the default for an empty text.
-func (s Sizes) Choose(text string) (Bytes, error) {
-	if text == "" {
-		return s.Default, nil
-	}
-	size, err := parseBytes(text)
-	if err != nil {
-		return 0, err
-	}
-	if least, most := cmp.Or(s.Min, s.Default), cmp.Or(s.Max, s.Default); size < least || size > most {
-		return 0, fmt.Errorf("%s is out of bounds; give %s to %s", size, least, most)
-	}
-	return size, nil
+	return decodeScalar(node, m, parseMillis)
 }

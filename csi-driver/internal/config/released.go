@@ -1,5 +1,5 @@
-// Release 0.1.0 named a cache after its daemon's whole command line. To find the caches that it has
-// left, the driver must know the command lines that it made.
+// Release 0.1.0 named a cache after its daemon's whole command line. To find those caches, the driver must be
+// able to rebuild those command lines.
 
 package config
 
@@ -10,7 +10,8 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// What has changed since in the shipped profiles that keep a cache. Add to this with each further change.
+// releasedText holds the old values of what has changed in the shipped profiles that keep a cache. Extend it
+// with each further change.
 const releasedText = `
 rclone-s3:
   args:
@@ -45,9 +46,9 @@ var released = sync.OnceValue(func() (profiles map[string]Profile) {
 	return profiles
 })
 
-// AsReleased returns the forms that a profile may have had under release 0.1.0. The chart merges the
-// operator's values into a shipped profile, so its args and its env may each be the operator's own.
-func (p Profile) AsReleased(name string) []Profile {
+// ReleasedForms returns the forms that a profile may have had in release 0.1.0. The chart merges the
+// operator's values into a shipped profile, so the args and the env may each be the operator's own.
+func ReleasedForms(name string, p Profile) []Profile {
 	old, hasChanged := released()[name]
 	if !hasChanged {
 		return []Profile{p}

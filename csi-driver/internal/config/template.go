@@ -1,11 +1,9 @@
-// Filling in a profile's command line. A template yields one argument at most, and no shell reads it.
+// Templates for a profile's command line. Each template yields at most one argument, and no shell is
+// involved.
 
 package config
 
 import (
-	"fmt"
-	"maps"
-	"net/url"
 	"strings"
 	"text/template"
 
@@ -15,21 +13,21 @@ import (
 // Values are the fields of a template, such as {{.bucket}}.
 type Values map[string]any
 
-// Template is Go's text/template. One that yields nothing is left out.
+// Template is a Go text/template. An argument or variable whose template yields nothing is omitted.
 type Template struct {
 	text   string
 	parsed *template.Template
 }
 
-// Command is a profile's templates, filled in.
+// Command holds a profile's rendered templates.
 type Command struct {
 	Argv, Flush, Report []string
 	Env                 map[string]string
-	// Destination is the profile's, or else all of the volume's attributes.
+	// Destination is the profile's rendered destination. It defaults to all of the volume's attributes.
 	Destination string
 }
 
-// Limits are the sizes that a volume has chosen. Its cache may have none.
+// Limits are a volume's sizes. Cache is 0 if the cache is unlimited.
 type Limits struct {
 	Memory, Cache Bytes
 }
@@ -46,12 +44,16 @@ func (t *Template) UnmarshalYAML(node *yaml.Node) error {
 	})
 }
 
+func (t Template) isEmpty() bool {
+	return t.text == ""
+}
+
 func (t Template) isLiteral() bool {
 	return t.text != "" && !strings.Contains(t.text, "{{")
 }
 
 func (t Template) render(values Values) (string, error) {
-	// YAML's null, by which Helm's values take a variable away.
+	// The template was null in YAML, which is how Helm values remove a variable.
 	if t.parsed == nil {
 		return "", nil
 	}
@@ -71,51 +73,4 @@ func renderAll(words []string, templates []Template, values Values) ([]string, e
 		}
 	}
 	return words, nil
-}
-
-// Render takes what [Config.Admit] returned, the volume's limits, and the pod's fsGroup if it has one.
-func (p Profile) Render(attributes Values, limits Limits, fsGroup string) (command Command, err error) {
-	values := Values{"memoryMiB": int(limits.Memory >> 20), "cacheMiB": int(limits.Cache >> 20), "fsGroup": fsGroup, "caBundle": ""}
-	if p.CABundle != "" {
-		values["caBundle"] = "$(MOUNTWARDEN_SECRETS)/" + CABundleFile
-	}
-	maps.Copy(values, attributes)
-
-	if command.Argv, err = renderAll([]string{p.Program}, p.Args, values); err != nil {
-		return Command{}, fmt.Errorf("args: %w", err)
-	}
-	if command.Flush, err = renderAll(nil, p.Flush, values); err != nil {
-		return Command{}, fmt.Errorf("flush: %w", err)
-	}
-	if command.Report, err = renderAll(nil, p.Report, values); err != nil {
-		return Command{}, fmt.Errorf("report: %w", err)
-	}
-	if command.Destination, err = p.destination(attributes); err != nil {
-		return Command{}, fmt.Errorf("destination: %w", err)
-	}
-	command.Env = map[string]string{}
-	for name, template := range p.Env {
-		value, err := template.render(values)
-		if err != nil {
-			return Command{}, fmt.Errorf("env.%s: %w", name, err)
-		}
-		if value != "" {
-			command.Env[name] = value
-		}
-	}
-	return command, nil
-}
-
-// An optional attribute that is added to a profile changes no volume's destination.
-func (p Profile) destination(attributes Values) (string, error) {
-	if p.Destination.text != "" {
-		return p.Destination.render(attributes)
-	}
-	given := url.Values{}
-	for name := range p.Attributes {
-		if value := fmt.Sprint(attributes[name]); value != "" {
-			given.Set(name, value)
-		}
-	}
-	return given.Encode(), nil
 }

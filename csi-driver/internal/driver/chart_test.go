@@ -1,4 +1,4 @@
-// The chart's output and the examples, as the driver reads them. Helm is installed if it is missing.
+// Tests that the driver accepts the chart's output and the examples. They install Helm if it is missing.
 
 package driver
 
@@ -21,13 +21,13 @@ const repo = "../../.."
 
 type csiSource struct {
 	Driver     string
-	Attributes texts `yaml:"volumeAttributes"`
+	Attributes stringMap `yaml:"volumeAttributes"`
 }
 
 type manifest struct {
 	Kind       string
-	Data       texts
-	StringData texts `yaml:"stringData"`
+	Data       stringMap
+	StringData stringMap `yaml:"stringData"`
 	Spec       struct {
 		CSI          *csiSource
 		MountOptions []string `yaml:"mountOptions"`
@@ -72,7 +72,7 @@ func TestEachExampleIsPublished(t *testing.T) {
 	r := newRig(t, "")
 	r.rerunWith(renderedConfig(t, "-f", "examples/values/private-store.yaml", "--set", "csi.sidecars=true"))
 	for _, file := range files {
-		var secrets texts
+		var secrets stringMap
 		publish := func(source *csiSource, as func(request) request) {
 			if source != nil {
 				r.equal(source.Driver, "csi.mountwarden")
@@ -99,10 +99,10 @@ func TestTheExampleProfilesAreAddedToTheShippedOnes(t *testing.T) {
 	flags := []string{"-f", "examples/values/mount-s3.yaml", "-f", "examples/values/web-identity.yaml", "--set", "csi.shippedProfiles={s3fs}"}
 	r.has([]string{render(t, flags...)}, `tokenRequests: [{"audience":"sts.example.com"`)
 	r.rerunWith(renderedConfig(t, flags...))
-	r.equal(len(r.options.Planner.Config.Profiles), 3)
-	unit := r.published(persistent("a", texts{"profile": "mount-s3", "bucket": "photos", "region": "eu-west-1"}))
+	r.equal(len(r.options.Config.Profiles), 3)
+	unit := r.published(persistent("a", stringMap{"profile": "mount-s3", "bucket": "photos", "region": "eu-west-1"}))
 	r.has(unit.Spec.GetProgram().Argv, "mount-s3 photos $(MOUNTWARDEN_TARGET) --foreground --region=eu-west-1")
-	q := persistent("b", texts{"profile": "rclone-web-identity", "bucket": "photos", "role": "arn:aws:iam::1:role/photos"})
+	q := persistent("b", stringMap{"profile": "rclone-web-identity", "bucket": "photos", "role": "arn:aws:iam::1:role/photos"})
 	unit = r.published(with(q, "@serviceAccount.tokens", `{"sts.example.com":{"token":"made-up"}}`))
 	r.equal(r.agent.Secrets(unit.Name)["token"], "made-up")
 }
@@ -110,8 +110,8 @@ func TestTheExampleProfilesAreAddedToTheShippedOnes(t *testing.T) {
 func TestShippedDaemonsAreNotRootUnlessTheOperatorChangesTheirCommand(t *testing.T) {
 	r := newRig(t, "")
 	bucket := func(profile string) *pb.Program {
-		q := persistent(profile, texts{"profile": profile, "endpoint": "http://127.0.0.1", "bucket": "photos"})
-		q.Secrets = texts{"accessKeyID": "made-up", "secretAccessKey": "made-up"}
+		q := persistent(profile, stringMap{"profile": profile, "endpoint": "http://127.0.0.1", "bucket": "photos"})
+		q.Secrets = stringMap{"accessKeyID": "made-up", "secretAccessKey": "made-up"}
 		return r.published(q).Spec.GetProgram()
 	}
 	for _, profile := range renderedConfig(t).Profiles {

@@ -1,144 +1,223 @@
-// Package driver is the CSI node plugin. It mounts nothing and counts nothing: the agent does both.
+// Package driver is the CSI node plugin. The agent does all mounting and reference counting.
 package driver
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"net"
 	"net/http"
-	"slices"
-	"sync/atomic"
+	"os"
+	"path"
+	"path/filepath"
+	"sync"
+	"syscall"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
-	"google.golang.org/protobuf/types/known/wrapperspb"
+	"google.golang.org/grpc"
+	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 
 	mountwarden "mountwarden.invalid/api"
-	pb "mountwarden.invalid/api/mountwardenv1"
+	"mountwarden.invalid/csi-driver/internal/config"
+	"mountwarden.invalid/csi-driver/internal/identity"
 	"mountwarden.invalid/csi-driver/internal/kube"
 	"mountwarden.invalid/csi-driver/internal/volume"
 )
 
-// Options are a driver's surroundings.
+const (
+	pluginSocket   = "csi.sock"
+	registrySocket = volume.DriverName + "-reg.sock"
+)
+
+// Options configure a driver.
 type Options struct {
 	Agent   *mountwarden.Client
-	Planner *volume.Planner
+	Config  *config.Config
 	Version string
-	// BootID changes when the node restarts, and so loses its mounts.
+	// Node is the node's name in Kubernetes.
+	Node string
+	// BootID changes at each reboot, which removes all of the node's mounts.
 	BootID string
-	// RuntimeDir has the archives that profiles name as their runtime.
+	// ClusterResolvConf is the text of the driver's own /etc/resolv.conf.
+	ClusterResolvConf string
+	// RuntimeDir holds the archives of the runtimes that profiles name.
 	RuntimeDir string
 	// PluginDir and RegistryDir are kubelet's folders as the driver sees them.
 	PluginDir, RegistryDir string
 	// HostPluginDir is PluginDir as kubelet sees it.
 	HostPluginDir string
 
-	// API is needed only for the two settings after it.
+	// API is needed only for Events and StartupTaint.
 	API          *kube.Client
 	Events       bool
 	StartupTaint string
 }
 
-// Driver serves CSI's identity and node services.
+// Driver runs the plugin's services. It serves CSI at once, and registers with kubelet when the agent is ready.
 type Driver struct {
-	csi.UnimplementedIdentityServer
-	csi.UnimplementedNodeServer
-	Options
-
-	// The agent has answered, and has the runtimes.
-	prepared   atomic.Bool
-	registered atomic.Bool
-	receipts   receipts
-	shares     shares
-	// A target is locked before a unit.
-	targets, units locks
+	options   Options
+	agent     agentClient
+	runtimes  *runtimeImporter
+	receipts  receiptStore
+	events    *eventReporter
+	starter   *unitStarter
+	node      *nodeService
+	registrar *registrar
 }
-
-// The agent answers List and Info from memory, so one that takes longer counts as down.
-const lookupTimeout = 15 * time.Second
 
 // New returns a driver that does nothing before [Driver.Run].
 func New(options Options) *Driver {
-	return &Driver{Options: options, receipts: newReceipts(options.PluginDir, options.BootID)}
+	d := &Driver{
+		options:   options,
+		agent:     agentClient{options.Agent},
+		runtimes:  newRuntimeImporter(options.Agent, options.Config, options.RuntimeDir),
+		receipts:  newReceiptStore(options.PluginDir, options.BootID),
+		registrar: newRegistrar(path.Join(options.HostPluginDir, pluginSocket)),
+	}
+	var eventAPI *kube.Client
+	if options.Events {
+		eventAPI = options.API
+	}
+	d.events = newEventReporter(options.Agent, d.receipts, eventAPI, options.Node)
+	d.starter = newUnitStarter(d.agent, d.runtimes, newNamespaceQuota(d.agent, options.Config.NamespaceSharePercent))
+	d.node = newNodeService(options, d.starter, d.receipts, d.events)
+	return d
 }
 
-// Probes serves /livez and /readyz. Neither asks the agent: restarting the driver would not bring that back.
+// Probes serves /livez and /readyz. Neither depends on the agent, because restarting the driver cannot fix the agent.
 func (d *Driver) Probes() http.Handler {
 	probes := http.NewServeMux()
 	probes.HandleFunc("GET /livez", func(http.ResponseWriter, *http.Request) {})
 	probes.HandleFunc("GET /readyz", func(reply http.ResponseWriter, _ *http.Request) {
-		if !d.registered.Load() {
+		if !d.registrar.isRegistered() {
 			http.Error(reply, "not registered with kubelet; see the log", http.StatusServiceUnavailable)
 		}
 	})
 	return probes
 }
 
-func (d *Driver) GetPluginInfo(context.Context, *csi.GetPluginInfoRequest) (*csi.GetPluginInfoResponse, error) {
-	return &csi.GetPluginInfoResponse{Name: volume.DriverName, VendorVersion: d.Version}, nil
-}
+// Run serves until ctx is done. Stopping affects no volume, and kubelet retries the calls that were in flight.
+func (d *Driver) Run(ctx context.Context) error {
+	var background sync.WaitGroup
+	defer background.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 
-func (d *Driver) GetPluginCapabilities(context.Context, *csi.GetPluginCapabilitiesRequest) (*csi.GetPluginCapabilitiesResponse, error) {
-	return &csi.GetPluginCapabilitiesResponse{}, nil
-}
-
-func (d *Driver) Probe(context.Context, *csi.ProbeRequest) (*csi.ProbeResponse, error) {
-	return &csi.ProbeResponse{Ready: wrapperspb.Bool(d.prepared.Load())}, nil
-}
-
-func (d *Driver) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesRequest) (*csi.NodeGetCapabilitiesResponse, error) {
-	reply := &csi.NodeGetCapabilitiesResponse{}
-	for _, kind := range []csi.NodeServiceCapability_RPC_Type{
-		csi.NodeServiceCapability_RPC_GET_VOLUME_STATS,
-		csi.NodeServiceCapability_RPC_VOLUME_CONDITION,
-		// With it kubelet hands over the pod's fsGroup, and does not chown every object of a bucket.
-		csi.NodeServiceCapability_RPC_VOLUME_MOUNT_GROUP,
-	} {
-		rpc := &csi.NodeServiceCapability_Rpc{Rpc: &csi.NodeServiceCapability_RPC{Type: kind}}
-		reply.Capabilities = append(reply.Capabilities, &csi.NodeServiceCapability{Type: rpc})
-	}
-	return reply, nil
-}
-
-func (d *Driver) NodeGetInfo(ctx context.Context, _ *csi.NodeGetInfoRequest) (*csi.NodeGetInfoResponse, error) {
-	info, err := d.info(ctx)
+	folder, err := os.Open(d.options.PluginDir)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	fit := min(info.MemoryBudgetBytes/uint64(d.Planner.Config.MemoryPerVolume), uint64(info.MaxUnits))
-	// 0 would mean no limit.
-	return &csi.NodeGetInfoResponse{NodeId: d.Planner.Node, MaxVolumesPerNode: int64(max(fit, 1))}, nil
+	defer folder.Close()
+	// A driver that is still shutting down would remove this driver's sockets.
+	lock := func() error { return syscall.Flock(int(folder.Fd()), syscall.LOCK_EX|syscall.LOCK_NB) }
+	if !retry(ctx, "waiting for the previous driver to exit", time.Second, lock) {
+		return nil
+	}
+	d.receipts.revokeEarlierBoots()
+
+	plugin := grpc.NewServer()
+	csi.RegisterIdentityServer(plugin, identity.New(volume.DriverName, d.options.Version, d.runtimes.hasImported))
+	csi.RegisterNodeServer(plugin, d.node)
+	stopPlugin, err := serve(plugin, filepath.Join(d.options.PluginDir, pluginSocket))
+	if err != nil {
+		return err
+	}
+	defer stopPlugin()
+
+	prepare := func() error { return d.prepareAgent(ctx) }
+	if !retry(ctx, "waiting for the agent", time.Second, prepare) {
+		return nil
+	}
+	registry := grpc.NewServer()
+	registration.RegisterRegistrationServer(registry, d.registrar)
+	stopRegistry, err := serve(registry, filepath.Join(d.options.RegistryDir, registrySocket))
+	if err != nil {
+		return err
+	}
+	defer stopRegistry()
+	background.Go(func() { d.removeTaint(ctx) })
+
+	for {
+		err := d.events.watch(ctx)
+		if !sleep(ctx, time.Second) {
+			return nil
+		}
+		slog.Warn("lost the connection to the agent; mounts go on", "error", err)
+		// The agent that comes back may be a new installation with no runtimes.
+		retry(ctx, "waiting for the agent", time.Second, prepare)
+	}
 }
 
-func (d *Driver) info(ctx context.Context) (*pb.InfoResponse, error) {
-	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
-	defer cancel()
-	return d.Agent.Info(ctx, &pb.InfoRequest{})
-}
-
-// list returns the driver's own units.
-func (d *Driver) list(ctx context.Context) ([]*pb.Unit, error) {
-	return d.listAt(ctx, "")
-}
-
-// listAt returns those at one target. An agent of release 0.1.0 returns them all.
-func (d *Driver) listAt(ctx context.Context, target string) ([]*pb.Unit, error) {
-	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
-	defer cancel()
-	ours := map[string]string{volume.LabelDriver: volume.DriverName}
-	reply, err := d.Agent.List(ctx, &pb.ListRequest{Labels: ours, Target: target, OmitUsage: true})
-	return reply.GetUnits(), err
-}
-
-// unitAt returns the unit that has a bind at a target, or nil.
-func (d *Driver) unitAt(ctx context.Context, target string) (*pb.Unit, error) {
-	units, err := d.listAt(ctx, target)
-	for _, unit := range units {
-		if slices.ContainsFunc(unit.Binds, func(bind *pb.Bind) bool { return bind.Target == target }) {
-			return unit, nil
+// prepareAgent imports the runtimes, and removes the units that failed starts have left.
+func (d *Driver) prepareAgent(ctx context.Context) error {
+	info, err := d.agent.info(ctx)
+	if err != nil {
+		return err
+	}
+	// A drained agent rejects every new pod. Register only if existing pods still need to unpublish.
+	if info.Draining && !d.runtimes.hasImported() {
+		if units, err := d.agent.units(ctx); len(units) == 0 {
+			return cmp.Or(err, errors.New("the agent is drained; run `mountwarden drain --undo`"))
 		}
 	}
-	return nil, err
+	if err := d.runtimes.importAll(ctx); err != nil {
+		return err
+	}
+	return d.starter.removeAbandoned(ctx)
 }
 
-func hasEnded(unit *pb.Unit) bool {
-	return unit.GetState() == pb.State_STATE_FAILED || unit.GetState() == pb.State_STATE_EXITED
+func (d *Driver) removeTaint(ctx context.Context) {
+	if d.options.StartupTaint == "" || !d.registrar.awaitRegistration(ctx) {
+		return
+	}
+	retry(ctx, "cannot remove the start-up taint yet", 3*time.Second, func() error {
+		return d.options.API.RemoveTaint(ctx, d.options.Node, d.options.StartupTaint)
+	})
+}
+
+// serve replaces any socket that a killed driver has left. stop removes the socket.
+func serve(server *grpc.Server, socket string) (stop func(), err error) {
+	if err := os.Remove(socket); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	listener, err := net.Listen("unix", socket)
+	if err != nil {
+		return nil, fmt.Errorf("%w; check that kubelet's folder is mounted there", err)
+	}
+	go server.Serve(listener)
+	return func() {
+		listener.Close()
+		server.Stop()
+	}, nil
+}
+
+// retry calls try until it succeeds, and returns false if ctx ends first. It logs a repeated error only once.
+func retry(ctx context.Context, message string, interval time.Duration, try func() error) bool {
+	for last := ""; ; {
+		err := try()
+		if err == nil {
+			return true
+		}
+		if ctx.Err() == nil && err.Error() != last {
+			last = err.Error()
+			slog.Warn(message, "error", err)
+		}
+		if !sleep(ctx, interval) {
+			return false
+		}
+	}
+}
+
+// sleep returns false if ctx ends first.
+func sleep(ctx context.Context, interval time.Duration) bool {
+	select {
+	case <-time.After(interval):
+		return true
+	case <-ctx.Done():
+		return false
+	}
 }

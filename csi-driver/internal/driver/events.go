@@ -1,4 +1,4 @@
-// Telling pods what happened to their daemon: an OOM kill, a failed repair, a forced stop.
+// Kubernetes Events about a volume's daemon: an OOM kill, a failed repair, or a forced stop.
 
 package driver
 
@@ -9,13 +9,14 @@ import (
 	"slices"
 	"time"
 
+	mountwarden "mountwarden.invalid/api"
 	pb "mountwarden.invalid/api/mountwardenv1"
 	"mountwarden.invalid/csi-driver/internal/config"
 	"mountwarden.invalid/csi-driver/internal/kube"
 	"mountwarden.invalid/csi-driver/internal/volume"
 )
 
-// By then the API server has dropped an Event, and would take the same one for new.
+// The API server deletes an Event after this time. It would then accept a duplicate as new.
 const eventLifetime = time.Hour
 
 type incident struct {
@@ -24,31 +25,45 @@ type incident struct {
 }
 
 func forcedStop(result *pb.StopResult, at time.Time) incident {
-	return incident{"VolumeStopForced", "its daemon's stop was forced, so an upload may have been cut short: " + result.Message, at}
+	return incident{"VolumeStopForced", "the daemon's stop was forced, so an upload may have been cut short: " + result.Message, at}
 }
 
-// incidents reads the unit's state and not the change, so what happened while the driver was away counts too.
+// incidents looks at the unit's state, so it also finds what happened while the driver was down.
 func incidents(kind pb.EventKind, unit *pb.Unit) (found []incident) {
-	ending, isCurrent := unit.LastEnding, kind == pb.EventKind_EVENT_KIND_CURRENT
+	ending := unit.LastEnding
+	isCurrent := kind == pb.EventKind_EVENT_KIND_CURRENT
 	if (isCurrent || kind == pb.EventKind_EVENT_KIND_ENDED) && ending.GetReason() == pb.Reason_REASON_OOM {
-		message := fmt.Sprintf("its daemon ran out of memory (OOM) with a limit of %s, and files that were open must be "+
+		message := fmt.Sprintf("the daemon ran out of memory (OOM) with a limit of %s, and files that were open must be "+
 			"opened again; raise the attribute memory", config.Bytes(unit.Resources.GetMemoryLimitBytes()))
 		found = append(found, incident{"VolumeDaemonOOMKilled", message, ending.Time.AsTime()})
 	}
 	if (isCurrent || kind == pb.EventKind_EVENT_KIND_READY) && unit.State == pb.State_STATE_READY && unit.LastRepair.GetFailed() > 0 {
-		message := "its daemon was restarted, but not every container got the new mount: " + unit.LastRepair.Message
+		message := "the daemon was restarted, but not every container got the new mount: " + unit.LastRepair.Message
 		found = append(found, incident{"VolumeRepairFailed", message, unit.Since.AsTime()})
 	}
-	// Of a drain, or of the operator's stop. An unpublish has revoked its receipt, and reports its own.
+	// This covers a drain and an operator's stop. An unpublish revokes its receipt first, and reports by itself.
 	if unit.StopResult.GetOutcome() == pb.StopOutcome_STOP_OUTCOME_FORCED {
 		found = append(found, forcedStop(unit.StopResult, unit.Since.AsTime()))
 	}
 	return slices.DeleteFunc(found, func(old incident) bool { return time.Since(old.time) > eventLifetime })
 }
 
-// watch returns when the agent has gone.
-func (d *Driver) watch(ctx context.Context) error {
-	stream, err := d.Agent.Watch(ctx, &pb.WatchRequest{})
+// eventReporter logs incidents, and reports them to the affected pods as Events.
+type eventReporter struct {
+	agent    *mountwarden.Client
+	receipts receiptStore
+	// nil if Events are turned off.
+	api  *kube.Client
+	node string
+}
+
+func newEventReporter(agent *mountwarden.Client, receipts receiptStore, api *kube.Client, node string) *eventReporter {
+	return &eventReporter{agent: agent, receipts: receipts, api: api, node: node}
+}
+
+// watch returns when the connection to the agent is lost.
+func (e *eventReporter) watch(ctx context.Context) error {
+	stream, err := e.agent.Watch(ctx, &pb.WatchRequest{})
 	if err != nil {
 		return err
 	}
@@ -63,21 +78,21 @@ func (d *Driver) watch(ctx context.Context) error {
 		for _, incident := range incidents(event.Kind, event.Unit) {
 			slog.Warn(incident.message, "unit", event.Unit.Name, "time", incident.time)
 			for _, bind := range event.Unit.Binds {
-				if receipt, ok := d.receipts.read(bind.Target); ok && receipt.Time.Before(incident.time) {
-					d.raise(ctx, receipt, incident)
+				if receipt, ok := e.receipts.read(bind.Target); ok && receipt.Time.Before(incident.time) {
+					e.report(ctx, receipt, incident)
 				}
 			}
 		}
 	}
 }
 
-func (d *Driver) raise(ctx context.Context, to receipt, what incident) {
-	if !d.Events {
+func (e *eventReporter) report(ctx context.Context, to receipt, what incident) {
+	if e.api == nil {
 		return
 	}
-	err := d.API.Warn(ctx, kube.Warning{
+	err := e.api.Warn(ctx, kube.Warning{
 		Namespace: to.Pod.Namespace, Pod: to.Pod.Name, PodUID: to.Pod.UID,
-		Component: volume.DriverName, Node: d.Planner.Node,
+		Component: volume.DriverName, Node: e.node,
 		Reason: what.reason, Message: fmt.Sprintf("Volume %s: %s", to.Volume, what.message), Time: what.time,
 	})
 	if err != nil {

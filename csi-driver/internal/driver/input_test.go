@@ -1,4 +1,4 @@
-// A volume that is written in another way gives the same unit, or a message that says what to write.
+// Tests of other spellings. Each gives the same unit, or an error that says what to write.
 
 package driver
 
@@ -12,7 +12,7 @@ import (
 
 func TestOtherSpellingsGiveTheSameUnit(t *testing.T) {
 	r := newRig(t, "")
-	nfs := func(pod string) request { return persistent(pod, texts{}) }
+	nfs := func(pod string) request { return persistent(pod, stringMap{}) }
 	for i, spelling := range []struct {
 		volume      func(string) request
 		name, clean string
@@ -43,15 +43,15 @@ func TestOtherSpellingsGiveTheSameUnit(t *testing.T) {
 			}
 		}
 	}
-	r.equal(source(r.published(persistent("port", texts{"nfs": "nfs://[::1]:2050/tank"}))), "nfs [::1]:/tank port=2050")
+	r.equal(source(r.published(persistent("port", stringMap{"nfs": "nfs://[::1]:2050/tank"}))), "nfs [::1]:/tank port=2050")
 }
 
 func TestWhatIsAmbiguousGetsAMessageThatSaysWhatToWrite(t *testing.T) {
 	r := newRig(t, `  own: {program: daemon, memory: {default: 8Mi}, attributes: {
       mode: {pattern: fast|safe, optional: true}, id: {pattern: "[0-9]{3}", optional: true}, team: {kind: prefix, pattern: "a/.*", optional: true}}}
 inlineEndpoints: ["`+store+`"]`)
-	own := func(name, value string) request { return persistent("a", texts{"profile": "own", name: value}) }
-	for words, q := range map[string]request{
+	own := func(name, value string) request { return persistent("a", stringMap{"profile": "own", name: value}) }
+	for text, q := range map[string]request{
 		"write it as https://HOST[:PORT] or http://HOST[:PORT]": with(bucket("a"), "endpoint", "minio:9000"),
 		"with no user or path":                       with(bucket("a"), "profile", "s3fs", "endpoint", store+"/path"),
 		"and a folder of it in prefix":               with(bucket("a"), "bucket", "s3://photos/2026"),
@@ -63,10 +63,10 @@ inlineEndpoints: ["`+store+`"]`)
 		"give one of: fast, safe":                    own("mode", "slow"),
 		"attribute id: the profile does not allow":   own("id", "1"),
 		"attribute team: the profile does not allow": own("team", "b/"),
-		"write it as HOST:/PATH":                     persistent("a", texts{"nfs": "files.test"}),
+		"write it as HOST:/PATH":                     persistent("a", stringMap{"nfs": "files.test"}),
 	} {
 		err := r.publish(q)
-		r.fails(err, codes.InvalidArgument, words)
+		r.fails(err, codes.InvalidArgument, text)
 		r.equal(strings.ContainsAny(fmt.Sprint(err), "{*|"), false)
 	}
 	r.isEmpty()
@@ -77,7 +77,7 @@ inlineEndpoints: ["`+store+`"]`)
 func TestFSGroupChangesALocalVolumeOnlyIfThatAsksAndThePodWrites(t *testing.T) {
 	r := newRig(t, "")
 	disk := func(pod, applies string) request {
-		return inGroup(persistent(pod, texts{"localDevice": "/dev/disk", "applyFSGroup": applies}), "2000")
+		return inGroup(persistent(pod, stringMap{"localDevice": "/dev/disk", "applyFSGroup": applies}), "2000")
 	}
 	reader := disk("reader", "true")
 	reader.Readonly = true

@@ -1,4 +1,4 @@
-// Locks by name, so that a slow volume holds up no other.
+// Per-key locks, so that a slow volume does not block other volumes.
 
 package driver
 
@@ -10,33 +10,33 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-type locks struct {
-	// From a name to a channel that is closed at the unlock.
+type keyedMutex struct {
+	// Maps each locked key to a channel that is closed when it is unlocked.
 	held sync.Map
 }
 
-// tryLock returns either the way to unlock, or what to wait for.
-func (l *locks) tryLock(name string) (unlock func(), freed <-chan struct{}) {
-	ours := make(chan struct{})
-	if theirs, isHeld := l.held.LoadOrStore(name, ours); isHeld {
-		return nil, theirs.(chan struct{})
+// tryLock returns the unlock function. If the key is locked, it returns a channel to wait on instead.
+func (m *keyedMutex) tryLock(key string) (unlock func(), unlocked <-chan struct{}) {
+	done := make(chan struct{})
+	if other, isHeld := m.held.LoadOrStore(key, done); isHeld {
+		return nil, other.(chan struct{})
 	}
 	return func() {
-		l.held.Delete(name)
-		close(ours)
+		m.held.Delete(key)
+		close(done)
 	}, nil
 }
 
-func (l *locks) lock(ctx context.Context, name string) (unlock func(), err error) {
+func (m *keyedMutex) lock(ctx context.Context, key string) (unlock func(), err error) {
 	for {
-		unlock, freed := l.tryLock(name)
+		unlock, unlocked := m.tryLock(key)
 		if unlock != nil {
 			return unlock, nil
 		}
 		select {
-		case <-freed:
+		case <-unlocked:
 		case <-ctx.Done():
-			return nil, status.Errorf(codes.Aborted, "another call for %s is in flight; retry", name)
+			return nil, status.Errorf(codes.Aborted, "another call for %s is in flight; retry", key)
 		}
 	}
 }

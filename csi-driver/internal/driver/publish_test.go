@@ -15,7 +15,7 @@ import (
 	pb "mountwarden.invalid/api/mountwardenv1"
 )
 
-func TestPodsShareAUnitThatGoesWithTheLast(t *testing.T) {
+func TestPodsShareAUnitThatStopsWithTheLastPod(t *testing.T) {
 	r := newRig(t, "")
 	writer, reader, readOnlyMode := bucket("writer"), bucket("reader"), bucket("mode")
 	reader.Readonly = true
@@ -42,7 +42,7 @@ func TestPodsShareAUnitThatGoesWithTheLast(t *testing.T) {
 
 func TestAnyDifferenceGivesADaemonOfItsOwn(t *testing.T) {
 	r := newRig(t, "  plain: {program: daemon, memory: {default: 8Mi, max: 16Mi}, attributes: {depth: {max: 9, optional: true}}, args: ['{{.depth}}']}")
-	base := r.published(persistent("base", texts{"profile": "plain"})).Name
+	base := r.published(persistent("base", stringMap{"profile": "plain"})).Name
 	for what, change := range map[string]func(request){
 		"volume":    func(q request) { q.VolumeId = "other" },
 		"pv":        func(q request) { q.TargetPath = "/var/lib/kubelet/pods/x/volumes/kubernetes.io~csi/other/mount" },
@@ -52,7 +52,7 @@ func TestAnyDifferenceGivesADaemonOfItsOwn(t *testing.T) {
 		"option":    func(q request) { with(q, "depth", "2") },
 		"memory":    func(q request) { with(q, "memory", "16Mi") },
 	} {
-		q := persistent(what, texts{"profile": "plain"})
+		q := persistent(what, stringMap{"profile": "plain"})
 		if change(q); r.published(q).Name == base {
 			t.Errorf("a pod with another %s joined the daemon", what)
 		}
@@ -67,7 +67,7 @@ func TestADaemonIsChargedToItsPodOnlyOnRequest(t *testing.T) {
 	}
 }
 
-// failStarts leaves what the agent keeps of a daemon that ended at once: a failed unit with no binds.
+// failStarts imitates a daemon that exits at once. It leaves a failed unit with no binds.
 func (r *rig) failStarts(answer error) {
 	r.wrap("Start", func(reply any, proceed func() error) error {
 		if err := proceed(); err != nil {
@@ -83,7 +83,7 @@ func (r *rig) failStarts(answer error) {
 	})
 }
 
-func TestAFailedStartGivesTheDaemonsWordsAndLeavesNothing(t *testing.T) {
+func TestAFailedStartReturnsTheDaemonsOutputAndLeavesNothing(t *testing.T) {
 	r := newRig(t, "")
 	r.failStarts(status.Error(codes.Internal, "exited with code 1; its last lines: SignatureDoesNotMatch"))
 	r.fails(r.publish(bucket("a")), codes.Unavailable, "SignatureDoesNotMatch")
@@ -146,8 +146,8 @@ func TestANamespaceGetsOnlyItsShareHoweverManyAskAtOnce(t *testing.T) {
 	joiner := with(bucket("joiner"), "bucket", winner)
 	r.ok(r.publish(joiner))
 	r.ok(r.publish(with(own("other"), "@pod.namespace", "green")))
-	r.ok(r.publish(persistent("local", texts{"localPath": "/var/mnt/data"})))
-	directory := persistent("directory", texts{"nodeDirectory": "scratch", "size": "100Mi"})
+	r.ok(r.publish(persistent("local", stringMap{"localPath": "/var/mnt/data"})))
+	directory := persistent("directory", stringMap{"nodeDirectory": "scratch", "size": "100Mi"})
 	r.fails(r.publish(directory), codes.ResourceExhausted, "needs 100Mi")
 
 	r.ok(r.unpublish(joiner))
@@ -175,11 +175,11 @@ func TestStatisticsAndCondition(t *testing.T) {
 	stats := func() (*csi.NodeGetVolumeStatsResponse, error) {
 		return r.node.NodeGetVolumeStats(t.Context(), &csi.NodeGetVolumeStatsRequest{VolumeId: q.VolumeId, VolumePath: q.TargetPath})
 	}
-	isAbnormal := func(words string) {
+	isAbnormal := func(text string) {
 		t.Helper()
 		condition := must(stats()).VolumeCondition
 		r.equal(condition.Abnormal, true)
-		r.has([]string{condition.Message}, words)
+		r.has([]string{condition.Message}, text)
 	}
 	_, err := stats()
 	r.fails(err, codes.NotFound, "not published")
@@ -202,7 +202,7 @@ func TestStatisticsAndCondition(t *testing.T) {
 	isAbnormal("restart pid 7")
 }
 
-// listAs shows units in states that the fake cannot reach.
+// listAs changes the units that List returns, to show states that the fake cannot reach.
 func (r *rig) listAs(change func(*pb.Unit)) {
 	r.wrap("List", func(reply any, proceed func() error) error {
 		err := proceed()

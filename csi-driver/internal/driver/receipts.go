@@ -1,8 +1,8 @@
-// Receipts: one small file for each target that was published. A reboot revokes them all.
+// Receipts: one small file for each published target. A reboot revokes all of them.
 //
-// They answer a republish while the agent is down, and name the pod for an Event. The agent's word
-// always overrules them, and one that is lost is written again at the next republish. The other way
-// to know would be a view of kubelet's mounts, which would show the driver every pod's files.
+// A receipt lets the driver answer a republish while the agent is down. It also names the pod for an Event.
+// The agent's answer always takes precedence, and the next republish rewrites a lost receipt. The alternative
+// is to read kubelet's mounts, which would expose every pod's files to the driver.
 
 package driver
 
@@ -23,10 +23,11 @@ import (
 const (
 	receiptPrefix = "published-"
 	revokedSuffix = ".revoked"
-	// kubelet does not unpublish the volumes of a pod that was deleted by force.
+	// Revoked receipts expire, because kubelet does not unpublish the volumes of a force-deleted pod.
 	revokedLifetime = 30 * 24 * time.Hour
 )
 
+// receipt is stored as JSON, so its field names must not change.
 type receipt struct {
 	Volume   string
 	Pod      volume.Pod
@@ -34,32 +35,33 @@ type receipt struct {
 	Time     time.Time
 }
 
-// Each is PLUGIN_DIR/published-BOOT-TARGET, so nothing is left when no volume is.
-type receipts struct {
+// receiptStore keeps each receipt as PLUGIN_DIR/published-BOOT-TARGET. It creates no subfolder, so nothing
+// remains after the last volume.
+type receiptStore struct {
 	folder, boot string
 }
 
-func newReceipts(folder, bootID string) receipts {
-	return receipts{folder, fmt.Sprintf("%s%.8x-", receiptPrefix, sha256.Sum256([]byte(bootID)))}
+func newReceiptStore(folder, bootID string) receiptStore {
+	return receiptStore{folder, fmt.Sprintf("%s%.8x-", receiptPrefix, sha256.Sum256([]byte(bootID)))}
 }
 
-func (s receipts) file(target string) string {
+func (s receiptStore) file(target string) string {
 	return filepath.Join(s.folder, fmt.Sprintf("%s%x", s.boot, sha256.Sum256([]byte(target))))
 }
 
-// One that was cut short does not parse, and so does not count.
+// readReceipt treats a truncated receipt as missing.
 func readReceipt(file string) (found receipt, ok bool) {
 	text, err := os.ReadFile(file)
 	ok = err == nil && json.Unmarshal(text, &found) == nil
 	return found, ok
 }
 
-func (s receipts) read(target string) (receipt, bool) {
+func (s receiptStore) read(target string) (receipt, bool) {
 	return readReceipt(s.file(target))
 }
 
-// The volume works without it, so a full disk fails no pod.
-func (s receipts) write(r *volume.Request) {
+// write only logs a failure. The volume works without a receipt, so a full disk must not fail the pod.
+func (s receiptStore) write(r *volume.Request) {
 	text, err := json.Marshal(receipt{r.ID, r.Pod, r.Bind.ReadOnly, time.Now()})
 	if err = errors.Join(err, os.WriteFile(s.file(r.Bind.Target), text, 0o600)); err != nil {
 		slog.Warn("cannot write a receipt, so a republish will need the agent", "volume", r.ID, "error", err)
@@ -68,28 +70,28 @@ func (s receipts) write(r *volume.Request) {
 	os.Remove(s.file(r.Bind.Target) + revokedSuffix)
 }
 
-// revoke ends a receipt's proof, and keeps its pod's name for a retry of the unpublish.
-func (s receipts) revoke(target string) (receipt, bool) {
+// revoke stops a receipt from proving a mount. It keeps the pod's name for a retry of the unpublish.
+func (s receiptStore) revoke(target string) (receipt, bool) {
 	if os.Rename(s.file(target), s.file(target)+revokedSuffix) != nil {
 		os.Remove(s.file(target))
 	}
 	return readReceipt(s.file(target) + revokedSuffix)
 }
 
-func (s receipts) remove(target string) {
+func (s receiptStore) remove(target string) {
 	os.Remove(s.file(target))
 	os.Remove(s.file(target) + revokedSuffix)
 }
 
-// wasEverPublished also holds for a target that lost its mount, until that is unpublished.
-func (s receipts) wasEverPublished(target string) bool {
+// wasEverPublished stays true for a target that lost its mount, until the target is unpublished.
+func (s receiptStore) wasEverPublished(target string) bool {
 	_, current := os.Stat(s.file(target))
 	_, revoked := os.Stat(s.file(target) + revokedSuffix)
 	return current == nil || revoked == nil
 }
 
-// revokeEarlierBoots also removes the receipts of pods that never came back.
-func (s receipts) revokeEarlierBoots() {
+// revokeEarlierBoots also deletes expired receipts.
+func (s receiptStore) revokeEarlierBoots() {
 	files, _ := filepath.Glob(filepath.Join(s.folder, receiptPrefix+"*"))
 	for _, file := range files {
 		name, isRevoked := strings.CutSuffix(filepath.Base(file), revokedSuffix)

@@ -30,7 +30,7 @@ func TestARepublishRotatesTheSecretsListedKeys(t *testing.T) {
 	r.equal(r.published(withKey(q, "second\n")).Run, uint32(1))
 	r.equal(fmt.Sprint(r.agent.Secrets(name)), "map[accessKeyID:made-up-id secretAccessKey:second]")
 
-	// A Secret that has lost a key takes nothing away.
+	// A Secret that has lost a key does not change the daemon's files.
 	r.ok(r.publish(withKey(q, "")))
 	r.equal(r.agent.Secrets(name)["secretAccessKey"], "second")
 
@@ -43,7 +43,7 @@ func TestARepublishRotatesTheSecretsListedKeys(t *testing.T) {
 func TestThePodsTokenIsASecretAndIsRotated(t *testing.T) {
 	r := newRig(t, "  federated: {program: daemon, memory: {default: 8Mi}, tokenAudience: store}")
 	withToken := func(tokens string) request {
-		return with(persistent("a", texts{"profile": "federated"}), "@serviceAccount.tokens", tokens)
+		return with(persistent("a", stringMap{"profile": "federated"}), "@serviceAccount.tokens", tokens)
 	}
 	for _, tokens := range []string{"", "{", `{"other":{"token":"x"}}`} {
 		r.fails(r.publish(withToken(tokens)), codes.InvalidArgument, `audience "store"; add it to tokenRequests`)
@@ -65,7 +65,7 @@ func TestALiveVolumeOutlastsChangesToItsProfile(t *testing.T) {
 	changeTo("rclone-s3: {program: other, memory: {default: 8Mi}, secrets: {accessKeyID: {}, secretAccessKey: {}}}")
 	r.equal(r.published(withKey(bucket("a"), "second")).String(), old.String())
 	r.equal(r.agent.Secrets(old.Name)["secretAccessKey"], "second")
-	r.equal(r.published(persistent("b", texts{"profile": "rclone-s3"})).Spec.GetProgram().Argv[0], "other")
+	r.equal(r.published(persistent("b", stringMap{"profile": "rclone-s3"})).Spec.GetProgram().Argv[0], "other")
 
 	for _, profiles := range []string{"rclone-s3: {program: other, memory: {default: 8Mi}, secrets: {accessKeyID: {}}}", ""} {
 		changeTo(profiles)
@@ -79,7 +79,7 @@ func TestWhileTheAgentIsDownOnlyWhatWasPublishedSucceeds(t *testing.T) {
 	for _, pod := range []string{"live", "leaving", "stopped"} {
 		r.published(with(bucket(pod), "bucket", pod))
 	}
-	// The operator has stopped this one, and it would not start again.
+	// The operator has stopped this unit, and starting it again fails.
 	must(r.agent.Client.Unbind(t.Context(), &pb.UnbindRequest{Target: bucket("stopped").TargetPath}))
 	r.agent.FailNext("Start", status.Error(codes.Unavailable, "drained"))
 	r.fails(r.publish(bucket("stopped")), codes.Unavailable, "drained")
@@ -106,7 +106,7 @@ func TestWhileTheAgentIsDownOnlyWhatWasPublishedSucceeds(t *testing.T) {
 	r.isEmpty()
 }
 
-// After any other code kubelet forgets which driver a volume has, and can never unpublish it.
+// After a final code, kubelet forgets the volume's driver and can never unpublish the volume.
 func TestAPodThatHadItsVolumeBeforeARebootGetsNoFinalCode(t *testing.T) {
 	r := newRig(t, "")
 	must(r.agent.Client.Stop(t.Context(), &pb.StopRequest{Name: r.published(bucket("a")).Name}))
@@ -119,7 +119,7 @@ func TestAPodThatHadItsVolumeBeforeARebootGetsNoFinalCode(t *testing.T) {
 		r.fails(r.publish(withKey(bucket("new"), "")), codes.InvalidArgument, "secretAccessKey is missing")
 	}
 
-	// Its pod was deleted by force, long ago.
+	// Imitate a pod that was force-deleted long ago.
 	for _, file := range must(filepath.Glob(r.options.PluginDir + "/published-*")) {
 		r.ok(os.Chtimes(file, time.Time{}, time.Now().Add(-2*revokedLifetime)))
 	}
@@ -127,7 +127,7 @@ func TestAPodThatHadItsVolumeBeforeARebootGetsNoFinalCode(t *testing.T) {
 	r.isEmpty()
 }
 
-// The agent lists a bind before it has made it.
+// The agent lists a bind before it has mounted it.
 func TestAListedBindIsNoProofOfAMount(t *testing.T) {
 	r := newRig(t, "")
 	r.wrap("Start", func(_ any, proceed func() error) error {
@@ -153,7 +153,7 @@ func TestARepublishRevivesAUnitThatGaveUp(t *testing.T) {
 	must(r.agent.Client.Start(t.Context(), &pb.StartRequest{Name: "older", Spec: unit.Spec, Binds: unit.Binds}))
 	r.agent.Crash("older")
 
-	// Its dead mount must stay, or the pod would write to the node's disk.
+	// The unit's dead mount must stay, or the pod would write to the node's disk.
 	r.agent.FailNext("Start", status.Error(codes.Internal, "still no store"))
 	r.fails(r.publish(bucket("a")), codes.Unavailable, "still no store")
 	r.equal(len(r.agent.Units()), 1)

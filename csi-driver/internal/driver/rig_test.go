@@ -1,4 +1,4 @@
-// A node for tests: the fake agent, a running driver with the shipped profiles, and a kubelet's calls.
+// The test rig: the fake agent, a running driver with the shipped profiles, and kubelet's calls.
 
 package driver
 
@@ -25,13 +25,12 @@ import (
 	"mountwarden.invalid/api/fake"
 	pb "mountwarden.invalid/api/mountwardenv1"
 	"mountwarden.invalid/csi-driver/internal/config"
-	"mountwarden.invalid/csi-driver/internal/volume"
 )
 
-// Nothing ever connects to it: the fake runs no daemon.
+// Nothing connects to this endpoint, because the fake runs no daemon.
 const store = "http://127.0.0.1:9000"
 
-type texts = map[string]string
+type stringMap = map[string]string
 
 type rig struct {
 	*testing.T
@@ -42,9 +41,9 @@ type rig struct {
 	stop    func()
 
 	agentIsDown atomic.Bool
-	// If set, it makes each unary call to the agent, by calling proceed.
+	// If set, this wraps each unary call to the agent. It makes the call by calling proceed.
 	around atomic.Pointer[func(method string, reply any, proceed func() error) error]
-	// What the agent's Watch yields, which the fake lacks. nil ends the stream.
+	// The events of the agent's Watch, which the fake does not implement. nil ends the stream.
 	changes chan *pb.WatchResponse
 }
 
@@ -55,7 +54,7 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-// settings are further lines of the file. Those that begin with two spaces are further profiles.
+// shipped returns the shipped profiles plus extra YAML. Lines that begin with two spaces add profiles.
 func shipped(settings string) *config.Config {
 	text := "profiles:\n"
 	for _, file := range must(filepath.Glob("../../../images/chart/profiles/*.yaml")) {
@@ -84,10 +83,12 @@ func newStoppedRig(t *testing.T, settings string) *rig {
 	}
 	client.AgentServiceClient = watchable{client.AgentServiceClient, r.changes}
 	r.options = Options{
-		Agent:      client,
-		Planner:    &volume.Planner{Config: shipped(settings), Node: "node-1", ClusterResolvConf: "nameserver 127.0.0.53\n"},
-		BootID:     "first",
-		RuntimeDir: folder(), PluginDir: folder(), RegistryDir: folder(),
+		Agent:             client,
+		Config:            shipped(settings),
+		Node:              "node-1",
+		ClusterResolvConf: "nameserver 127.0.0.53\n",
+		BootID:            "first",
+		RuntimeDir:        folder(), PluginDir: folder(), RegistryDir: folder(),
 		HostPluginDir: "/k/plugins/csi.mountwarden",
 	}
 	for _, name := range []string{"rclone", "s3fs", "sshfs", "mount-s3"} {
@@ -153,7 +154,7 @@ func (w watch) Recv() (*pb.WatchResponse, error) {
 	return nil, status.Error(codes.Unavailable, "lost mountwarden")
 }
 
-// run replaces the driver with a new one, which has only the folders of the old.
+// run restarts the driver. The new driver keeps only the old one's folders.
 func (r *rig) run() {
 	if r.stop != nil {
 		r.stop()
@@ -173,7 +174,7 @@ func (r *rig) run() {
 
 func (r *rig) rerunWith(settings *config.Config) {
 	r.stop()
-	r.options.Planner.Config = settings
+	r.options.Config = settings
 	r.run()
 	r.waitUntil("the registration socket", r.offersRegistration)
 }
@@ -210,10 +211,10 @@ func (r *rig) ok(err error) {
 	}
 }
 
-func (r *rig) fails(err error, code codes.Code, words string) {
+func (r *rig) fails(err error, code codes.Code, text string) {
 	r.Helper()
-	if status.Code(err) != code || !strings.Contains(status.Convert(err).Message(), words) {
-		r.Errorf("got %v, want %v with %q", err, code, words)
+	if status.Code(err) != code || !strings.Contains(status.Convert(err).Message(), text) {
+		r.Errorf("got %v, want %v with %q", err, code, text)
 	}
 }
 
@@ -224,11 +225,11 @@ func (r *rig) equal(got, want any) {
 	}
 }
 
-func (r *rig) has(words []string, wanted ...string) {
+func (r *rig) has(text []string, wanted ...string) {
 	r.Helper()
 	for _, want := range wanted {
-		if !strings.Contains(strings.Join(words, " "), want) {
-			r.Errorf("%q lacks %q", words, want)
+		if !strings.Contains(strings.Join(text, " "), want) {
+			r.Errorf("%q lacks %q", text, want)
 		}
 	}
 }
@@ -236,7 +237,7 @@ func (r *rig) has(words []string, wanted ...string) {
 type request = *csi.NodePublishVolumeRequest
 
 // persistent is what kubelet sends for the PersistentVolume photos, in a pod of the namespace blue.
-func persistent(pod string, attributes texts) request {
+func persistent(pod string, attributes stringMap) request {
 	q := &csi.NodePublishVolumeRequest{
 		VolumeId:   "photos",
 		TargetPath: "/var/lib/kubelet/pods/uid-" + pod + "/volumes/kubernetes.io~csi/photos/mount",
@@ -245,16 +246,16 @@ func persistent(pod string, attributes texts) request {
 			AccessMode: &csi.VolumeCapability_AccessMode{Mode: csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER},
 		},
 		VolumeContext: maps.Clone(attributes),
-		Secrets:       texts{"accessKeyID": "made-up-id", "secretAccessKey": "made-up-key"},
+		Secrets:       stringMap{"accessKeyID": "made-up-id", "secretAccessKey": "made-up-key"},
 	}
 	return with(q, "@pod.name", pod, "@pod.uid", "uid-"+pod, "@pod.namespace", "blue", "@serviceAccount.name", "default", "@ephemeral", "false")
 }
 
 func bucket(pod string) request {
-	return persistent(pod, texts{"profile": "rclone-s3", "bucket": "photos", "endpoint": store})
+	return persistent(pod, stringMap{"profile": "rclone-s3", "bucket": "photos", "endpoint": store})
 }
 
-// with sets attributes. An @ stands for the prefix of kubelet's own.
+// with sets attributes. An @ stands for kubelet's key prefix.
 func with(q request, pairs ...string) request {
 	for i := 0; i < len(pairs); i += 2 {
 		q.VolumeContext[strings.Replace(pairs[i], "@", "csi.storage.k8s.io/", 1)] = pairs[i+1]
@@ -277,7 +278,7 @@ func (r *rig) unpublish(q request) error {
 	return err
 }
 
-// published publishes, and returns the unit that then has the target.
+// published publishes a volume, and returns the unit that is bound at its target.
 func (r *rig) published(q request) *pb.Unit {
 	r.Helper()
 	r.ok(r.publish(q))

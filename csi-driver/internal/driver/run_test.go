@@ -1,4 +1,4 @@
-// The driver's life on a node: runtimes, registration, the start-up taint, and Events.
+// Tests of start-up and background work: runtimes, registration, the start-up taint, and Events.
 
 package driver
 
@@ -42,8 +42,8 @@ func (r *rig) probe(path string) int {
 	return reply.Code
 }
 
-func (r *rig) runtimes() texts {
-	digests := texts{}
+func (r *rig) runtimes() stringMap {
+	digests := stringMap{}
 	for _, runtime := range must(r.agent.Client.ListRuntimes(r.Context(), &pb.ListRuntimesRequest{})).Runtimes {
 		digests[runtime.Name] = runtime.Digest
 	}
@@ -57,11 +57,15 @@ func TestItRegistersOnlyOnceTheAgentHasItsRuntimes(t *testing.T) {
 	r.run()
 	r.fails(r.publish(bucket("a")), codes.Unavailable, "cannot reach")
 	r.equal(fmt.Sprint(r.offersRegistration(), r.probe("/livez"), r.probe("/readyz")), "false 200 503")
+	identity := csi.NewIdentityClient(r.dial(filepath.Join(r.options.PluginDir, pluginSocket)))
+	r.equal(must(identity.GetPluginInfo(t.Context(), &csi.GetPluginInfoRequest{})).Name, "csi.mountwarden")
+	r.equal(must(identity.Probe(t.Context(), &csi.ProbeRequest{})).Ready.GetValue(), false)
 
 	r.agentIsDown.Store(false)
 	r.fails(r.publish(bucket("a")), codes.Unavailable, "still sending its runtimes")
 	r.waitUntil("the registration socket", r.offersRegistration)
 	r.equal(len(r.runtimes()), 3)
+	r.equal(must(identity.Probe(t.Context(), &csi.ProbeRequest{})).Ready.GetValue(), true)
 	info := r.register(false)
 	r.equal(fmt.Sprintln(info.Type, info.Name, info.Endpoint, r.probe("/readyz")), "CSIPlugin csi.mountwarden /k/plugins/csi.mountwarden/csi.sock 503\n")
 	r.register(true)
@@ -71,16 +75,16 @@ func TestItRegistersOnlyOnceTheAgentHasItsRuntimes(t *testing.T) {
 	r.equal(len(must(os.ReadDir(r.options.PluginDir)))+len(must(os.ReadDir(r.options.RegistryDir))), 0)
 }
 
-func TestADrainedAgentIsReadyOnlyForPodsThatMustLeave(t *testing.T) {
+func TestWithADrainedAgentTheDriverRegistersOnlyIfItHasVolumes(t *testing.T) {
 	r := newRig(t, "")
 	r.wrap("Info", func(reply any, proceed func() error) error {
 		err := proceed()
 		reply.(*pb.InfoResponse).Draining = true
 		return err
 	})
-	r.has([]string{fmt.Sprint(New(r.options).prepare(t.Context()))}, "drain --undo")
+	r.has([]string{fmt.Sprint(New(r.options).prepareAgent(t.Context()))}, "drain --undo")
 	r.published(bucket("a"))
-	r.ok(New(r.options).prepare(t.Context()))
+	r.ok(New(r.options).prepareAgent(t.Context()))
 }
 
 func TestANewDriverLeavesTheSocketsToOneThatIsStillEnding(t *testing.T) {
@@ -115,7 +119,7 @@ func TestKubeletLearnsTheVolumeLimitAndLeavesFSGroupToTheDriver(t *testing.T) {
 	}
 }
 
-// apiServer has one tainted node, and refuses a second Event of one name.
+// apiServer has one tainted node, and rejects an Event whose name it has already seen.
 type apiServer struct {
 	sync.Mutex
 	names, changes []string
@@ -129,7 +133,7 @@ func (r *rig) withAPI() *apiServer {
 	r.ok(os.WriteFile(filepath.Join(account, "ca.crt"), authority, 0o600))
 	host, port, _ := net.SplitHostPort(server.Listener.Addr().String())
 	r.options.API = must(kube.New(host, port, account))
-	// After the client was made, as at a rotation.
+	// Write the token after the client is made, as a rotation does.
 	r.ok(os.WriteFile(filepath.Join(account, "token"), []byte("made-up-token"), 0o600))
 	return api
 }

@@ -1,5 +1,3 @@
-// Sending the image's runtime archives to the agent.
-
 package driver
 
 import (
@@ -11,32 +9,54 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
+
+	mountwarden "mountwarden.invalid/api"
+	"mountwarden.invalid/csi-driver/internal/config"
 )
 
-// A runtime that the image lacks must be one that the operator has given to the agent.
-func (d *Driver) importRuntimes(ctx context.Context) error {
-	done := map[string]bool{"": true}
-	for name, profile := range d.Planner.Config.Profiles {
-		if done[profile.Runtime] {
+// runtimeImporter sends the image's runtime archives to the agent.
+type runtimeImporter struct {
+	agent    *mountwarden.Client
+	profiles map[string]config.Profile
+	folder   string
+	imported atomic.Bool
+}
+
+func newRuntimeImporter(agent *mountwarden.Client, settings *config.Config, folder string) *runtimeImporter {
+	return &runtimeImporter{agent: agent, profiles: settings.Profiles, folder: folder}
+}
+
+// hasImported reports whether importAll has succeeded at least once.
+func (r *runtimeImporter) hasImported() bool {
+	return r.imported.Load()
+}
+
+// importAll skips a runtime that the image lacks, because the operator may have imported it directly.
+func (r *runtimeImporter) importAll(ctx context.Context) error {
+	seen := map[string]bool{}
+	for name, profile := range r.profiles {
+		if profile.Runtime == "" || seen[profile.Runtime] {
 			continue
 		}
-		done[profile.Runtime] = true
-		archive := filepath.Join(d.RuntimeDir, profile.Runtime+".tar")
+		seen[profile.Runtime] = true
+		archive := filepath.Join(r.folder, profile.Runtime+".tar")
 		if _, err := os.Stat(archive); errors.Is(err, fs.ErrNotExist) {
 			slog.Warn("the image lacks a runtime; import it into the agent, or its volumes will fail", "profile", name, "archive", archive)
 			continue
 		}
-		imported, err := d.Agent.ImportArchive(ctx, profile.Runtime, archive, knownDigest(archive))
+		imported, err := r.agent.ImportArchive(ctx, profile.Runtime, archive, storedDigest(archive))
 		if err != nil {
 			return fmt.Errorf("cannot import %s: %w", archive, err)
 		}
-		slog.Info("the agent has a runtime", "name", profile.Runtime, "digest", imported.Digest, "sentBytes", imported.SentBytes)
+		slog.Info("imported a runtime", "name", profile.Runtime, "digest", imported.Digest, "sentBytes", imported.SentBytes)
 	}
+	r.imported.Store(true)
 	return nil
 }
 
-// A digest that was written when the image was built spares each start the reading of the archive.
-func knownDigest(archive string) string {
+// storedDigest returns the digest that the image's build wrote, if any. It saves reading the archive at each start.
+func storedDigest(archive string) string {
 	text, _ := os.ReadFile(archive + ".sha256")
 	if fields := strings.Fields(string(text)); len(fields) > 0 {
 		return "sha256:" + fields[0]

@@ -4,59 +4,40 @@ package driver
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"math"
-	"path"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	pb "mountwarden.invalid/api/mountwardenv1"
 	"mountwarden.invalid/csi-driver/internal/config"
-	"mountwarden.invalid/csi-driver/internal/volume"
 )
 
-func (d *Driver) NodeGetVolumeStats(ctx context.Context, r *csi.NodeGetVolumeStatsRequest) (*csi.NodeGetVolumeStatsResponse, error) {
-	if err := volume.CheckPlace(r.VolumeId, r.VolumePath); err != nil {
-		return nil, status.Error(codes.InvalidArgument, err.Error())
+// A healthy volume has uploads pending too, but not for this long.
+func volumeUsage(stats *pb.StatsResponse) []*csi.VolumeUsage {
+	return []*csi.VolumeUsage{
+		usage(csi.VolumeUsage_BYTES, stats.TotalBytes, stats.UsedBytes, stats.AvailableBytes),
+		usage(csi.VolumeUsage_INODES, stats.TotalInodes, stats.UsedInodes, stats.AvailableInodes),
 	}
-	unit, err := d.unitAt(ctx, path.Clean(r.VolumePath))
-	if err != nil {
-		return nil, err
+}
+
+// volumeCondition describes a unit's health. statsError says why its mount gave no statistics, or is empty.
+func volumeCondition(unit *pb.Unit, statsError string) *csi.VolumeCondition {
+	var problems []string
+	if problem := cmp.Or(problemOf(unit), statsError); problem != "" {
+		problems = append(problems, problem)
 	}
-	if unit == nil {
-		return nil, status.Errorf(codes.NotFound, "%s is not published at %s", r.VolumeId, r.VolumePath)
-	}
-	problem := problemOf(unit)
-	reply := &csi.NodeGetVolumeStatsResponse{}
-	switch stats, err := d.Agent.Stats(ctx, &pb.StatsRequest{Name: unit.Name}); status.Code(err) {
-	case codes.OK:
-		reply.Usage = []*csi.VolumeUsage{
-			usage(csi.VolumeUsage_BYTES, stats.TotalBytes, stats.UsedBytes, stats.AvailableBytes),
-			usage(csi.VolumeUsage_INODES, stats.TotalInodes, stats.UsedInodes, stats.AvailableInodes),
-		}
-	case codes.Unavailable:
-		problem = cmp.Or(problem, status.Convert(err).Message())
-		// Older kubelets discard a reply that has no usage, and the condition with it.
-		reply.Usage = []*csi.VolumeUsage{usage(csi.VolumeUsage_BYTES, 0, 0, 0)}
-	default:
-		return nil, err
-	}
-	problems := slices.DeleteFunc(append([]string{problem}, cacheProblems(unit)...), func(text string) bool { return text == "" })
+	problems = append(problems, cacheProblems(unit)...)
 	message := cmp.Or(strings.Join(problems, "; "), "the mount answers")
 	if pending := unit.Uploads.GetPendingFiles(); pending > 0 {
 		message += fmt.Sprintf("; uploads pending: %d, with %d bytes", pending, unit.Uploads.PendingBytes)
 	}
-	reply.VolumeCondition = &csi.VolumeCondition{Abnormal: len(problems) > 0, Message: message}
-	return reply, nil
+	return &csi.VolumeCondition{Abnormal: len(problems) > 0, Message: message}
 }
 
-// A healthy volume has uploads pending too, but not for this long.
+// overdueAfter is how long an upload may be pending before the volume counts as abnormal.
 const overdueAfter = 5 * time.Minute
 
 func cacheProblems(unit *pb.Unit) (problems []string) {
@@ -67,12 +48,12 @@ func cacheProblems(unit *pb.Unit) (problems []string) {
 		problems = append(problems, fmt.Sprintf("an upload has been waiting for %s; see `mountwarden logs %s`", waiting, unit.Name))
 	}
 	if size := unit.Cache.GetSizeBytes(); size > 0 && unit.Cache.UsedBytes >= size/20*19 {
-		problems = append(problems, fmt.Sprintf("its cache of %s is full; raise the attribute cacheSize", config.Bytes(size)))
+		problems = append(problems, fmt.Sprintf("the cache of %s is full; raise the attribute cacheSize", config.Bytes(size)))
 	}
 	return problems
 }
 
-// problemOf is empty for a healthy unit.
+// problemOf returns an empty text for a healthy unit.
 func problemOf(unit *pb.Unit) string {
 	switch {
 	case unit.State != pb.State_STATE_READY:
@@ -86,7 +67,7 @@ func problemOf(unit *pb.Unit) string {
 	return ""
 }
 
-// Daemons for object stores make their sizes up, and some pass what CSI can hold.
+// usage caps each number, because daemons for object stores invent sizes that can overflow CSI's int64.
 func usage(unit csi.VolumeUsage_Unit, total, used, available uint64) *csi.VolumeUsage {
 	signed := func(number uint64) int64 { return int64(min(number, math.MaxInt64)) }
 	return &csi.VolumeUsage{Unit: unit, Total: signed(total), Used: signed(used), Available: signed(available)}

@@ -1,4 +1,4 @@
-// What each kind of volume asks of the agent, and what is refused before it is asked.
+// Tests of each kind of volume: what the driver asks of the agent, and what it rejects first.
 
 package driver
 
@@ -17,8 +17,8 @@ import (
 )
 
 func sshfs(pod string) request {
-	q := persistent(pod, texts{"profile": "sshfs", "endpoint": "ssh://127.0.0.1:2222", "user": "me", "path": "/srv"})
-	q.Secrets = texts{"privateKey": "made-up-key\n", "knownHosts": "made-up-host\n"}
+	q := persistent(pod, stringMap{"profile": "sshfs", "endpoint": "ssh://127.0.0.1:2222", "user": "me", "path": "/srv"})
+	q.Secrets = stringMap{"privateKey": "made-up-key\n", "knownHosts": "made-up-host\n"}
 	return q
 }
 
@@ -58,7 +58,7 @@ func TestEachFSGroupGetsADaemonThatShowsIt(t *testing.T) {
 func TestAProfileBringsItsResolverItsCAAndItsLimits(t *testing.T) {
 	r := newRig(t, "  own: {runtime: s3fs, program: daemon, resolvConf: nameserver 127.0.0.2, memory: {default: 8Mi}, cpu: {request: 50m, limit: 1.5}}")
 	r.equal(r.published(bucket("plain")).Spec.GetProgram().ResolvConf, "")
-	unit := r.published(persistent("own", texts{"profile": "own"}))
+	unit := r.published(persistent("own", stringMap{"profile": "own"}))
 	r.equal(fmt.Sprint(unit.Spec.GetProgram().ResolvConf, " ", unit.Resources.GetCpuRequestMillis(), unit.Resources.GetCpuLimitMillis()), "nameserver 127.0.0.2 50 1500")
 
 	server := httptest.NewTLSServer(nil)
@@ -70,7 +70,7 @@ func TestAProfileBringsItsResolverItsCAAndItsLimits(t *testing.T) {
 		settings.Profiles[name] = profile
 	}
 	r.rerunWith(settings)
-	for profile, variable := range (texts{"rclone-s3": "SSL_CERT_FILE", "s3fs": "CURL_CA_BUNDLE"}) {
+	for profile, variable := range (stringMap{"rclone-s3": "SSL_CERT_FILE", "s3fs": "CURL_CA_BUNDLE"}) {
 		r.published(with(bucket(profile), "profile", profile))
 		unit := r.published(with(bucket(profile), "profile", profile))
 		r.equal(unit.Spec.GetProgram().ResolvConf, "nameserver 127.0.0.53\n")
@@ -100,9 +100,9 @@ func TestBadVolumesAreRefusedByCauseAndLeaveNothing(t *testing.T) {
 		change(q)
 		return q
 	}
-	refuses := func(words string, q request) {
+	refuses := func(text string, q request) {
 		t.Helper()
-		r.fails(r.publish(q), codes.InvalidArgument, words)
+		r.fails(r.publish(q), codes.InvalidArgument, text)
 	}
 	refuses(`unknown profile "nope"; the operator has defined: lax, rclone-s3, s3fs, sshfs`, with(bucket("a"), "profile", "nope"))
 	refuses(`attribute "program" is not allowed; besides memory and chargeToPod the profile takes: bucket, dir`, with(bucket("a"), "program", "sh"))
@@ -111,7 +111,7 @@ func TestBadVolumesAreRefusedByCauseAndLeaveNothing(t *testing.T) {
 	refuses("attribute memory: 3Gi is out of bounds; give 32Mi to 2Gi", with(bucket("a"), "memory", "3Gi"))
 	refuses("attribute memory: 1Mi is out of bounds", with(bucket("a"), "memory", "1Mi"))
 	for _, size := range []string{"64m", "-1", "lots", "9999999999999999999Ti"} {
-		refuses("is no size", with(bucket("a"), "memory", size))
+		refuses("is not a size", with(bucket("a"), "memory", size))
 	}
 	refuses(`attribute chargeToPod: give "true"`, with(bucket("a"), "chargeToPod", "maybe"))
 	refuses("the key secretAccessKey is missing; give the volume a nodePublishSecretRef", withKey(bucket("a"), ""))
@@ -120,13 +120,13 @@ func TestBadVolumesAreRefusedByCauseAndLeaveNothing(t *testing.T) {
 		refuses("attribute endpoint: write it as https://HOST[:PORT] or http://HOST[:PORT]", with(bucket("a"), "endpoint", endpoint))
 	}
 	for _, value := range []string{"-f", "a,b", "a b", "a\nb", "$(MOUNTWARDEN_SECRETS)", "{{.x}}", `a"`, `a\`, "a/../b", ":s3", "é"} {
-		refuses("attribute any: use only", persistent("a", texts{"profile": "lax", "any": value}))
+		refuses("attribute any: use only", persistent("a", stringMap{"profile": "lax", "any": value}))
 	}
-	refuses("is longer than", persistent("a", texts{"profile": "lax", "any": strings.Repeat("a", 1025)}))
+	refuses("is longer than", persistent("a", stringMap{"profile": "lax", "any": strings.Repeat("a", 1025)}))
 	for _, count := range []string{"1", "21", "010", "x"} {
-		refuses("attribute count: give a whole number from 2 to 20", persistent("a", texts{"profile": "lax", "count": count}))
+		refuses("attribute count: give a whole number from 2 to 20", persistent("a", stringMap{"profile": "lax", "count": count}))
 	}
-	refuses("profile lax: is not allowed in an inline volume", inline(persistent("a", texts{"profile": "lax"})))
+	refuses("profile lax: is not allowed in an inline volume", inline(persistent("a", stringMap{"profile": "lax"})))
 
 	refuses("ID is missing", changed(func(q request) { q.VolumeId = "" }))
 	refuses("not absolute", changed(func(q request) { q.TargetPath = "" }))
@@ -135,24 +135,24 @@ func TestBadVolumesAreRefusedByCauseAndLeaveNothing(t *testing.T) {
 	refuses("fsGroup", changed(func(q request) { q.VolumeCapability.GetMount().VolumeMountGroup = "1,suid" }))
 	r.fails(r.unpublish(changed(func(q request) { q.TargetPath = "" })), codes.InvalidArgument, "not absolute")
 
-	for words, attributes := range map[string]texts{
-		"has no source":                     {},
-		"localPath and localDevice clash":   {"localPath": "/a", "localDevice": "/b"},
-		"profile and nfs clash":             {"profile": "s3fs", "nfs": "s:/a"},
-		"storageNode is missing":            {"localPath": "/a", "nfs": "s:/a"},
-		"storageNode needs localPath":       {"storageNode": "node-1", "nfs": "s:/a"},
-		`is on the node "node-2"`:           {"storageNode": "node-2", "localPath": "/a"},
-		`"memory" is not allowed`:           {"localPath": "/a", "memory": "8Mi"},
-		"attribute nodeDirectory: use":      {"nodeDirectory": "../a"},
-		"size: 1Gi is out of bounds":        {"nodeDirectory": "a", "size": "1Gi"},
-		"is not allowed in a node director": {"nodeDirectory": "a", "localPath": "/a"},
+	for text, attributes := range map[string]stringMap{
+		"has no source":                      {},
+		"localPath and localDevice conflict": {"localPath": "/a", "localDevice": "/b"},
+		"profile and nfs conflict":           {"profile": "s3fs", "nfs": "s:/a"},
+		"storageNode is missing":             {"localPath": "/a", "nfs": "s:/a"},
+		"storageNode needs localPath":        {"storageNode": "node-1", "nfs": "s:/a"},
+		`is on the node "node-2"`:            {"storageNode": "node-2", "localPath": "/a"},
+		`"memory" is not allowed`:            {"localPath": "/a", "memory": "8Mi"},
+		"attribute nodeDirectory: use":       {"nodeDirectory": "../a"},
+		"size: 1Gi is out of bounds":         {"nodeDirectory": "a", "size": "1Gi"},
+		"is not allowed in a node director":  {"nodeDirectory": "a", "localPath": "/a"},
 	} {
-		refuses(words, persistent("a", attributes))
+		refuses(text, persistent("a", attributes))
 	}
 	for _, name := range []string{"localPath", "localDevice", "nfs"} {
-		refuses(name+" is not allowed in an inline volume", inline(persistent("a", texts{name: "/a"})))
+		refuses(name+" is not allowed in an inline volume", inline(persistent("a", stringMap{name: "/a"})))
 	}
-	refuses("takes no mountOptions", withOptions(persistent("a", texts{"localPath": "/a"}), "noexec"))
+	refuses("takes no mountOptions", withOptions(persistent("a", stringMap{"localPath": "/a"}), "noexec"))
 	r.isEmpty()
 }
 
@@ -169,14 +169,14 @@ func source(unit *pb.Unit) string {
 func TestLocalElseRemote(t *testing.T) {
 	r := newRig(t, "")
 	exported := func(pod, node string) request {
-		return withOptions(persistent(pod, texts{"storageNode": node, "localPath": "/tank", "nfs": "server:/tank"}), "vers=4.2", "hard")
+		return withOptions(persistent(pod, stringMap{"storageNode": node, "localPath": "/tank", "nfs": "server:/tank"}), "vers=4.2", "hard")
 	}
-	disk := withOptions(persistent("disk", texts{"localDevice": "/dev/disk"}), "noatime")
+	disk := withOptions(persistent("disk", stringMap{"localDevice": "/dev/disk"}), "noatime")
 	disk.VolumeCapability.GetMount().FsType = "xfs"
-	archive := persistent("archive", texts{"localDevice": "/dev/archive"})
+	archive := persistent("archive", stringMap{"localDevice": "/dev/archive"})
 	archive.VolumeCapability.AccessMode.Mode = csi.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY
 	for want, q := range map[string]request{
-		"/data false":                    persistent("directory", texts{"localPath": "/data"}),
+		"/data false":                    persistent("directory", stringMap{"localPath": "/data"}),
 		"xfs /dev/disk noatime":          disk,
 		"ext4 /dev/archive ro":           archive,
 		"/tank true":                     exported("here", "node-1"),
@@ -196,7 +196,7 @@ func TestLocalElseRemote(t *testing.T) {
 func TestANodeDirectoryIsSharedWithinItsNamespace(t *testing.T) {
 	r := newRig(t, "")
 	directory := func(pod string) request {
-		return inline(persistent(pod, texts{"nodeDirectory": "sockets", "size": "8Mi"}))
+		return inline(persistent(pod, stringMap{"nodeDirectory": "sockets", "size": "8Mi"}))
 	}
 	first, second := directory("first"), with(directory("second"), "@serviceAccount.name", "other", "size", "8192Ki")
 	second.VolumeCapability.GetMount().VolumeMountGroup = "2000"
@@ -216,7 +216,7 @@ func TestANodeDirectoryIsSharedWithinItsNamespace(t *testing.T) {
 }
 
 func TestASidecarsVolumeUsesItsOwnPodsEmptyDirIfTheOperatorAllows(t *testing.T) {
-	sidecar := func(pod, emptyDir string) request { return persistent(pod, texts{"sidecar": emptyDir}) }
+	sidecar := func(pod, emptyDir string) request { return persistent(pod, stringMap{"sidecar": emptyDir}) }
 	r := newRig(t, "")
 	r.fails(r.publish(sidecar("a", "fuse")), codes.InvalidArgument, "csi.sidecars")
 

@@ -1,4 +1,5 @@
-// Package kube makes the driver's two optional calls to the Kubernetes API. They are too few for client-go.
+// Package kube makes the driver's two optional calls to the Kubernetes API. Two calls do not justify
+// client-go.
 package kube
 
 import (
@@ -55,7 +56,7 @@ func New(host, port, accountDir string) (*Client, error) {
 }
 
 func (c *Client) call(ctx context.Context, method, path string, body, reply any) error {
-	// Kubelet replaces it before it expires.
+	// Read the token for each call, because kubelet rotates it.
 	token, err := os.ReadFile(c.tokenFile)
 	if err != nil {
 		return err
@@ -92,7 +93,7 @@ func (c *Client) call(ctx context.Context, method, path string, body, reply any)
 	return nil
 }
 
-// RemoveTaint takes all taints with a key off a node. It fails if the node changes meanwhile.
+// RemoveTaint removes all taints with the key from a node. It fails if the node is changed concurrently.
 func (c *Client) RemoveTaint(ctx context.Context, name, key string) error {
 	var node struct {
 		Metadata struct{ ResourceVersion string }
@@ -123,7 +124,7 @@ type Warning struct {
 	Time                   time.Time
 }
 
-// Warn raises an Event. Its name comes from its content, so the same one is never raised twice.
+// Warn creates an Event. The Event's name is a hash of its content, so a repeated call creates no duplicate.
 func (c *Client) Warn(ctx context.Context, w Warning) error {
 	digest := sha256.Sum256(fmt.Appendln(nil, w.PodUID, w.Reason, w.Message, w.Time.UnixNano()))
 	when := w.Time.UTC().Format(time.RFC3339)

@@ -1,4 +1,4 @@
-// Package s3 makes single, signed requests to an S3 store, with the bucket in the path.
+// Package s3 makes single signed requests to an S3 store, with path-style addressing.
 package s3
 
 import (
@@ -16,25 +16,25 @@ import (
 	"github.com/aws/smithy-go/encoding/httpbinding"
 )
 
-// Client never looks for other keys than these.
+// Client uses only the keys that it is given. It never asks a credential provider.
 type Client struct {
 	Endpoint, Region  string
 	KeyID, Key, Token string
 }
 
-// Reply is a whole answer, of any status.
+// Reply is a complete HTTP response, with any status.
 type Reply struct {
 	Status int
 	Header http.Header
 	Body   []byte
 }
 
-// Escape writes a path as a URL has it.
+// Escape percent-encodes a path for a URL.
 func Escape(path string) string {
 	return httpbinding.EscapePath(path, false)
 }
 
-// Do asks for BUCKET or BUCKET/KEY.
+// Do sends one request. path is BUCKET or BUCKET/KEY.
 func (c Client) Do(ctx context.Context, method, path string, query url.Values, body []byte) (Reply, error) {
 	request, err := http.NewRequestWithContext(ctx, method, c.Endpoint+"/"+Escape(path), bytes.NewReader(body))
 	if err != nil {

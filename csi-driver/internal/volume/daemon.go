@@ -1,11 +1,7 @@
-// The volumes that a profile's daemon serves.
-
 package volume
 
 import (
 	"cmp"
-	"errors"
-	"fmt"
 	"slices"
 	"strings"
 
@@ -13,137 +9,114 @@ import (
 
 	pb "mountwarden.invalid/api/mountwardenv1"
 	"mountwarden.invalid/csi-driver/internal/config"
+	"mountwarden.invalid/csi-driver/internal/source"
 )
 
-// daemon is a volume's choices, checked against its profile.
-type daemon struct {
-	profileName string
-	values      config.Values
-	limits      config.Limits
-	chargeToPod bool
+// daemonPlan plans the unit of a volume that a profile's daemon serves.
+type daemonPlan struct {
+	request           *Request
+	daemon            source.Daemon
+	clusterResolvConf string
 }
 
-func (p *Planner) daemon(r *Request, name string, given attributes) (*pb.StartRequest, error) {
-	profile, err := p.Config.Profile(name)
+func (p daemonPlan) start() (*pb.StartRequest, error) {
+	profile := p.daemon.Profile
+	command, err := p.render()
 	if err != nil {
 		return nil, err
 	}
-	start, err := p.planDaemon(r, name, profile, given)
-	if err != nil {
-		return nil, fmt.Errorf("profile %s: %w", name, err)
-	}
-	return start, nil
-}
-
-func (p *Planner) planDaemon(r *Request, name string, profile config.Profile, given attributes) (*pb.StartRequest, error) {
-	chosen, err := p.admitDaemon(r, name, profile, given)
-	if err != nil {
-		return nil, err
-	}
-	command, err := profile.Render(chosen.values, chosen.limits, r.fsGroup)
-	if err != nil {
-		return nil, err
-	}
-	secrets, err := r.secretFiles(profile)
+	secrets, err := secretFiles(p.request, profile)
 	if err != nil {
 		return nil, err
 	}
 
-	spec := p.basicSpec(r, chosen, profile, command)
-	spec.GetProgram().ReportArgv = command.Report
+	spec := p.releasedSpec(command)
+	program := spec.GetProgram()
+	program.ReportArgv = command.Report
 	if user := profile.User; user.UID != 0 {
-		spec.GetProgram().User = &pb.User{Uid: user.UID, Gid: *cmp.Or(user.GID, &user.UID)}
+		program.User = &pb.User{Uid: user.UID, Gid: *cmp.Or(user.GID, &user.UID)}
 	} else if profile.Capabilities != nil {
-		spec.GetProgram().Capabilities = &pb.Capabilities{Keep: profile.Capabilities.Names()}
+		program.Capabilities = &pb.Capabilities{Keep: profile.Capabilities.Names()}
 	}
 	if profile.StartTimeout > 0 {
 		spec.StartTimeout = durationpb.New(profile.StartTimeout)
 	}
-	cache := spec.GetProgram().Cache
-	if cache != nil {
-		cache.SizeBytes = unlessZero(chosen.limits.Cache)
+	if program.Cache != nil {
+		program.Cache.SizeBytes = nilIfZero(p.daemon.Limits.Cache)
 	}
 	if profile.Cache == config.CacheKept {
-		cache.Id, cache.FormerUnits = cacheID(r, name, command), p.releasedNames(r, chosen, profile)
+		program.Cache.Id = p.cacheID(command)
+		program.Cache.FormerUnits = p.releasedNames()
 	}
-	return &pb.StartRequest{Name: daemonName(r, chosen, spec), Spec: spec, Secrets: secrets}, nil
+	return &pb.StartRequest{Name: p.name(spec), Spec: spec, Secrets: secrets}, nil
 }
 
-func (p *Planner) admitDaemon(r *Request, name string, profile config.Profile, given attributes) (chosen daemon, err error) {
-	if profile.PersistentOnly && r.inline {
-		return chosen, errors.New("is not allowed in an inline volume; ask the operator for a PersistentVolume")
-	}
-	if len(r.mountOptions) > 0 {
-		return chosen, errors.New("takes no mountOptions; use its attributes, and readOnly")
-	}
-	chosen = daemon{profileName: name, limits: config.Limits{Cache: profile.CacheSize.Default}}
-	if chosen.limits.Memory, err = profile.Memory.Choose(given.take("memory")); err != nil {
-		return chosen, fmt.Errorf("attribute memory: %w", err)
-	}
-	if sizes := profile.CacheSize; profile.TakesCacheSize() {
-		// No budget counts the disk, so a pod's author may only ask for less.
-		if r.inline {
-			sizes.Max = sizes.Default
-		}
-		if chosen.limits.Cache, err = sizes.Choose(given.take("cacheSize")); err != nil {
-			return chosen, fmt.Errorf("attribute cacheSize: %w", err)
-		}
-	}
-	if chosen.chargeToPod, err = given.takeBool("chargeToPod", false); err != nil {
-		return chosen, err
-	}
-	chosen.values, err = p.Config.Admit(profile, given, r.inline)
-	return chosen, err
+func (p daemonPlan) render() (config.Command, error) {
+	return p.daemon.Profile.Render(p.daemon.Values, p.daemon.Limits, p.request.fsGroup)
 }
 
-// The spec has the volume, the namespace and all options. The agent does not compare secrets, so the
-// rest is what decides them: the PersistentVolume names the Secret, and a token is the account's.
-func daemonName(r *Request, chosen daemon, spec *pb.Spec) string {
-	return unitName(chosen.profileName, spec, r.name, r.serviceAccount, r.fsGroup)
+// name keeps pods with different credentials apart, because the agent does not compare secrets. The
+// PersistentVolume determines the Secret, and the service account determines the token.
+func (p daemonPlan) name(spec *pb.Spec) string {
+	return unitName(p.daemon.ProfileName, spec, p.request.volumeName, p.request.serviceAccount, p.request.fsGroup)
 }
 
-// cacheID must be the same in every release: a cache with pending uploads goes to the next daemon that has it.
-func cacheID(r *Request, profileName string, command config.Command) string {
-	return unitName("volume", r.Pod.Namespace, r.ID, profileName, command.Destination)
+// cacheID must not change between releases. The next daemon with this ID takes over the pending uploads.
+func (p daemonPlan) cacheID(command config.Command) string {
+	return unitName("volume", p.request.Pod.Namespace, p.request.ID, p.daemon.ProfileName, command.Destination)
 }
 
-// releasedNames are those that release 0.1.0 may have given this daemon, and so its cache.
-func (p *Planner) releasedNames(r *Request, chosen daemon, profile config.Profile) (names []string) {
-	for _, form := range profile.AsReleased(chosen.profileName) {
-		// A form that does not fit the profile's attributes was never in use.
-		if command, err := form.Render(chosen.values, chosen.limits, r.fsGroup); err == nil {
-			names = append(names, daemonName(r, chosen, p.basicSpec(r, chosen, form, command)))
+// releasedNames returns the names that release 0.1.0 may have given to this daemon and its cache.
+func (p daemonPlan) releasedNames() (names []string) {
+	memories := []config.Bytes{p.daemon.Limits.Memory}
+	// That release rounded a size such as 1.1Gi down, and this one rounds it up.
+	if memory := p.daemon.Limits.Memory; memory%1024 != 0 {
+		memories = append(memories, memory-1)
+	}
+	for _, form := range config.ReleasedForms(p.daemon.ProfileName, p.daemon.Profile) {
+		for _, memory := range memories {
+			old := p
+			old.daemon.Profile = form
+			old.daemon.Limits.Memory = memory
+			// A form that does not render with these attributes was never in use.
+			if command, err := old.render(); err == nil {
+				names = append(names, old.name(old.releasedSpec(command)))
+			}
 		}
 	}
 	slices.Sort(names)
 	return slices.Compact(names)
 }
 
-// basicSpec is the spec as release 0.1.0 made it, which releasedNames relies on. Set new fields in planDaemon.
-func (p *Planner) basicSpec(r *Request, chosen daemon, profile config.Profile, command config.Command) *pb.Spec {
-	spec := newSpec(r)
-	spec.Source = &pb.Spec_Program{Program: p.program(profile, command)}
+// releasedSpec builds the spec exactly as release 0.1.0 did, because releasedNames hashes it. Set new fields
+// in start instead.
+func (p daemonPlan) releasedSpec(command config.Command) *pb.Spec {
+	profile := p.daemon.Profile
+	spec := newSpec(p.request)
+	spec.Source = &pb.Spec_Program{Program: p.releasedProgram(command)}
 	spec.Resources = &pb.Resources{
-		MemoryRequestBytes: unlessZero(chosen.limits.Memory),
-		MemoryLimitBytes:   unlessZero(chosen.limits.Memory),
-		CpuRequestMillis:   unlessZero(profile.CPU.Request),
-		CpuLimitMillis:     unlessZero(profile.CPU.Limit),
+		MemoryRequestBytes: nilIfZero(p.daemon.Limits.Memory),
+		MemoryLimitBytes:   nilIfZero(p.daemon.Limits.Memory),
+		CpuRequestMillis:   nilIfZero(profile.CPU.Request),
+		CpuLimitMillis:     nilIfZero(profile.CPU.Limit),
 	}
 	spec.Stop.FlushArgv = command.Flush
 	if profile.Grace > 0 {
 		spec.Stop.Grace = durationpb.New(profile.Grace)
 	}
-	if chosen.chargeToPod {
-		spec.PodUid = r.Pod.UID
+	if p.daemon.ChargeToPod {
+		spec.PodUid = p.request.Pod.UID
 	}
-	spec.Labels[labelProfile], spec.Labels[labelSecrets] = chosen.profileName, strings.Join(neededFiles(profile), ",")
+	spec.Labels[labelProfile] = p.daemon.ProfileName
+	spec.Labels[labelSecrets] = strings.Join(requiredSecrets(profile), ",")
 	if profile.TokenAudience != "" {
 		spec.Labels[labelAudience] = profile.TokenAudience
 	}
 	return spec
 }
 
-func (p *Planner) program(profile config.Profile, command config.Command) *pb.Program {
+func (p daemonPlan) releasedProgram(command config.Command) *pb.Program {
+	profile := p.daemon.Profile
 	program := &pb.Program{
 		Runtime:    profile.Runtime,
 		Argv:       command.Argv,
@@ -158,7 +131,7 @@ func (p *Planner) program(profile config.Profile, command config.Command) *pb.Pr
 		}
 	}
 	if profile.ClusterDNS {
-		program.ResolvConf = p.ClusterResolvConf
+		program.ResolvConf = p.clusterResolvConf
 	}
 	if profile.Cache != "" {
 		program.Cache = &pb.Cache{Disposable: profile.Cache == config.CacheDisposable}
@@ -166,7 +139,7 @@ func (p *Planner) program(profile config.Profile, command config.Command) *pb.Pr
 	return program
 }
 
-func unlessZero[T ~uint64](value T) *uint64 {
+func nilIfZero[T ~uint64](value T) *uint64 {
 	if value == 0 {
 		return nil
 	}

@@ -4,18 +4,16 @@ package volume
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
 
-	pb "mountwarden.invalid/api/mountwardenv1"
 	"mountwarden.invalid/csi-driver/internal/config"
 )
 
-// Keys that the profile does not list stay behind.
-func (r *Request) secretFiles(profile config.Profile) (map[string][]byte, error) {
+// secretFiles returns a daemon's secret files. It omits the Secret's keys that the profile does not list.
+func secretFiles(r *Request, profile config.Profile) (map[string][]byte, error) {
 	files := map[string][]byte{}
 	for _, key := range slices.Sorted(maps.Keys(profile.Secrets)) {
 		secret, value := profile.Secrets[key], r.secrets[key]
@@ -44,7 +42,8 @@ func (r *Request) secretFiles(profile config.Profile) (map[string][]byte, error)
 	return files, nil
 }
 
-// OpenSSH refuses a key that is indented, has Windows' line ends, or lacks its last one.
+// cleanPEM repairs a pasted key. OpenSSH rejects a key that is indented, has CRLF line endings, or has no
+// final newline.
 func cleanPEM(value string) string {
 	text := strings.TrimSpace(strings.TrimPrefix(value, "\ufeff"))
 	if !strings.HasPrefix(text, "-----BEGIN ") {
@@ -57,8 +56,8 @@ func cleanPEM(value string) string {
 	return clean.String()
 }
 
-// neededFiles are those that a daemon of this profile cannot do without.
-func neededFiles(profile config.Profile) (names []string) {
+// requiredSecrets returns the names of the files that a daemon of this profile must have.
+func requiredSecrets(profile config.Profile) (names []string) {
 	for key, secret := range profile.Secrets {
 		if !secret.Optional {
 			names = append(names, key)
@@ -72,31 +71,4 @@ func neededFiles(profile config.Profile) (names []string) {
 	}
 	slices.Sort(names)
 	return names
-}
-
-// Rotation returns the new secrets of a running unit, or none if it has no daemon. The unit may be
-// older than its profile, and a rotation replaces all files, so it fails if one would be taken away.
-func (p *Planner) Rotation(r *Request, unit *pb.Unit) (map[string][]byte, error) {
-	labels := unit.Spec.GetLabels()
-	if labels[labelProfile] == "" {
-		return nil, nil
-	}
-	profile, err := p.Config.Profile(labels[labelProfile])
-	if err != nil {
-		return nil, err
-	}
-	// The daemon would send the token to a service that it is not meant for.
-	if labels[labelAudience] != profile.TokenAudience {
-		return nil, errors.New("its profile has another tokenAudience now; restart its pods")
-	}
-	files, err := r.secretFiles(profile)
-	if err != nil {
-		return nil, err
-	}
-	for name := range strings.SplitSeq(labels[labelSecrets], ",") {
-		if name != "" && files[name] == nil {
-			return nil, fmt.Errorf("the daemon needs %s, which its profile no longer has; restart its pods", name)
-		}
-	}
-	return files, nil
 }
