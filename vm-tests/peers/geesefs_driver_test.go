@@ -26,7 +26,7 @@ func unitOf(v volume) string {
 	return "geesefs-" + systemd.PathBusEscape("7bucket/"+v.target) + ".service"
 }
 
-// stage returns whether it found the unit running already.
+// stage reports whether the unit was already running.
 func stage(t *testing.T, v volume, flags ...string) bool {
 	t.Helper()
 	conn, unit := connect(t), unitOf(v)
@@ -55,7 +55,7 @@ func stage(t *testing.T, v volume, flags ...string) bool {
 	return false
 }
 
-// unstage waits for the job's signal, which go-systemd takes on its second connection.
+// unstage waits for the job's signal, which go-systemd receives on its second connection.
 func unstage(t *testing.T, v volume) {
 	t.Helper()
 	units, err := connect(t).ListUnitsByNamesContext(t.Context(), []string{unitOf(v)})
@@ -103,7 +103,7 @@ func TestJobsEndWithTheirResult(t *testing.T) {
 		{"simple", "/no/such/program", "done", "203"}, {"exec", "/no/such/program", "failed", "203"}, {"oneshot", "/bin/false", "failed", "1"},
 	} {
 		unit, result := fmt.Sprint("job", i, ".service"), make(chan string)
-		// Versions of the driver before 0.40 send it so.
+		// Versions of the driver before 0.40 send the property in this form.
 		after := systemd.PropExecStart([]string{"/bin/touch", "/var/" + unit}, false)
 		after.Name = "ExecStopPost"
 		properties := []systemd.Property{systemd.PropType(c[0]), systemd.PropExecStart(c[1:2], false), after}

@@ -20,7 +20,7 @@ import (
 
 const manager = "org.freedesktop.systemd1.Manager."
 
-// listener learns all that it knows from signals, for which it never subscribes.
+// listener relies only on signals, and never subscribes to them.
 type listener struct {
 	t       *testing.T
 	manager dbus.BusObject
@@ -36,7 +36,7 @@ func newListener(t *testing.T) listener {
 	return l
 }
 
-// follow judges each change of a unit alone. It returns false if the unit is removed first.
+// follow looks at each change of a unit separately. It returns false if the unit is removed first.
 func (l listener) follow(unit string, path dbus.ObjectPath, isDone func(changed map[string]dbus.Variant) bool) bool {
 	l.t.Helper()
 	for {
@@ -56,7 +56,7 @@ func (l listener) follow(unit string, path dbus.ObjectPath, isDone func(changed 
 	}
 }
 
-// start returns the program's output too, which ends only when all have closed the terminal.
+// start also returns the program's output, which ends only when every process has closed the terminal.
 func (l listener) start(unit, kind string, argv []string, isDone func(map[string]dbus.Variant) bool) (bool, string) {
 	l.t.Helper()
 	master, err := os.Open("/dev/ptmx")
@@ -100,7 +100,8 @@ func (l listener) unmount(unit, program, target string) (status int32, output st
 	return status, output
 }
 
-// Like mount-s3, it forks, the child closes its output, and the parent leaves once the mount is there.
+// likeMountpoint imitates mount-s3. It forks, the child closes its output, and the parent exits once the
+// mount exists.
 func likeMountpoint(v volume) []string {
 	script := `/payload/testfs $0 $1 >/dev/null 2>&1 & until [ -e $0/file ]; do sleep 0.1; done; echo mounted in $AWS_REGION`
 	return []string{"/bin/sh", "-c", script, v.target, v.store}
@@ -144,7 +145,7 @@ func TestAgentAnnouncesNoRestartAndHasAnUmountOfItsOwn(t *testing.T) {
 			return strings.Contains(status, `"state":"ready"`) && strings.Contains(status, fmt.Sprintf(`"run":%d,"runtime`, number))
 		})
 	}
-	// The parent has left.
+	// The parent has exited.
 	pidIn(t, unit)
 	for len(l.signals) > 0 {
 		if signal := <-l.signals; strings.HasSuffix(string(signal.Path), systemd.PathBusEscape(unit)) {

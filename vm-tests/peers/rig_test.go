@@ -1,8 +1,8 @@
 //go:build guest
 
-// Package peers calls a service manager with the libraries that CSI drivers use, in those drivers' order.
-// The same tests run against the agent and against real systemd, whichever the guest has. Those named
-// TestAgent are about what only the agent does.
+// Package peers calls a service manager with the libraries that CSI drivers use, in the same order as those
+// drivers. The tests run against the agent or real systemd, whichever the guest has. Tests named TestAgent
+// cover what only the agent does.
 package peers
 
 import (
@@ -28,7 +28,7 @@ const (
 )
 
 var (
-	// What a driver has at /run/systemd.
+	// The folder that a driver mounts at /run/systemd.
 	systemdDir = "/run/systemd"
 	agent      *exec.Cmd
 )
@@ -112,7 +112,7 @@ type ran struct {
 	stdout, stderr string
 }
 
-// run returns only when the command's output has been closed by all.
+// run returns only when every process has closed the command's output.
 func run(input string, argv ...string) ran {
 	var stdout, stderr bytes.Buffer
 	command := exec.Command(argv[0], argv[1:]...)
@@ -123,7 +123,7 @@ func run(input string, argv ...string) ran {
 	return ran{command.ProcessState.ExitCode(), stdout.String(), stderr.String()}
 }
 
-// dial is how both drivers connect: with no Hello.
+// dial connects without a Hello, as both drivers do.
 func dial() (*dbus.Conn, error) {
 	conn, err := dbus.Dial("unix:path=" + systemdDir + "/private")
 	if err == nil {
@@ -190,7 +190,7 @@ func isMounted(path string) bool {
 	return strings.Contains(read("/proc/self/mountinfo"), " "+path+" ")
 }
 
-// pidIn returns the one process of a unit, by the kernel's word.
+// pidIn returns a unit's only process, according to the kernel.
 func pidIn(t *testing.T, unit string) (pid int) {
 	t.Helper()
 	cgroup := await(t, unit, "ActiveState=active")["ControlGroup"]
@@ -209,7 +209,7 @@ func limitsOf(pid int, files ...string) (values []string) {
 	return values
 }
 
-// isAlive counts an unreaped process only against the agent: systemd ends a stop's job before it reaps.
+// isAlive counts a zombie as alive only under the agent. systemd finishes a stop job before it reaps.
 func isAlive(pid int) bool {
 	status := read(fmt.Sprint("/proc/", pid, "/status"))
 	unreaped := strings.Contains(status, "State:\tZ") || strings.Contains(status, "State:\tX")

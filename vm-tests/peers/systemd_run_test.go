@@ -14,7 +14,7 @@ import (
 	mount "k8s.io/mount-utils"
 )
 
-// systemdRun takes the flags as one text, and then the command.
+// systemdRun takes the flags as one string, followed by the command.
 func systemdRun(flags string, command ...string) ran {
 	return run("", append(append([]string{"systemd-run"}, strings.Fields(flags)...), command...)...)
 }

@@ -1,4 +1,4 @@
-// The volume's S3 keys, in the form that the AWS SDK takes from a credential process.
+// Printing the volume's S3 keys in the format of an AWS credential process.
 
 package main
 
@@ -13,12 +13,12 @@ import (
 	"time"
 )
 
-// How long rclone may go on using a key that was replaced.
+// keyLifetime is how long rclone may keep using a key after a rotation.
 const keyLifetime = 15 * time.Second
 
-// The keys are said to expire soon, so that rclone asks again.
+// printCredentials reports a short expiry, so that rclone asks again and picks up rotated keys.
 func printCredentials(to io.Writer, secrets string) error {
-	// A rotation exchanges the folder, so keys that are read through one handle belong together.
+	// A rotation replaces the whole folder. Read through one handle, so that the keys belong together.
 	folder, err := os.OpenRoot(secrets)
 	if err != nil {
 		return fmt.Errorf("MOUNTWARDEN_SECRETS: %w", err)

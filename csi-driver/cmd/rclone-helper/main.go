@@ -1,5 +1,5 @@
-// Command rclone-helper runs beside rclone in its runtime, and makes up for what `rclone mount` does not
-// do: fail on a wrong key, finish and count its uploads, and read rotated keys.
+// Command rclone-helper runs in rclone's runtime, and adds what `rclone mount` lacks. It fails the start on a
+// wrong key, waits for and counts uploads, and supplies rotated keys.
 package main
 
 import (
@@ -17,18 +17,19 @@ import (
 )
 
 const usage = `usage:
-  rclone-helper mount REMOTE TARGET [FLAG...]  list REMOTE, then become rclone mount
-  rclone-helper flush CACHE_DIR                wait until all in that cache is uploaded
-  rclone-helper report CACHE_DIR               count what is not
+  rclone-helper mount REMOTE TARGET [FLAG...]  list REMOTE, then exec rclone mount
+  rclone-helper flush CACHE_DIR                wait until every file in the cache is uploaded
+  rclone-helper report CACHE_DIR               count the pending uploads
   rclone-helper credentials                    print the S3 keys, as an AWS credential_process`
 
-// The command rclone-mount, under the name that operators look for. It is large, so this one is separate.
+// s3Mount is the command rclone-mount, installed under the process name that operators look for. It is a
+// separate binary because it is large.
 const s3Mount = "/usr/libexec/mountwarden/rclone"
 
-// rclone compares each upload with what the store then shows, and deletes the object if they differ.
-// They do where an ETag is no MD5, and when another node has written meanwhile. The store still checks
-// the Content-MD5 of all that it receives.
-var withoutChecks = []string{"RCLONE_IGNORE_CHECKSUM", "RCLONE_IGNORE_SIZE", "RCLONE_NO_CHECKSUM"}
+// skipUploadChecks stops rclone from comparing each upload with the stored object, and deleting the object if
+// they differ. They differ if the ETag is not an MD5, or if another node has written meanwhile. The store
+// still checks the Content-MD5 of every upload.
+var skipUploadChecks = []string{"RCLONE_IGNORE_CHECKSUM", "RCLONE_IGNORE_SIZE", "RCLONE_NO_CHECKSUM"}
 
 func main() {
 	log.SetFlags(0)
@@ -50,12 +51,13 @@ func main() {
 }
 
 func mount(remote string, rest []string) error {
-	for _, variable := range withoutChecks {
+	for _, variable := range skipUploadChecks {
 		if _, isSet := os.LookupEnv(variable); !isSet {
 			os.Setenv(variable, "true")
 		}
 	}
-	// Without the slash rclone asks whether the prefix is an object, which a key for that prefix may not.
+	// Without the slash, rclone asks whether the prefix is an object. A key that is limited to the prefix may
+	// not ask that.
 	if !strings.HasSuffix(remote, "/") && !strings.HasSuffix(remote, ":") {
 		remote += "/"
 	}
@@ -69,7 +71,7 @@ func mount(remote string, rest []string) error {
 	return syscall.Exec(program, append([]string{"rclone", "mount", remote}, rest...), os.Environ())
 }
 
-// A remote is NAME[,SETTING...]:PATH, or :TYPE[,SETTING...]:PATH.
+// isS3 accepts the forms NAME[,SETTING...]:PATH and :TYPE[,SETTING...]:PATH.
 func isS3(remote string) bool {
 	name, _, _ := strings.Cut(strings.TrimPrefix(remote, ":"), ":")
 	name, _, _ = strings.Cut(name, ",")
@@ -79,12 +81,13 @@ func isS3(remote string) bool {
 	return os.Getenv("RCLONE_CONFIG_"+strings.ToUpper(name)+"_TYPE") == "s3"
 }
 
-// rclone mounts without a request to the store, so a pod would start and then get only EIO.
+// checkWithRclone makes one request. rclone mounts without any, so with a wrong key a pod would start and get
+// only EIO.
 func checkWithRclone(remote string) (rclone string, err error) {
 	if rclone, err = exec.LookPath("rclone"); err != nil {
 		return "", err
 	}
-	// A prefix with nothing under it costs one request, however large the bucket is.
+	// Listing an empty prefix costs one request, however large the bucket is.
 	check := exec.Command(rclone, "lsf", "--retries=1", "--low-level-retries=2", "--contimeout=15s", "--timeout=20s",
 		"--", remote+".mountwarden-check/")
 	check.Stderr = os.Stderr
@@ -95,7 +98,7 @@ func checkWithRclone(remote string) (rclone string, err error) {
 }
 
 func flush(cache vfscache.Cache) error {
-	if err := cache.CheckIsRclones(); err != nil {
+	if err := cache.CheckExists(); err != nil {
 		return err
 	}
 	for reported := ""; ; {
@@ -106,7 +109,7 @@ func flush(cache vfscache.Cache) error {
 		}
 		if pending.Example != reported {
 			reported = pending.Example
-			log.Printf("waiting for %d uploads, such as that of %q", pending.Files, pending.Example)
+			log.Printf("waiting for %d uploads, such as %q", pending.Files, pending.Example)
 		}
 		time.Sleep(max(200*time.Millisecond, time.Since(began)))
 	}

@@ -22,21 +22,21 @@ func write(t *testing.T, file, text string) {
 	}
 }
 
-func TestAFlushEndsOnlyWhenEveryNoteSaysUploaded(t *testing.T) {
+func TestAFlushEndsOnlyWhenAllMetadataSaysUploaded(t *testing.T) {
 	cache := t.TempDir()
 	flush := func(folder string) error { return flush(vfscache.Cache(folder)) }
 	if flush(cache) == nil {
-		t.Error("a folder that is no cache of rclone's was taken as flushed")
+		t.Error("a folder that is not an rclone cache was taken as flushed")
 	}
 	write(t, cache+"/vfsMeta/store/a", `{"Dirty": false}`)
 	write(t, cache+"/vfs/store/deep/b", "data")
-	for _, note := range []string{`{"Dirty": true}`, `{"Dir`, `{}`} {
-		write(t, cache+"/vfsMeta/store/deep/b", note)
+	for _, metadata := range []string{`{"Dirty": true}`, `{"Dir`, `{}`} {
+		write(t, cache+"/vfsMeta/store/deep/b", metadata)
 		ended := make(chan error, 1)
 		go func() { ended <- flush(cache) }()
 		select {
 		case err := <-ended:
-			t.Fatalf("with the note %s the flush ended: %v", note, err)
+			t.Fatalf("with the metadata %s the flush ended: %v", metadata, err)
 		case <-time.After(100 * time.Millisecond):
 		}
 		write(t, cache+"/vfsMeta/store/deep/b", `{"Dirty": false}`)

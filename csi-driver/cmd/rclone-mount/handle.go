@@ -1,4 +1,4 @@
-// An open file, and its close.
+// Open files, and preparing their upload at close.
 
 package main
 
@@ -27,24 +27,24 @@ type handle struct {
 	item     *rclonecache.Item
 	mayWrite bool
 
-	hasWritten, replacesObject, ranOutOfRoom, isClosing atomic.Bool
+	hasWritten, replacesObject, ranOutOfSpace, isClosing atomic.Bool
 }
 
-// openItem does what rclone puts off until the handle's first use. No rename moves an item that is not open.
+// openItem opens the cache item now, instead of at the handle's first use. A rename moves only open items.
 func (h *handle) openItem() error {
 	_, err := h.Seek(0, io.SeekEnd)
 	return err
 }
 
-// hasLostData is true once rclone has dropped the item, because its object changed while it was open.
-// What is written to it then would never be uploaded.
+// hasLostData reports whether rclone has dropped the item, because its object changed while it was open. Data
+// written to such an item would never be uploaded.
 func (h *handle) hasLostData() bool {
 	return !h.item.Exists() && !vfscache.IsDetached(h.item.GetName())
 }
 
 func (h *handle) Write(ctx context.Context, request *fuse.WriteRequest, reply *fuse.WriteResponse) error {
-	err := forCaller(h.FileHandle.Write(ctx, request, reply))
-	h.ranOutOfRoom.Store(err == syscall.ENOSPC)
+	err := toErrno(h.FileHandle.Write(ctx, request, reply))
+	h.ranOutOfSpace.Store(err == syscall.ENOSPC)
 	if err == nil && !h.hasWritten.Load() {
 		if h.hasLostData() {
 			return syscall.ESTALE
@@ -54,16 +54,18 @@ func (h *handle) Write(ctx context.Context, request *fuse.WriteRequest, reply *f
 	return err
 }
 
-// forCaller names a full cache, for which rclone gives EIO.
-func forCaller(err error) error {
+// toErrno reports a full cache as ENOSPC. rclone would report EIO.
+func toErrno(err error) error {
 	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
 		return syscall.ENOSPC
 	}
 	return err
 }
 
-// Release has no caller who waits. At the last close rclone downloads the rest of a changed file, and
-// tries that only once: after a failure it never uploads the file, and deletes it at the next open.
+// Release retries until the file is ready to upload. It can take its time, because no caller waits for it.
+//
+// At the last close, rclone downloads the rest of a changed file, but tries only once. After a failure it
+// never uploads the file, and deletes it at the next open.
 func (h *handle) Release(ctx context.Context, request *fuse.ReleaseRequest) error {
 	h.isClosing.Store(true)
 	for delay := time.Second; h.mayWrite; delay = min(2*delay, maxRetryDelay) {
@@ -71,25 +73,26 @@ func (h *handle) Release(ctx context.Context, request *fuse.ReleaseRequest) erro
 		if err == nil {
 			break
 		}
-		fs.Errorf(h.file.Path(), "cannot make a changed file ready for its upload, and will try again: %v", err)
+		fs.Errorf(h.file.Path(), "cannot prepare a changed file for upload; retrying: %v", err)
 		time.Sleep(delay)
 	}
-	defer h.file.system.locks.use(h.file.Path)()
+	defer h.file.system.locks.lockShared(h.file.Path)()
 	defer h.file.system.handles.Delete(h)
 	return h.FileHandle.Release(ctx, request)
 }
 
-// prepareUpload makes a changed file whole, or sets it aside. Only its last writer does that, and no
-// other may open it meanwhile: a download would take a write that is under way for a hole.
+// prepareUpload downloads the missing parts of a changed file, or sets the file aside. Only the last writer
+// does this. No other writer may open the file meanwhile, because the download could overwrite a write in
+// progress.
 func (h *handle) prepareUpload() error {
 	system := h.file.system
-	defer system.locks.exclude(func() (string, string) { return h.item.GetName(), h.item.GetName() })()
+	defer system.locks.lockExclusive(func() (string, string) { return h.item.GetName(), h.item.GetName() })()
 	name := h.item.GetName()
 	others := system.findHandles(func(other *handle) bool { return other.item == h.item && other.mayWrite && !other.isClosing.Load() })
 	if len(others) > 0 || !h.item.IsDirty() || !h.item.Exists() {
 		return nil
 	}
-	if h.replacesObject.Load() && h.ranOutOfRoom.Load() {
+	if h.replacesObject.Load() && h.ranOutOfSpace.Load() {
 		return system.setAside(name, vfscache.CacheFull)
 	}
 	err := system.downloadRest(h.item)

@@ -1,7 +1,7 @@
-// Takes up the uploads that an earlier daemon left pending.
+// Resuming the uploads that an earlier daemon left pending.
 //
-// By itself rclone asks the store about them one by one before it mounts. And it does not tell its
-// directory cache when they arrive, so that a file which is opened just afterwards has its old size.
+// rclone alone asks the store about them one at a time before it mounts. It also does not update its
+// directory cache when they finish, so a file that is opened just afterwards has its old size.
 
 package main
 
@@ -18,7 +18,7 @@ import (
 	"github.com/rclone/rclone/vfs/vfscache/writeback"
 )
 
-// loader is the remote that is mounted. Until finish it finds no object, and rclone uploads nothing.
+// loader wraps the mounted remote. Until finish is called, it finds no object and rclone uploads nothing.
 type loader struct {
 	fs.Fs
 	isLoaded  atomic.Bool
@@ -53,7 +53,7 @@ func (l *loader) finish(tree *vfs.VFS) error {
 	pending := queuedUploads()
 	err := forEach(pending, func(upload writeback.QueueInfo) error {
 		handle, err := tree.OpenFile(upload.Name, os.O_RDWR, 0)
-		// A folder of the store may hide the file. That must not keep the volume from being mounted.
+		// A folder in the store may hide the file. That must not prevent the mount.
 		if errors.Is(err, vfs.EROFS) || errors.Is(err, vfs.ENOENT) || errors.Is(err, vfs.EPERM) {
 			return nil
 		} else if err != nil {

@@ -1,4 +1,4 @@
-// Locks on paths, so that a rename holds up only the files that it moves.
+// Per-path locks, so that a rename blocks only the files that it moves.
 
 package main
 
@@ -10,44 +10,46 @@ import (
 type pathLocks struct {
 	mutex   sync.Mutex
 	changed *sync.Cond
-	// What renames and downloads hold or wait for, each with all that is below it; and what other calls hold.
-	excluded, used map[string]int
+	// Counts by path. Renames and downloads hold or await exclusive locks, and other calls hold shared locks.
+	// A lock covers everything below its path.
+	exclusive, shared map[string]int
 }
 
 func newPathLocks() *pathLocks {
-	l := &pathLocks{excluded: map[string]int{}, used: map[string]int{}}
+	l := &pathLocks{exclusive: map[string]int{}, shared: map[string]int{}}
 	l.changed = sync.NewCond(&l.mutex)
 	return l
 }
 
-// use waits until nobody has a path to itself. It asks for the path anew after each wait.
-func (l *pathLocks) use(path func() string) (unlock func()) {
+// lockShared waits until no exclusive lock overlaps the path. It calls path again after each wait, because a
+// rename may have changed it.
+func (l *pathLocks) lockShared(path func() string) (unlock func()) {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
 	for {
-		if now := path(); !overlap(l.excluded, now) {
-			l.used[now]++
-			return func() { l.release(l.used, now) }
+		if now := path(); !overlap(l.exclusive, now) {
+			l.shared[now]++
+			return func() { l.release(l.shared, now) }
 		}
 		l.changed.Wait()
 	}
 }
 
-// exclude waits until it has both paths to itself. New calls on them wait behind it.
-func (l *pathLocks) exclude(paths func() (from, to string)) (unlock func()) {
+// lockExclusive waits until no other lock overlaps either path. New shared locks queue behind it.
+func (l *pathLocks) lockExclusive(paths func() (from, to string)) (unlock func()) {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
 	from, to := paths()
-	for overlap(l.excluded, from, to) {
+	for overlap(l.exclusive, from, to) {
 		l.changed.Wait()
 		from, to = paths()
 	}
-	l.excluded[from]++
-	l.excluded[to]++
-	for overlap(l.used, from, to) {
+	l.exclusive[from]++
+	l.exclusive[to]++
+	for overlap(l.shared, from, to) {
 		l.changed.Wait()
 	}
-	return func() { l.release(l.excluded, from, to) }
+	return func() { l.release(l.exclusive, from, to) }
 }
 
 func (l *pathLocks) release(held map[string]int, paths ...string) {

@@ -1,6 +1,7 @@
-// Command rclone-mount is `rclone mount` for S3, built from rclone's own packages and with all of its
-// flags. It adds what keeps objects whole: it checks the cache that a crash has left, syncs pending files
-// to disk, and keeps renames and uploads out of each other's way.
+// Command rclone-mount is `rclone mount` for S3, built from rclone's own packages and with all of its flags.
+//
+// It adds three protections against damaged objects. It checks the cache after a crash. It syncs pending
+// files to disk. It keeps renames and uploads from racing.
 package main
 
 import (
@@ -25,16 +26,16 @@ import (
 	"mountwarden.invalid/csi-driver/internal/vfscache"
 )
 
-// Most files are uploaded sooner, and so are never synced.
+// Most files are uploaded within this interval, and so are never synced.
 const syncInterval = 5 * time.Second
 
 func main() {
-	// Importing rclone's file system has added its own command.
+	// Importing rclone's mount package has registered rclone's own command.
 	cmd.Root.RemoveCommand(cmd.Root.Commands()...)
 	var loader *loader
 	command := mountlib.NewMountCommand("mount", false, func(tree *vfs.VFS, target string, options *mountlib.Options) (<-chan error, func() error, error) {
 		if err := loader.finish(tree); err != nil {
-			return nil, nil, fmt.Errorf("cannot resume the uploads that are pending: %w", err)
+			return nil, nil, fmt.Errorf("cannot resume the pending uploads: %w", err)
 		}
 		return serve(tree, target, options)
 	})
@@ -59,7 +60,7 @@ func prepare(path string) (*loader, error) {
 		return nil, err
 	}
 	if err := cache().Recover(store, cacheRoot(loader)); err != nil {
-		return nil, fmt.Errorf("cannot check the uploads that are pending: %w", err)
+		return nil, fmt.Errorf("cannot check the pending uploads: %w", err)
 	}
 	return loader, nil
 }

@@ -1,4 +1,4 @@
-// rclone's queue of uploads, which it shows only through its remote-control calls.
+// rclone's upload queue, which is available only through its remote-control calls.
 
 package main
 
@@ -32,12 +32,13 @@ func isAtOrBelow(name, path string) bool {
 	return strings.HasPrefix(name+"/", path+"/")
 }
 
-// schedule does nothing to an upload that has begun, or is over.
+// schedule has no effect on an upload that has already begun.
 func schedule(upload writeback.QueueInfo, after time.Duration) {
 	rc.Calls.Get("vfs/queue-set-expiry").Fn(context.Background(), rc.Params{"id": int64(upload.ID), "expiry": after.Seconds()})
 }
 
-// finishUploads moves those at or below the paths to the front, and waits for them. It fails if one does.
+// finishUploads moves the uploads at or below the paths to the front of the queue, and waits for them. It
+// returns EIO if one of them fails.
 func finishUploads(ctx context.Context, paths ...string) error {
 	failures := map[writeback.Handle]int{}
 	for {
@@ -63,7 +64,7 @@ func finishUploads(ctx context.Context, paths ...string) error {
 	}
 }
 
-// postponeUpload keeps a file's upload from beginning. It is false if none is waiting.
+// postponeUpload keeps a file's upload from starting. isPostponed is false if the file has no waiting upload.
 func postponeUpload(path string) (upload writeback.QueueInfo, isPostponed bool) {
 	isWaiting := func() bool {
 		uploads := uploadsAtOrBelow(path)
@@ -84,7 +85,7 @@ func postponeUpload(path string) (upload writeback.QueueInfo, isPostponed bool) 
 	return upload, true
 }
 
-// pause fails once the caller of the request has been interrupted.
+// pause returns EINTR if the request's caller is interrupted.
 func pause(ctx context.Context) error {
 	select {
 	case <-time.After(pollInterval):

@@ -1,4 +1,4 @@
-// The store as the checks before the mount see it.
+// Access to the store for the checks before the mount.
 
 package main
 
@@ -18,7 +18,7 @@ import (
 	"mountwarden.invalid/csi-driver/internal/vfscache"
 )
 
-// How many objects are asked about at once.
+// parallelism is the number of concurrent requests.
 const parallelism = 16
 
 type store struct {
@@ -26,9 +26,10 @@ type store struct {
 	remote fs.Fs
 }
 
-// openStore makes one request. rclone mounts without any, so a pod would start and then get only EIO.
+// openStore makes one request. rclone mounts without any, so with a wrong key a pod would start and get only
+// EIO.
 func openStore(ctx context.Context, path string) (store, error) {
-	// A store that is down then fails the start well before its timeout, and with the cause.
+	// With short timeouts, a store that is down fails the start early and with its own error.
 	ctx, settings := fs.AddConfig(ctx)
 	settings.LowLevelRetries, settings.ConnectTimeout, settings.Timeout = 2, fs.Duration(15*time.Second), fs.Duration(20*time.Second)
 	parsed, err := fspath.Parse(path)
@@ -38,7 +39,7 @@ func openStore(ctx context.Context, path string) (store, error) {
 	// With markers, an empty folder would look like a missing bucket.
 	remote, err := fs.NewFs(ctx, parsed.ConfigString+",directory_markers=false:"+parsed.Path)
 	if err == nil {
-		// A prefix with nothing under it costs one request, however large the bucket is.
+		// Listing an empty prefix costs one request, however large the bucket is.
 		_, err = remote.List(ctx, ".mountwarden-check")
 	}
 	return store{ctx, remote}, err
@@ -84,7 +85,7 @@ func (s store) Download(name string, to io.Writer) error {
 	return err
 }
 
-// forEach begins no more after a failure.
+// forEach calls do in parallel. It starts no new call after a failure.
 func forEach[T any](items []T, do func(T) error) error {
 	group, failed := errgroup.WithContext(context.Background())
 	group.SetLimit(parallelism)

@@ -1,7 +1,8 @@
-// Command s3fs-helper stands before s3fs on its runtime's PATH, and lets it mount any prefix.
+// Command s3fs-helper wraps s3fs on its runtime's PATH, so that s3fs can mount any prefix.
 //
-// s3fs mounts a prefix only if an object marks that as a folder, or with compat_dir. But with compat_dir
-// it does not escape the prefix in its first request. So a prefix that needs escaping gets the marker.
+// s3fs mounts a prefix only if it has a folder marker object, or with compat_dir. With compat_dir, s3fs does
+// not escape the prefix in its first request. So the helper creates a marker for a prefix that needs
+// escaping.
 package main
 
 import (
@@ -29,7 +30,7 @@ func main() {
 	log.SetPrefix("s3fs-helper: ")
 	argv := append([]string{"s3fs"}, os.Args[1:]...)
 	source, options := parse(os.Args[1:])
-	// By default it refuses to start on a disk that is nine tenths full.
+	// By default, s3fs refuses to start on a disk that is 90% full.
 	if options["ensure_diskfree"] == "" && options["free_space_ratio"] == "" {
 		argv = append(argv, "-oensure_diskfree=10")
 	}
@@ -42,13 +43,13 @@ func main() {
 	} else if err := markFolder(bucket, prefix, options); err != nil {
 		log.Printf("cannot mark the prefix %q as a folder (%v). If s3fs fails too, check the endpoint, the bucket and the keys. "+
 			"With a key that may not write, make the empty object %q first", prefix, err, prefix+"/")
-		// Some stores take the prefix as it is.
+		// Some stores accept the unescaped prefix.
 		argv = append(argv, "-ocompat_dir")
 	}
 	log.Fatal(syscall.Exec(s3fs, argv, os.Environ()))
 }
 
-// parse returns the first argument that is no flag, and the options of -o.
+// parse returns the first argument that is not a flag, and the options of -o.
 func parse(args []string) (source string, options map[string]string) {
 	options = map[string]string{}
 	for i, word := range args {
@@ -65,8 +66,8 @@ func parse(args []string) (source string, options map[string]string) {
 	return source, options
 }
 
-// hasRootObject is true of stores that answer for the key "/" as for the bucket. Newer versions of s3fs
-// then take the root for a file, and the mount gives EIO.
+// hasRootObject reports whether the store answers for the key "/" as if it were an object. Newer versions of
+// s3fs then treat the root as a file, and the mount returns EIO.
 func hasRootObject(bucket string, options map[string]string) bool {
 	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second)
 	defer cancel()
@@ -76,7 +77,7 @@ func hasRootObject(bucket string, options map[string]string) bool {
 }
 
 func newClient(options map[string]string) s3.Client {
-	// Go trusts this file besides the system's folder of roots.
+	// Go trusts this file in addition to the system's certificate folder.
 	os.Setenv("SSL_CERT_FILE", os.Getenv("CURL_CA_BUNDLE"))
 	return s3.Client{
 		Endpoint: cmp.Or(options["url"], "https://s3.amazonaws.com"), Region: cmp.Or(options["endpoint"], "us-east-1"),

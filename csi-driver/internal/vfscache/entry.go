@@ -1,161 +1,86 @@
-// Package vfscache reads the cache folder of `rclone mount`, and makes it safe to start rclone on after a crash.
-//
-// rclone keeps each file's data under vfs/, and a note about it under vfsMeta/. At its start it uploads
-// every file whose note says Dirty, though it saves the note only at a file's open, first change and close.
 package vfscache
 
 import (
 	"crypto/rand"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io/fs"
-	"maps"
+	"log"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
-	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 const (
-	dataFolder = "vfs"
-	noteFolder = "vfsMeta"
+	dataFolder     = "vfs"
+	metadataFolder = "vfsMeta"
 
 	detachedPrefix = ".mountwarden-detached-"
 )
-
-// Cache is the folder that rclone's --cache-dir names.
-type Cache string
-
-// note is what rclone saves about a file.
-type note struct {
-	// At a close rclone gives the data this time too. A later write changes the data's alone.
-	ModTime time.Time
-	// Of the last open, write or close.
-	ATime time.Time
-	Size  int64
-	// The parts of the data that were written or downloaded. The rest is holes.
-	Rs []extent
-	// Of the object that the file began as: its size, time and hash. Empty for a new file.
-	Fingerprint string
-	Dirty       *bool
-}
 
 type extent struct {
 	Pos, Size int64
 }
 
+// entry is one file of the cache.
 type entry struct {
 	cache Cache
-	// REMOTE/ROOT/NAME, as below both folders.
+	// REMOTE/ROOT/NAME, relative to both the data folder and the metadata folder.
 	path string
-	// Either may be missing. A note that is half written, or in an unknown form, is nil too.
-	data fs.FileInfo
-	note *note
+	// Either may be nil. Metadata that is truncated or has an unknown format is nil too.
+	data     fs.FileInfo
+	metadata *metadata
 }
 
-func (e entry) dataFile() string { return filepath.Join(string(e.cache), dataFolder, e.path) }
-func (e entry) noteFile() string { return filepath.Join(string(e.cache), noteFolder, e.path) }
+func (e entry) dataFile() string     { return filepath.Join(string(e.cache), dataFolder, e.path) }
+func (e entry) metadataFile() string { return filepath.Join(string(e.cache), metadataFolder, e.path) }
 
 func (e entry) isClean() bool {
-	return e.note != nil && !*e.note.Dirty
+	return e.metadata != nil && !*e.metadata.Dirty
 }
 
 func (e entry) isDirty() bool {
-	return e.note != nil && *e.note.Dirty
+	return e.metadata != nil && *e.metadata.Dirty
 }
 
-// isClosed says whether the data is all there, and was not changed after rclone saved the note at a close.
+// isClosed reports whether the data is complete, and unchanged since rclone saved the metadata at a close.
 func (e entry) isClosed() bool {
-	if !e.isDirty() || e.data == nil || !e.data.ModTime().Equal(e.note.ModTime) || e.data.Size() != e.note.Size {
+	if !e.isDirty() || e.data == nil || !e.data.ModTime().Equal(e.metadata.ModTime) || e.data.Size() != e.metadata.Size {
 		return false
 	}
-	return e.note.Size == 0 || len(e.note.Rs) > 0 && e.note.Rs[0].Pos == 0 && e.note.Rs[0].Size >= e.note.Size
+	return e.metadata.Size == 0 || len(e.metadata.Rs) > 0 && e.metadata.Rs[0].Pos == 0 && e.metadata.Rs[0].Size >= e.metadata.Size
 }
 
-// DetachedName is a new name for a file that was deleted or replaced while it is open.
+// DetachedName returns a unique name for an open file that was deleted or replaced.
 func DetachedName() string {
 	return detachedPrefix + rand.Text()
 }
 
-// IsDetached says whether a path ends with such a name.
+// IsDetached reports whether a path ends with a name from [DetachedName].
 func IsDetached(path string) bool {
 	return strings.HasPrefix(filepath.Base(path), detachedPrefix)
 }
 
-// Remove deletes the data and the note of a file, given as REMOTE/ROOT/NAME.
-func (c Cache) Remove(path string) error {
-	return entry{cache: c, path: path}.remove()
-}
-
-// MarkOpen keeps such a file from passing for closed until rclone does close it.
-func (c Cache) MarkOpen(path string) {
-	if e, err := c.read(path); err == nil && e.isClosed() {
-		os.Chtimes(e.dataFile(), time.Time{}, e.note.ModTime.Add(time.Nanosecond))
-	}
-}
-
-// paths lists the entries. rclone may be changing them meanwhile.
-func (c Cache) paths() ([]string, error) {
-	found := map[string]bool{}
-	for _, folder := range []string{dataFolder, noteFolder} {
-		top := filepath.Join(string(c), folder)
-		err := filepath.WalkDir(top, func(file string, item fs.DirEntry, err error) error {
-			if err == nil && !item.IsDir() {
-				found[file[len(top)+1:]] = true
-			}
-			return unlessMissing(err)
-		})
-		if err != nil {
-			return nil, err
-		}
-	}
-	return slices.Sorted(maps.Keys(found)), nil
-}
-
-func (c Cache) read(path string) (entry, error) {
-	e := entry{cache: c, path: path}
-	text, noteErr := os.ReadFile(e.noteFile())
-	if parsed := new(note); json.Unmarshal(text, parsed) == nil && parsed.Dirty != nil {
-		e.note = parsed
-	}
-	var dataErr error
-	e.data, dataErr = os.Lstat(e.dataFile())
-	return e, errors.Join(unlessMissing(noteErr), unlessMissing(dataErr))
-}
-
-// each skips the entries that rclone has dropped since they were listed.
-func (c Cache) each(visit func(entry) error) error {
-	paths, err := c.paths()
-	for _, path := range paths {
-		e, err := c.read(path)
-		if err == nil && (e.data != nil || e.note != nil) {
-			err = visit(e)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return err
-}
-
-func (e entry) saveNote() error {
-	text, err := json.Marshal(e.note)
+func (e entry) saveMetadata() error {
+	text, err := json.Marshal(e.metadata)
 	if err != nil {
 		return err
 	}
-	if err := os.MkdirAll(filepath.Dir(e.noteFile()), 0o700); err != nil {
+	if err := os.MkdirAll(filepath.Dir(e.metadataFile()), 0o700); err != nil {
 		return err
 	}
-	return os.WriteFile(e.noteFile(), text, 0o600)
+	return os.WriteFile(e.metadataFile(), text, 0o600)
 }
 
-// The data goes first: a note alone is harmless, but data alone would be set aside.
+// remove deletes the data first. Leftover metadata is harmless, but leftover data would be set aside.
 func (e entry) remove() error {
-	if err := unlessMissing(os.Remove(e.dataFile())); err != nil {
+	if err := ignoreMissing(os.Remove(e.dataFile())); err != nil {
 		return err
 	}
-	return unlessMissing(os.Remove(e.noteFile()))
+	return ignoreMissing(os.Remove(e.metadataFile()))
 }
 
 func move(from, to string) error {
@@ -165,9 +90,118 @@ func move(from, to string) error {
 	return os.Rename(from, to)
 }
 
-func unlessMissing(err error) error {
+func ignoreMissing(err error) error {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	return err
+}
+
+// beganAsAppend relies on rclone saving the new extent with the old size at a first write past the end.
+func (e entry) beganAsAppend() bool {
+	if !e.isDirty() || e.metadata.Size == 0 || len(e.metadata.Rs) == 0 {
+		return false
+	}
+	last := e.metadata.Rs[len(e.metadata.Rs)-1]
+	end := last.Pos + last.Size
+	return last.Pos <= e.metadata.Size && e.metadata.Size < end && end <= e.data.Size()
+}
+
+func (e entry) setAside(batch string, reason Reason) error {
+	relative := filepath.Join(setAsideFolder, batch, string(reason), e.withoutRemote())
+	to := filepath.Join(string(e.cache), relative)
+	// The same file may exist under two names of the remote.
+	for exists(to) {
+		to += "~"
+	}
+	if err := move(e.dataFile(), to); err != nil {
+		return fmt.Errorf("cannot set %q aside: %w", e.path, err)
+	}
+	log.Printf("%q is not uploaded, but kept as %q; see `mountwarden set-aside list`", e.withoutRemote(), relative)
+	return e.remove()
+}
+
+func (e entry) sync() error {
+	file, err := os.Open(e.dataFile())
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	sum, err := checksum(file)
+	if err != nil {
+		return err
+	}
+	if now, err := file.Stat(); err != nil || version(now) != version(e.data) {
+		return err
+	}
+	// Without a checksum, the file is set aside after a power cut.
+	if unix.Fsetxattr(int(file.Fd()), checksumAttribute, []byte(version(e.data)+sum), 0) != nil {
+		return nil
+	}
+	metadata, err := os.Open(e.metadataFile())
+	if err != nil {
+		return err
+	}
+	defer metadata.Close()
+	if err := file.Sync(); err != nil {
+		return err
+	}
+	return metadata.Sync()
+}
+
+// storedChecksum returns an empty text unless the data's current version has a checksum.
+func (e entry) storedChecksum() string {
+	value := make([]byte, 128)
+	length, err := unix.Getxattr(e.dataFile(), checksumAttribute, value)
+	if err != nil {
+		return ""
+	}
+	if sum, isCurrent := strings.CutPrefix(string(value[:length]), version(e.data)); isCurrent {
+		return sum
+	}
+	return ""
+}
+
+func (e entry) hasChecksum(sum string) (bool, error) {
+	file, err := os.Open(e.dataFile())
+	if err != nil {
+		return false, err
+	}
+	defer file.Close()
+	found, err := checksum(file)
+	return found == sum, err
+}
+
+// wasWrittenAfterMetadata relies on a clean file having the mtime of its metadata, or that of its object.
+func (e entry) wasWrittenAfterMetadata() bool {
+	modified := e.data.ModTime()
+	return !modified.Equal(e.metadata.ModTime) && !strings.Contains(e.metadata.Fingerprint, modified.UTC().String())
+}
+
+// withoutRemote returns the file's path in the store, such as BUCKET/PREFIX/NAME.
+func (e entry) withoutRemote() string {
+	_, rest, _ := strings.Cut(e.path, "/")
+	return rest
+}
+
+func (e entry) nameBelow(root string) (string, bool) {
+	if root == "" {
+		return e.withoutRemote(), true
+	}
+	return strings.CutPrefix(e.withoutRemote(), root+"/")
+}
+
+// mayReplace reports whether the store still has the version that the file was meant to replace.
+func (e entry) mayReplace(object Object, isStored bool) bool {
+	switch {
+	case !isStored:
+		return e.metadata.Fingerprint == ""
+	case e.isClosed() && object.Size == e.metadata.Size && object.ModTime.Equal(e.metadata.ModTime):
+		// The object is this file. The upload finished just before rclone died.
+		return true
+	case e.metadata.Fingerprint != "":
+		return object.matches(e.metadata.Fingerprint)
+	}
+	// A new file that was renamed over an object has no fingerprint of that object.
+	return !object.Uploaded.IsZero() && object.Uploaded.Add(clockMargin).Before(e.metadata.ATime)
 }

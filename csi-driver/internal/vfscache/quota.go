@@ -1,18 +1,17 @@
-// rclone deletes a file, uploaded or not, if it cannot save the file's note at an open. So the notes
-// must not count toward the quota that a writer can use up. The quota on the number of files bounds them.
+// rclone deletes a file, uploaded or not, if it cannot save the file's metadata at an open. So the metadata
+// must not count toward the quota that a writer can use up. The quota on the number of files still limits it.
 
 package vfscache
 
 import (
 	"io/fs"
 	"os"
-	"path/filepath"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
-// The kernel's struct fsxattr, and the two calls that take it.
+// fileAttributes is the kernel's struct fsxattr.
 type fileAttributes struct {
 	flags   uint32
 	_       [2]uint32
@@ -23,25 +22,11 @@ type fileAttributes struct {
 const (
 	getAttributes = 0x801c581f
 	setAttributes = 0x401c5820
-	// A folder with this flag takes no file of another project.
+	// A folder with this flag accepts no file of another project.
 	inheritsProject = 0x200
 )
 
-// exemptNotesFromQuota puts the notes in project 0, which has no limit and which new notes inherit.
-func (c Cache) exemptNotesFromQuota() error {
-	notes := filepath.Join(string(c), noteFolder)
-	if err := os.MkdirAll(notes, 0o700); err != nil {
-		return err
-	}
-	return filepath.WalkDir(notes, func(path string, _ fs.DirEntry, err error) error {
-		if err != nil {
-			return err
-		}
-		return leaveProject(path, 0)
-	})
-}
-
-// exemptFolderFromQuota lets folders be made in it at no cost. Files that are moved there still count.
+// exemptFolderFromQuota makes new subfolders free of charge. Files that are moved there still count.
 func exemptFolderFromQuota(folder string) error {
 	if err := leaveProject(folder, inheritsProject); err != fs.SkipAll {
 		return err

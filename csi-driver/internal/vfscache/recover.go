@@ -1,4 +1,4 @@
-// What becomes of each file that an earlier rclone left: it is uploaded, dropped or set aside.
+// Recovery decides whether each file that an earlier rclone left is uploaded, dropped or set aside.
 
 package vfscache
 
@@ -11,12 +11,15 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Store is the remote that rclone is about to mount.
 type Store interface {
-	// Stat leaves out the objects that do not exist.
+	// Stat omits objects that do not exist.
 	Stat(names []string) (map[string]Object, error)
 	Download(name string, to io.Writer) error
 }
@@ -25,14 +28,14 @@ type Store interface {
 type Object struct {
 	Size    int64
 	ModTime time.Time
-	// When the store received it, by the store's clock. Zero if the store does not say.
+	// When the store received the object, by the store's clock. Zero if unknown.
 	Uploaded time.Time
 	Hash     string
 }
 
 const (
 	objectsPerStat = 256
-	// Stores give times in whole seconds, by a clock of their own.
+	// Stores report whole seconds, and their clock may differ from the node's.
 	clockMargin = 3 * time.Second
 )
 
@@ -44,67 +47,44 @@ type recovery struct {
 	rebooted     bool
 }
 
-// Recover leaves only those files for rclone to upload that are whole, and whose objects have not changed.
-// rclone must not be running. It can be run again after a failure or a kill. folder is the store's own in
-// the cache: REMOTE/ROOT.
-func (c Cache) Recover(store Store, folder string) error {
-	if err := c.exemptNotesFromQuota(); err != nil {
-		return err
-	}
-	rebooted, err := c.wasRebooted()
-	if err != nil {
-		return err
-	}
-	remote, root, _ := strings.Cut(folder, "/")
-	r := recovery{c, store, remote, root, newBatch(), rebooted}
-	candidates, err := r.triage()
-	if err == nil {
-		err = r.compareWithStore(candidates)
-	}
-	if err != nil {
-		return err
-	}
-	return c.markBoot()
-}
-
-// triage deals with all that needs no store, and returns the rest.
+// triage handles the files that can be decided without the store, and returns the rest.
 func (r recovery) triage() (candidates []entry, err error) {
 	var entries []entry
 	if err := r.cache.each(func(e entry) error { entries = append(entries, e); return nil }); err != nil {
 		return nil, err
 	}
-	// A rename moves the data first, so a kill can leave it under another file's note.
+	// A rename moves the data first, so a kill can leave the data paired with another file's metadata.
 	isOrphan := func(e entry) bool { return e.isDirty() && e.data == nil }
-	notesMayLie := r.rebooted || slices.ContainsFunc(entries, isOrphan)
+	metadataMayBeWrong := r.rebooted || slices.ContainsFunc(entries, isOrphan)
 	var orphans []entry
 	for _, e := range entries {
 		r.showProgress()
-		var why Reason
+		var reason Reason
 		switch {
 		case e.data == nil:
 			orphans = append(orphans, e)
 			continue
-		case e.isClean() && !(notesMayLie && e.wasWrittenAfterItsNote()):
-			// Its data may have changed just before the note would have, and must not be built on.
+		case e.isClean() && !(metadataMayBeWrong && e.wasWrittenAfterMetadata()):
+			// The data may have changed just before the metadata was due to, so it cannot be reused.
 			err = e.remove()
 		case IsDetached(e.path):
-			why = ObjectChanged
+			reason = ObjectChanged
 		case e.isClosed():
-			if why, err = r.checkWhole(e); why == "" {
+			if reason, err = r.checkIntegrity(e); reason == "" {
 				candidates = append(candidates, e)
 			}
-		case e.data.Size() == 0 && (e.note == nil || e.note.Size == 0):
+		case e.data.Size() == 0 && (e.metadata == nil || e.metadata.Size == 0):
 			log.Printf("%q was open and still empty, and is not uploaded", e.path)
 			err = e.remove()
 		case r.rebooted:
-			why = notSynced
+			reason = notSynced
 		case e.beganAsAppend():
 			candidates = append(candidates, e)
 		default:
-			why = notClosed
+			reason = notClosed
 		}
-		if err == nil && why != "" {
-			err = e.setAside(r.batch, why)
+		if err == nil && reason != "" {
+			err = e.setAside(r.batch, reason)
 		}
 		if err != nil {
 			return nil, err
@@ -118,14 +98,8 @@ func (r recovery) triage() (candidates []entry, err error) {
 	return candidates, nil
 }
 
-// A clean file has the time of its note, or that of its object.
-func (e entry) wasWrittenAfterItsNote() bool {
-	modified := e.data.ModTime()
-	return !modified.Equal(e.note.ModTime) && !strings.Contains(e.note.Fingerprint, modified.UTC().String())
-}
-
-// checkWhole gives no reason for a closed file whose data can be trusted.
-func (r recovery) checkWhole(e entry) (Reason, error) {
+// checkIntegrity returns an empty reason for a closed file whose data can be trusted.
+func (r recovery) checkIntegrity(e entry) (Reason, error) {
 	sum := e.storedChecksum()
 	if sum == "" && r.rebooted {
 		return notSynced, nil
@@ -152,7 +126,7 @@ func (r recovery) compareWithStore(candidates []entry) error {
 		}
 		for _, e := range batch {
 			r.showProgress()
-			if err := r.settle(e, objects); err != nil {
+			if err := r.resolve(e, objects); err != nil {
 				return err
 			}
 		}
@@ -160,7 +134,7 @@ func (r recovery) compareWithStore(candidates []entry) error {
 	return nil
 }
 
-func (r recovery) settle(e entry, objects map[string]Object) error {
+func (r recovery) resolve(e entry, objects map[string]Object) error {
 	name, isOurs := e.nameBelow(r.root)
 	if !isOurs {
 		return e.setAside(r.batch, otherDestination)
@@ -177,7 +151,7 @@ func (r recovery) settle(e entry, objects map[string]Object) error {
 		}
 	}
 
-	// The remote's name ends with a hash of its settings, and rclone looks only under the present one.
+	// The remote's name ends with a hash of its settings, and rclone looks only under the current name.
 	moved := e
 	if moved.path = filepath.Join(r.remote, r.root, name); moved.path == e.path {
 		return nil
@@ -185,7 +159,7 @@ func (r recovery) settle(e entry, objects map[string]Object) error {
 	if exists(moved.dataFile()) {
 		return e.setAside(r.batch, ObjectChanged)
 	}
-	if err := moved.saveNote(); err != nil {
+	if err := moved.saveMetadata(); err != nil {
 		return err
 	}
 	if err := move(e.dataFile(), moved.dataFile()); err != nil {
@@ -194,49 +168,52 @@ func (r recovery) settle(e entry, objects map[string]Object) error {
 	return e.remove()
 }
 
-// withoutRemote is the file's path in the store, such as BUCKET/PREFIX/NAME.
-func (e entry) withoutRemote() string {
-	_, rest, _ := strings.Cut(e.path, "/")
-	return rest
-}
-
-func (e entry) nameBelow(root string) (string, bool) {
-	if root == "" {
-		return e.withoutRemote(), true
-	}
-	return strings.CutPrefix(e.withoutRemote(), root+"/")
-}
-
-// mayReplace says whether the store still has what the file was to replace.
-func (e entry) mayReplace(object Object, isStored bool) bool {
-	switch {
-	case !isStored:
-		return e.note.Fingerprint == ""
-	case e.isClosed() && object.Size == e.note.Size && object.ModTime.Equal(e.note.ModTime):
-		// It is this very file: the upload had arrived when rclone died.
-		return true
-	case e.note.Fingerprint != "":
-		return object.matches(e.note.Fingerprint)
-	}
-	// A new file that was renamed over an object has no fingerprint of that.
-	return !object.Uploaded.IsZero() && object.Uploaded.Add(clockMargin).Before(e.note.ATime)
-}
-
-// BeganAs says whether an open file, given as REMOTE/ROOT/NAME, is a copy of this version of its object.
-func (c Cache) BeganAs(path string, object Object) bool {
-	e, _ := c.read(path)
-	// rclone may be saving the note just now.
-	return e.note == nil || object.matches(e.note.Fingerprint)
-}
-
-// A fingerprint is SIZE[,TIME][,HASH]. A hash decides, since `touch` changes the time alone.
+// matches compares with a fingerprint, SIZE[,TIME][,HASH]. The hash takes precedence, because `touch` changes
+// only the time.
 func (o Object) matches(fingerprint string) bool {
 	parts := slices.DeleteFunc(strings.Split(fingerprint, ","), func(part string) bool { return part == "" })
 	known := []string{o.Hash, o.ModTime.UTC().String(), o.Uploaded.UTC().String()}
 	return len(parts) > 1 && parts[0] == strconv.FormatInt(o.Size, 10) && slices.Contains(known, parts[len(parts)-1])
 }
 
-// The agent gives a start more time for as long as its cache changes.
+// showProgress touches the cache, because the agent extends the start timeout while the cache changes.
 func (r recovery) showProgress() {
 	os.Chtimes(string(r.cache), time.Time{}, time.Now())
+}
+
+// completeAppend downloads the part that rclone would have downloaded at the close, and marks the file as
+// closed. It returns false if the application also changed that part, or left a gap after it.
+func (r recovery) completeAppend(e entry, name string, object Object) (isAppend bool, err error) {
+	file, err := os.OpenFile(e.dataFile(), os.O_RDWR, 0)
+	if err != nil {
+		return false, err
+	}
+	defer file.Close()
+	gap, err := unix.Seek(int(file.Fd()), e.metadata.Size, unix.SEEK_HOLE)
+	if err != nil {
+		return false, err
+	}
+	var disk syscall.Statfs_t
+	if err := syscall.Statfs(string(r.cache), &disk); err != nil {
+		return false, err
+	}
+	missing := e.data.Size() - e.data.Sys().(*syscall.Stat_t).Blocks*512
+	if object.Size != e.metadata.Size || gap < e.data.Size() || int64(disk.Bavail)*disk.Bsize < missing+spareBytes {
+		return false, nil
+	}
+
+	filler := &filler{file: file, progress: r.showProgress}
+	err = r.store.Download(name, filler)
+	if filler.differs || err == nil && filler.offset != object.Size {
+		return false, nil
+	}
+	if err != nil {
+		return false, err
+	}
+	e.metadata.Size, e.metadata.Rs = e.data.Size(), []extent{{0, e.data.Size()}}
+	e.metadata.ModTime = time.Now()
+	if err := os.Chtimes(e.dataFile(), time.Time{}, e.metadata.ModTime); err != nil {
+		return false, err
+	}
+	return true, e.saveMetadata()
 }
