@@ -1,4 +1,4 @@
-// The connection: what calls return while the agent is away, and once it is back.
+// Tests of the connection: what calls return while the agent is down, and after it is back.
 
 package mountwarden
 
@@ -164,12 +164,12 @@ func TestRepliesMayPassFourMebibytes(t *testing.T) {
 	must(t, info(t.Context(), client))
 }
 
-// Root may open any socket, so the error is put in by hand.
+// Root can open any socket, so the test injects the error.
 func TestASocketThatMayNotBeOpenedIsPermissionDenied(t *testing.T) {
 	var refusal error = &net.OpError{Op: "dial", Err: os.NewSyscallError("connect", syscall.EACCES)}
-	link := &link{socket: "/some.sock"}
-	link.dialError.Store(&refusal)
-	wantStatus(t, link.unreachable(), codes.PermissionDenied, "/some.sock")
+	connection := &connection{socket: "/some.sock"}
+	connection.dialError.Store(&refusal)
+	wantStatus(t, connection.unreachable(), codes.PermissionDenied, "/some.sock")
 }
 
 func TestAnEmptySocketIsRefused(t *testing.T) {

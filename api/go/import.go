@@ -1,4 +1,4 @@
-// Sending programs from the driver's own image to the agent, as a runtime.
+// Importing programs from the driver's own image into the agent, as a runtime.
 
 package mountwarden
 
@@ -24,34 +24,34 @@ import (
 // Well under the agent's limit of 1 MiB for a message.
 const chunkBytes = 256 << 10
 
-// Contents says what goes into a runtime. Each file has the same path there as in the image.
+// Contents lists the files of a runtime. Each file keeps the path that it has in the image.
 type Contents struct {
-	// Programs are absolute paths, or names in the usual sbin and bin folders. Each comes with its
-	// interpreter and shared libraries. Name a library that is loaded with dlopen here too, by
-	// its path and after its program.
+	// Programs are absolute paths, or names in the usual sbin and bin folders. Their interpreters and shared
+	// libraries are included. List a library that is loaded with dlopen here too, by its path and after its
+	// program.
 	Programs []string
-	// Files are the absolute paths of further files and whole folders.
+	// Files are the absolute paths of additional files and whole folders.
 	Files []string
-	// LibraryPath is the folders of LD_LIBRARY_PATH, if the unit's environment sets it.
+	// LibraryPath lists the folders of LD_LIBRARY_PATH, if the unit's environment sets it.
 	LibraryPath []string
-	// Root is the folder that stands for / in all of these. Empty means /.
+	// Root is the folder that all of these paths are resolved in. Empty means /.
 	Root string
 }
 
 // Imported is the result of an import.
 type Imported struct {
-	// Digest is what a unit that is started from now on shows as its runtime_digest.
+	// Digest is the runtime_digest of the units that start from now on.
 	Digest string
 	// SentBytes is 0 if the agent had the archive already.
 	SentBytes int64
 }
 
-// ImportProgram makes the contents, and the image's CA bundle if it has one, the current version of
-// the runtime called name. The same files give the same digest, and the agent is sent each digest
-// only once.
+// ImportProgram packs the contents, and makes them the current version of the named runtime. It adds the
+// image's CA bundle, if there is one. The same files give the same digest, and each digest is uploaded only
+// once.
 //
-// Besides the codes of ImportRuntime it returns FAILED_PRECONDITION for a file or library that is
-// missing or unreadable, and INVALID_ARGUMENT for one that cannot be in a runtime.
+// It returns the codes of ImportRuntime, and two more. FAILED_PRECONDITION means that a file or library is
+// missing or unreadable. INVALID_ARGUMENT means that a file cannot be part of a runtime.
 func (c *Client) ImportProgram(ctx context.Context, name string, contents Contents) (Imported, error) {
 	if len(contents.Programs) == 0 {
 		return Imported{}, status.Errorf(codes.InvalidArgument, "runtime %s: name at least one program", name)
@@ -63,8 +63,8 @@ func (c *Client) ImportProgram(ctx context.Context, name string, contents Conten
 	return c.importOnce(ctx, name, "", func(to io.Writer) error { return tree.WriteTar(ctx, to) })
 }
 
-// ImportArchive is [Client.ImportProgram] for an uncompressed tar that was packed beforehand. digest
-// is `sha256:` and the file's SHA-256 in hex. If it is empty, the file is read to find that out.
+// ImportArchive is like [Client.ImportProgram] for an existing uncompressed tar. digest is `sha256:` and the
+// file's SHA-256 in hex. If digest is empty, it is computed from the file.
 func (c *Client) ImportArchive(ctx context.Context, name, file, digest string) (Imported, error) {
 	return c.importOnce(ctx, name, digest, func(to io.Writer) error {
 		archive, err := os.Open(file)
@@ -77,7 +77,8 @@ func (c *Client) ImportArchive(ctx context.Context, name, file, digest string) (
 	})
 }
 
-// importOnce may have the archive written twice, so that it is never held in memory or on disk.
+// importOnce may call write twice, to hash and to upload. That avoids holding the archive in memory or on
+// disk.
 func (c *Client) importOnce(ctx context.Context, name, digest string, write func(io.Writer) error) (Imported, error) {
 	if digest == "" {
 		hash := sha256.New()
@@ -97,7 +98,7 @@ func (c *Client) importOnce(ctx context.Context, name, digest string, write func
 	return Imported{Digest: header.Digest, SentBytes: sent}, nil
 }
 
-// send makes one call, with the header alone if write is nil.
+// send makes one ImportRuntime call. If write is nil, it sends only the header.
 func (c *Client) send(ctx context.Context, header *pb.Runtime, write func(io.Writer) error) (int64, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -116,7 +117,7 @@ func (c *Client) send(ctx context.Context, header *pb.Runtime, write func(io.Wri
 			return 0, packingStatus(ctx, header.Name, err)
 		}
 	}
-	// io.EOF means that the call has ended, and the reply says why.
+	// io.EOF means that the agent has ended the call. CloseAndRecv returns the reason.
 	if upload.err != nil && upload.err != io.EOF {
 		return 0, upload.err
 	}
@@ -132,7 +133,7 @@ type upload struct {
 
 func (u *upload) Write(data []byte) (int, error) {
 	for chunk := range slices.Chunk(data, chunkBytes) {
-		// gRPC may still look at a message after Send, and the caller reuses its buffer.
+		// gRPC may still read a message after Send returns, and the caller reuses its buffer.
 		part := &pb.ImportRuntimeRequest_Data{Data: bytes.Clone(chunk)}
 		if u.err = u.stream.Send(&pb.ImportRuntimeRequest{Part: part}); u.err != nil {
 			return 0, u.err
@@ -142,7 +143,7 @@ func (u *upload) Write(data []byte) (int, error) {
 	return len(data), nil
 }
 
-// A missing file is never NOT_FOUND, which tells kubelet that the volume does not exist.
+// packingStatus never returns NOT_FOUND, which would tell kubelet that the volume does not exist.
 func packingStatus(ctx context.Context, name string, err error) error {
 	code := codes.FailedPrecondition
 	switch {

@@ -1,4 +1,4 @@
-// What ImportProgram sends, and the codes of its errors.
+// Tests of what ImportProgram sends, and of its error codes.
 
 package mountwarden
 
@@ -18,7 +18,7 @@ import (
 	pb "mountwarden.invalid/api/mountwardenv1"
 )
 
-// image has a program, and a file that is larger than any one message may be.
+// image has a program, and a file that is too large for one message.
 func image(t *testing.T) Contents {
 	root := t.TempDir()
 	must(t, os.WriteFile(filepath.Join(root, "daemon"), []byte("#!\n"), 0o755))
@@ -26,7 +26,7 @@ func image(t *testing.T) Contents {
 	return Contents{Root: root, Programs: []string{"/daemon"}, Files: []string{"/data"}}
 }
 
-// receive returns a call's stated digest, and that of its data if it has any.
+// receive returns the digest in a call's header, and the digest of its data, if any.
 func receive(stream pb.AgentService_ImportRuntimeServer) (stated, actual string, err error) {
 	hash := sha256.New()
 	for {

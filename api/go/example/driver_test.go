@@ -26,8 +26,8 @@ func must(t *testing.T, err error) {
 	}
 }
 
-// install stands in for Driver.Install, which needs the driver's image. The fake runs nothing, so
-// any program will do.
+// install replaces Driver.Install, which needs the driver's image. The fake runs nothing, so any program will
+// do.
 func install(t *testing.T, agent *fake.Agent) {
 	root := t.TempDir()
 	must(t, os.WriteFile(filepath.Join(root, "s3fs"), []byte("#!\n"), 0o755))

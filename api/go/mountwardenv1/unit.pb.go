@@ -34,8 +34,8 @@ const (
 	State_STATE_STOPPING    State = 4
 	// A mount, process or cgroup will not go away. The agent keeps trying.
 	State_STATE_STUCK State = 5
-	// Its name and its share of the budget are free. A mount that had been ready stays in place,
-	// dead, until the unit is stopped or started, so that no write falls on the bare directory.
+	// The unit's name and its share of the budget are free. If its mount had been ready, the dead mount
+	// stays until the unit is stopped or started. That keeps writes off the underlying directory.
 	State_STATE_FAILED State = 6
 	// The process exited 0, or the mount was unmounted from outside.
 	State_STATE_EXITED  State = 7
@@ -104,7 +104,8 @@ type Health int32
 const (
 	Health_HEALTH_UNSPECIFIED Health = 0
 	Health_HEALTH_OK          Health = 1
-	// A limit has long held it back, another mount hides it, it cannot be probed, or it awaits its sidecar.
+	// The unit has been throttled by a limit for a long time, is hidden by another mount, cannot be
+	// probed, or is waiting for its sidecar.
 	Health_HEALTH_DEGRADED Health = 2
 	// The mount did not answer its latest probe.
 	Health_HEALTH_UNRESPONSIVE Health = 3
@@ -160,7 +161,7 @@ const (
 	Reason_REASON_EXITED      Reason = 1
 	Reason_REASON_SIGNALLED   Reason = 2
 	Reason_REASON_OOM         Reason = 3
-	// The mount lost its daemon while other processes of the unit lived on.
+	// The mount's daemon died while other processes of the unit kept running.
 	Reason_REASON_DEAD_MOUNT Reason = 4
 	// Not a failure.
 	Reason_REASON_UNMOUNTED Reason = 5
@@ -168,7 +169,7 @@ const (
 	Reason_REASON_UNRESPONSIVE  Reason = 6
 	Reason_REASON_START_TIMEOUT Reason = 7
 	Reason_REASON_NOT_STARTED   Reason = 8
-	// The exit status was lost with the agent's keeper process. It counts as a failure.
+	// The exit status was lost because the agent's keeper process died. This counts as a failure.
 	Reason_REASON_UNKNOWN Reason = 9
 )
 
@@ -232,8 +233,8 @@ type StopOutcome int32
 const (
 	StopOutcome_STOP_OUTCOME_UNSPECIFIED StopOutcome = 0
 	StopOutcome_STOP_OUTCOME_CLEAN       StopOutcome = 1
-	// An upload may have been cut short: the flush failed or could not run, the mount was still held
-	// after it, or the daemon had to be signalled or crashed during the stop.
+	// An upload may have been cut short. The flush failed or could not run, the mount was still in use
+	// after the flush, or the daemon was signalled or crashed during the stop.
 	StopOutcome_STOP_OUTCOME_FORCED StopOutcome = 2
 )
 
@@ -285,9 +286,9 @@ type Unit struct {
 	State State                  `protobuf:"varint,3,opt,name=state,proto3,enum=mountwarden.v1.State" json:"state,omitempty"`
 	// When the unit entered that state.
 	Since *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
-	// Of a READY unit.
+	// Set only for a READY unit.
 	Health Health `protobuf:"varint,5,opt,name=health,proto3,enum=mountwarden.v1.Health" json:"health,omitempty"`
-	// In words: why the unit is stuck, or not healthy.
+	// Why the unit is stuck or unhealthy, as text for people.
 	Problem string `protobuf:"bytes,6,opt,name=problem,proto3" json:"problem,omitempty"`
 	// The number of the latest run, from 1. A restart is a new run.
 	Run uint32 `protobuf:"varint,7,opt,name=run,proto3" json:"run,omitempty"`
@@ -304,14 +305,14 @@ type Unit struct {
 	LastRepair *Repair `protobuf:"bytes,13,opt,name=last_repair,json=lastRepair,proto3" json:"last_repair,omitempty"`
 	// Present once a stop has finished.
 	StopResult *StopResult `protobuf:"bytes,14,opt,name=stop_result,json=stopResult,proto3" json:"stop_result,omitempty"`
-	// The policy's name for the socket that started it, or `root`.
+	// The owner of the socket that started the unit: a name from the policy, or `root`.
 	Owner string  `protobuf:"bytes,15,opt,name=owner,proto3" json:"owner,omitempty"`
 	Binds []*Bind `protobuf:"bytes,16,rep,name=binds,proto3" json:"binds,omitempty"`
-	// The version of its runtime.
+	// The version of the unit's runtime.
 	RuntimeDigest string `protobuf:"bytes,17,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
-	// Absent without a report command, and before its first run.
+	// Absent if the unit has no report command, or the command has not run yet.
 	Uploads *Uploads `protobuf:"bytes,18,opt,name=uploads,proto3" json:"uploads,omitempty"`
-	// Absent without a cache, and before it is first measured.
+	// Absent if the unit has no cache, or the cache has not been measured yet.
 	Cache         *CacheUsage `protobuf:"bytes,19,opt,name=cache,proto3" json:"cache,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -480,16 +481,17 @@ func (x *Unit) GetCache() *CacheUsage {
 	return nil
 }
 
-// What the unit's report command last said.
+// The latest result of the unit's report command.
 type Uploads struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
 	PendingFiles uint64                 `protobuf:"varint,1,opt,name=pending_files,json=pendingFiles,proto3" json:"pending_files,omitempty"`
 	PendingBytes uint64                 `protobuf:"varint,2,opt,name=pending_bytes,json=pendingBytes,proto3" json:"pending_bytes,omitempty"`
-	// When that was last known to hold.
+	// When the counts were last known to be correct.
 	Time *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=time,proto3" json:"time,omitempty"`
-	// How long the oldest file had then been ready for its upload. 0 if the command does not say.
+	// How long the oldest file had been waiting for its upload at that time. 0 if the command does not
+	// say.
 	WaitingSeconds uint64 `protobuf:"varint,4,opt,name=waiting_seconds,json=waitingSeconds,proto3" json:"waiting_seconds,omitempty"`
-	// Why the latest run of the command gave no answer. The counts are then those of an earlier run.
+	// Why the latest run of the command failed. The counts then come from an earlier run.
 	Problem       string `protobuf:"bytes,5,opt,name=problem,proto3" json:"problem,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -712,11 +714,11 @@ type Ending struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Run    uint32                 `protobuf:"varint,1,opt,name=run,proto3" json:"run,omitempty"`
 	Reason Reason                 `protobuf:"varint,2,opt,name=reason,proto3,enum=mountwarden.v1.Reason" json:"reason,omitempty"`
-	// With EXITED.
+	// Set with EXITED.
 	ExitCode *int32 `protobuf:"varint,3,opt,name=exit_code,json=exitCode,proto3,oneof" json:"exit_code,omitempty"`
-	// With SIGNALLED.
+	// Set with SIGNALLED.
 	Signal *int32 `protobuf:"varint,4,opt,name=signal,proto3,oneof" json:"signal,omitempty"`
-	// The same in words.
+	// The reason, as text for people.
 	Message       string                 `protobuf:"bytes,5,opt,name=message,proto3" json:"message,omitempty"`
 	Time          *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=time,proto3" json:"time,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -795,13 +797,13 @@ func (x *Ending) GetTime() *timestamppb.Timestamp {
 	return nil
 }
 
-// A consumer is a mount namespace that held the dead mount. In a repaired one, files can be opened
-// again, but those that were open at the crash stay broken.
+// Counts consumers, which are the mount namespaces that held the dead mount. A repaired consumer can
+// open files again. Files that were open at the crash stay broken.
 type Repair struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Repaired uint32                 `protobuf:"varint,1,opt,name=repaired,proto3" json:"repaired,omitempty"`
 	Failed   uint32                 `protobuf:"varint,2,opt,name=failed,proto3" json:"failed,omitempty"`
-	// The same in words, naming the first consumers that failed and why.
+	// The result, as text for people. It names the first consumers that failed, and why.
 	Message       string `protobuf:"bytes,3,opt,name=message,proto3" json:"message,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -861,7 +863,7 @@ func (x *Repair) GetMessage() string {
 type StopResult struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Outcome StopOutcome            `protobuf:"varint,1,opt,name=outcome,proto3,enum=mountwarden.v1.StopOutcome" json:"outcome,omitempty"`
-	// Why it was forced, and which consumers still held the mount.
+	// Why the stop was forced, and which consumers still held the mount.
 	Message       string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
