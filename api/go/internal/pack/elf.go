@@ -1,4 +1,4 @@
-// Reading what an ELF file asks of its loader.
+// Reading an ELF file's interpreter, libraries and search paths.
 
 package pack
 
@@ -17,8 +17,8 @@ type object struct {
 	rpath, runpath []string
 }
 
-// readObject goes by segments, as a loader does. File.ImportedLibraries goes by sections, and so
-// finds nothing in a file that was stripped of them.
+// readObject reads segments, as a loader does. File.ImportedLibraries reads sections, which a stripped file
+// may lack.
 func readObject(name string) (*object, error) {
 	file, err := elf.Open(name)
 	if err != nil {

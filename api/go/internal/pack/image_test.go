@@ -1,4 +1,4 @@
-// Small made-up images, with ELF files that have only what a loader reads.
+// Small synthetic images. Their ELF files contain only what a loader reads.
 
 package pack
 
@@ -81,7 +81,7 @@ func archiveOf(t *testing.T, tree *Tree) []byte {
 	return data.Bytes()
 }
 
-// listing returns an archive's files and links, having checked the rules that every archive obeys.
+// listing returns an archive's files and links. It also checks the rules that every archive must follow.
 func listing(t *testing.T, data []byte) string {
 	t.Helper()
 	var names []string

@@ -1,4 +1,4 @@
-// Finding shared libraries where the loaders of glibc and musl would.
+// Finding shared libraries in the same way as the loaders of glibc and musl.
 
 package pack
 
@@ -10,11 +10,11 @@ import (
 	"strings"
 )
 
-// glibc opens these with dlopen: the first to cancel a thread, which libfuse does at every unmount,
-// and the others, before version 2.34, to look up a host or a user.
+// glibcModules are the libraries that glibc loads with dlopen. It needs libgcc_s to cancel a thread, which
+// libfuse does at every unmount. Before version 2.34, it needs the others to look up a host or a user.
 var glibcModules = []string{"libgcc_s.so.1", "libnss_dns.so.2", "libnss_files.so.2"}
 
-// musl's loader is itself all of these.
+// musl's loader provides all of these libraries itself.
 var partOfMusl = regexp.MustCompile(`^lib(c|pthread|rt|m|dl|util|xnet)\.`)
 
 const maxConfigBytes = 1 << 20
@@ -24,17 +24,19 @@ type loader struct {
 	musl        bool
 	libraryPath []string
 	system      []string
-	// The names that have been found. A loader looks for each only once.
+	// The library names that have been found. A loader searches for each name only once.
 	loaded map[string]bool
+	// The first match for each of those names, in the order in which they were found.
+	libraries []string
 }
 
-// user is a file whose libraries are still to be found.
-type user struct {
+// dependent is an ELF file whose libraries have not been found yet.
+type dependent struct {
 	*object
 	path string
-	// The RPATH folders of those that led to it.
+	// The RPATH folders of the files that loaded this one.
 	inherited []string
-	// The program may never load it, so what it lacks is no error.
+	// The program may never load this file, so a missing library is not an error.
 	optional bool
 }
 
@@ -56,7 +58,7 @@ func newLoader(tree *Tree, interpreter string, libraryPath []string) (*loader, e
 	l.system = slices.Concat(l.configuredFolders("/etc/ld.so.conf", map[string]bool{}),
 		tree.glob("/lib/*-linux-gnu*"), tree.glob("/usr/lib/*-linux-gnu*"),
 		[]string{"/lib64", "/usr/lib64", "/lib", "/usr/lib", path.Dir(found.path)})
-	// The loader knows the folders of ld.so.conf only through the cache.
+	// The loader learns the folders of ld.so.conf only from the cache.
 	return l, tree.addIfPresent("/etc/ld.so.cache", "/etc/nsswitch.conf")
 }
 
@@ -94,26 +96,35 @@ func (l *loader) configuredFolders(file string, seen map[string]bool) (folders [
 	return folders
 }
 
-// addLibraries goes breadth first, as a loader does: that decides whose RUNPATH finds a name.
+// addLibraries searches breadth first, as a loader does. The order decides whose RUNPATH finds a library.
 func (l *loader) addLibraries(file string, program *object) error {
-	users := []user{{object: program, path: file}}
-	if err := l.addNeeded(users); err != nil || l.musl {
+	dependents := []dependent{{object: program, path: file}}
+	if err := l.addNeeded(dependents); err != nil || l.musl {
 		return err
 	}
 	modules := &object{class: program.class, machine: program.machine, needed: glibcModules}
-	return l.addNeeded([]user{{object: modules, path: file, optional: true}})
+	return l.addNeeded([]dependent{{object: modules, path: file, optional: true}})
 }
 
-func (l *loader) addNeeded(queue []user) error {
+// neededLibraries returns the paths of the libraries that a program lists, directly or not. Unlike addLibraries,
+// it leaves out the modules that glibc loads with dlopen.
+func (l *loader) neededLibraries(file string, program *object) ([]string, error) {
+	// glibc lists its loader as a library too.
+	clear(l.loaded)
+	err := l.addNeeded([]dependent{{object: program, path: file}})
+	return l.libraries, err
+}
+
+func (l *loader) addNeeded(queue []dependent) error {
 	for ; len(queue) > 0; queue = queue[1:] {
-		by := queue[0]
-		for _, name := range by.needed {
+		parent := queue[0]
+		for _, name := range parent.needed {
 			if l.loaded[name] || l.musl && partOfMusl.MatchString(name) {
 				continue
 			}
-			libraries := l.search(name, by)
-			if len(libraries) == 0 && !by.optional {
-				return fmt.Errorf("%s needs %s, which is in none of its library folders; add it to the image", by.path, name)
+			libraries := l.search(name, parent)
+			if len(libraries) == 0 && !parent.optional {
+				return fmt.Errorf("%s needs %s, which is in none of its library folders; add it to the image", parent.path, name)
 			}
 			for _, library := range libraries {
 				if _, err := l.tree.add(library.path); err != nil {
@@ -121,26 +132,29 @@ func (l *loader) addNeeded(queue []user) error {
 				}
 				l.loaded[name] = true
 			}
+			if len(libraries) > 0 {
+				l.libraries = append(l.libraries, libraries[0].path)
+			}
 			queue = append(queue, libraries...)
 		}
 	}
 	return nil
 }
 
-// search returns the file that a name stands for. Among glibc's system folders it returns every
-// match, because which of them counts depends on the cache and on how the loader was built.
-func (l *loader) search(name string, by user) (matches []user) {
-	var first, passedOn []string
+// search returns the file that a library name resolves to. In glibc's system folders it returns every match,
+// because the loader's choice depends on its cache and on how it was built.
+func (l *loader) search(name string, parent dependent) (matches []dependent) {
+	var first, inherited []string
 	switch {
 	case l.musl:
-		passedOn = slices.Concat(by.expand(by.runpath), by.expand(by.rpath), by.inherited)
-		first = slices.Concat(l.libraryPath, passedOn, l.system)
-	case len(by.runpath) > 0:
-		passedOn = by.inherited
-		first = slices.Concat(l.libraryPath, by.expand(by.runpath))
+		inherited = slices.Concat(parent.expand(parent.runpath), parent.expand(parent.rpath), parent.inherited)
+		first = slices.Concat(l.libraryPath, inherited, l.system)
+	case len(parent.runpath) > 0:
+		inherited = parent.inherited
+		first = slices.Concat(l.libraryPath, parent.expand(parent.runpath))
 	default:
-		passedOn = slices.Concat(by.expand(by.rpath), by.inherited)
-		first = slices.Concat(passedOn, l.libraryPath)
+		inherited = slices.Concat(parent.expand(parent.rpath), parent.inherited)
+		first = slices.Concat(inherited, l.libraryPath)
 	}
 	try := func(file string) bool {
 		found, _, err := l.tree.resolve(file)
@@ -148,17 +162,17 @@ func (l *loader) search(name string, by user) (matches []user) {
 			return false
 		}
 		library, err := readObject(l.tree.onDisk(found.path))
-		if err != nil || library.class != by.class || library.machine != by.machine {
+		if err != nil || library.class != parent.class || library.machine != parent.machine {
 			return false
 		}
-		matches = append(matches, user{library, file, passedOn, by.optional || len(matches) > 0})
+		matches = append(matches, dependent{library, file, inherited, parent.optional || len(matches) > 0})
 		return true
 	}
 	if strings.Contains(name, "/") {
-		try(by.expand([]string{name})[0])
+		try(parent.expand([]string{name})[0])
 		return matches
 	}
-	// Not path.Join: `..` after a link does not lead to the link's folder.
+	// path.Join would be wrong here, because `..` after a symbolic link does not lead to the link's folder.
 	if !slices.ContainsFunc(first, func(folder string) bool { return try(folder + "/" + name) }) && !l.musl {
 		for _, folder := range l.system {
 			try(folder + "/" + name)
@@ -167,7 +181,7 @@ func (l *loader) search(name string, by user) (matches []user) {
 	return matches
 }
 
-func (u user) expand(paths []string) (expanded []string) {
+func (u dependent) expand(paths []string) (expanded []string) {
 	origin := u.path[:strings.LastIndex(u.path, "/")]
 	replacer := strings.NewReplacer("$ORIGIN", origin, "${ORIGIN}", origin)
 	for _, text := range paths {

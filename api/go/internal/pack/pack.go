@@ -9,7 +9,7 @@ import (
 	"strings"
 )
 
-// Where distributions keep the CA bundle, and the links by which OpenSSL finds it.
+// caBundles lists where distributions keep the CA bundle, and the links through which OpenSSL finds it.
 var caBundles = []string{
 	"/etc/ssl/certs/ca-certificates.crt",
 	"/etc/ssl/ca-bundle.pem",
@@ -19,18 +19,19 @@ var caBundles = []string{
 	"/usr/lib/ssl/cert.pem",
 }
 
-// A runtime's PATH. The driver's own is not used, so that a name found here also works as argv[0].
+// programFolders is a runtime's PATH. Using it instead of the driver's PATH ensures that a name also works as
+// argv[0].
 var programFolders = []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
 
-// Unsuitable is the error for what can never be in a runtime.
+// Unsuitable is the error for a file that can never be part of a runtime.
 type Unsuitable string
 
 func (u Unsuitable) Error() string { return string(u) }
 
-// Collect returns the programs with all that they load, the files, and the CA bundle. Every path,
-// and every symbolic link, is taken as if root were /.
+// Collect returns the programs with their dependencies, the files, and the CA bundle. It resolves every path
+// and symbolic link as if root were /.
 func Collect(root string, programs, files, libraryPath []string) (*Tree, error) {
-	tree := &Tree{root: root, entries: map[string]entry{}}
+	tree := newTree(root)
 	finder := &finder{tree: tree, libraryPath: libraryPath}
 	for _, program := range programs {
 		if err := finder.addProgram(program, 0); err != nil {
@@ -48,11 +49,12 @@ func Collect(root string, programs, files, libraryPath []string) (*Tree, error) 
 type finder struct {
 	tree        *Tree
 	libraryPath []string
-	// Of the latest program that has one. A library that is named after it is its plug-in.
+	// The loader of the latest dynamic program. A library that is listed after a program is that program's
+	// plug-in.
 	loader *loader
 }
 
-// As in the kernel.
+// maxScriptDepth is the kernel's limit on nested interpreters.
 const maxScriptDepth = 5
 
 func (f *finder) addProgram(name string, depth int) error {
@@ -79,20 +81,20 @@ func (f *finder) addProgram(name string, depth int) error {
 
 	program, err := readObject(f.tree.onDisk(found.path))
 	if err != nil {
-		return Unsuitable(fmt.Sprintf("%s is not a program (%v); name it among the files", file, err))
+		return Unsuitable(fmt.Sprintf("%s is not a program (%v); list it in Files", file, err))
 	}
 	if program.interpreter != "" {
 		if f.loader, err = newLoader(f.tree, program.interpreter, f.libraryPath); err != nil {
 			return fmt.Errorf("the interpreter of %s: %w", file, err)
 		}
-		// The kernel resolves a program's links before $ORIGIN is taken from it.
+		// $ORIGIN is the program's folder after symbolic links are resolved.
 		file = found.path
 	}
 	if f.loader != nil && (program.interpreter != "" || len(program.needed) > 0) {
 		return f.loader.addLibraries(file, program)
 	}
 	if len(program.needed) > 0 {
-		return Unsuitable(file + " is a library; name it after the program that loads it")
+		return Unsuitable(file + " is a library; list it after the program that loads it")
 	}
 	return nil
 }

@@ -1,4 +1,4 @@
-// Which files a program takes along.
+// Tests of which files are packed with a program.
 
 package pack
 
@@ -156,5 +156,28 @@ func TestTheSameFilesGiveTheSameArchive(t *testing.T) {
 	must(t, os.Chmod(filepath.Join(other, "bin/d"), 0o700))
 	if bytes.Equal(first, pack(other, "d", "e")) {
 		t.Error("the archive ignores permissions")
+	}
+}
+
+func TestDependenciesAreListedByThePathsThatTheLoaderOpens(t *testing.T) {
+	root := image{
+		"lib": "-> usr/lib", glibc: "-> /lib/ld.so", "usr/lib/ld.so": plain,
+		"usr/lib/liba.so": "-> liba.so.1", "usr/lib/liba.so.1": elfFile{needs: "libb.so"}.String(),
+		"usr/lib/libb.so": plain, "usr/lib/libplugin.so": plain, "usr/lib/libgcc_s.so.1": plain,
+	}.write(t)
+	elsewhere := image{"d": elfFile{interpreter: glibc, needs: "liba.so"}.String()}.write(t)
+	program := File{Path: "/bin/d", OnDisk: elsewhere + "/d"}
+	files, err := Dependencies(root, program, "libplugin.so")
+	must(t, err)
+	var got []string
+	for _, file := range files {
+		got = append(got, file.Path+"="+strings.TrimPrefix(file.OnDisk, root+"/usr/lib/"))
+	}
+	want := "/lib64/ld.so.2=ld.so /lib/liba.so=liba.so.1 /lib/libplugin.so=libplugin.so /lib/libb.so=libb.so"
+	if strings.Join(got, " ") != want {
+		t.Errorf("\n got %s\nwant %s", got, want)
+	}
+	if _, err := Dependencies(root, program, "absent.so"); err == nil || !strings.Contains(err.Error(), "needs absent.so") {
+		t.Errorf("got %v, want the missing library", err)
 	}
 }

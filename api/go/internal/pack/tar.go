@@ -1,33 +1,18 @@
-// Writing a tree as an archive that depends only on its names, permissions and contents.
+// Writing a reproducible archive, which depends only on names, permissions and contents.
 
 package pack
 
 import (
 	"archive/tar"
 	"context"
-	"fmt"
 	"io"
 	"io/fs"
-	"maps"
 	"os"
 	"path"
 	"path/filepath"
-	"slices"
 )
 
-// WriteTar writes the tree, parents first. No entry lies below a link, and every link is relative
-// and stays inside, wherever the archive is unpacked.
-func (t *Tree) WriteTar(ctx context.Context, to io.Writer) error {
-	archive := tar.NewWriter(cancellable{ctx, to})
-	for _, name := range slices.Sorted(maps.Keys(t.entries)) {
-		if err := t.write(archive, t.entries[name]); err != nil {
-			return fmt.Errorf("cannot pack %s: %w", name, err)
-		}
-	}
-	return archive.Close()
-}
-
-func (t *Tree) write(archive *tar.Writer, entry entry) (err error) {
+func writeEntry(archive *tar.Writer, entry entry, onDisk string) (err error) {
 	header := &tar.Header{Name: entry.path[1:], Mode: int64(entry.mode.Perm()), Format: tar.FormatGNU}
 	switch entry.mode.Type() {
 	case fs.ModeDir:
@@ -40,7 +25,7 @@ func (t *Tree) write(archive *tar.Writer, entry entry) (err error) {
 		}
 		return archive.WriteHeader(header)
 	}
-	file, err := os.Open(t.onDisk(entry.path))
+	file, err := os.Open(onDisk)
 	if err != nil {
 		return err
 	}

@@ -1,11 +1,14 @@
-// The files that have been chosen, each with the folders and links that lead to it.
+// The selected files, each with the folders and links that lead to it.
 
 package pack
 
 import (
+	"archive/tar"
+	"context"
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path"
 	"path/filepath"
@@ -14,34 +17,38 @@ import (
 	"syscall"
 )
 
-// What the agent puts into every runtime, over whatever the archive has there.
+// The agent mounts these paths in every runtime, which hides the archive's own.
 var supplied = []string{"/proc", "/sys", "/dev", "/run", "/tmp", "/etc/resolv.conf", "/etc/hosts"}
 
-const errSupplied = Unsuitable("the agent supplies that in a runtime; keep the file elsewhere")
+const errSupplied = Unsuitable("the agent provides that path in a runtime; keep the file elsewhere")
 
-// As in the kernel.
+// maxLinks is the kernel's limit on symbolic links in one path.
 const maxLinks = 40
 
-// Tree is a part of an image.
+// Tree is a subset of an image's files.
 type Tree struct {
 	root    string
 	entries map[string]entry
 }
 
 type entry struct {
-	// Absolute, and with no link before its last component.
+	// An absolute path. Only its last component may be a symbolic link.
 	path string
 	mode fs.FileMode
-	// Where a link leads in the end, as such a path.
+	// A link's final target, in the same form as path.
 	target string
+}
+
+func newTree(root string) *Tree {
+	return &Tree{root: root, entries: map[string]entry{}}
 }
 
 func (t *Tree) onDisk(file string) string {
 	return filepath.Join(t.root, file)
 }
 
-// resolve returns what a path leads to, and every entry on the way, itself included.
-func (t *Tree) resolve(file string) (found entry, way []entry, err error) {
+// resolve returns the entry that a path leads to. visited has every entry on the way, including that one.
+func (t *Tree) resolve(file string) (found entry, visited []entry, err error) {
 	if !path.IsAbs(file) {
 		return entry{}, nil, Unsuitable(fmt.Sprintf("%q is not an absolute path", file))
 	}
@@ -49,13 +56,13 @@ func (t *Tree) resolve(file string) (found entry, way []entry, err error) {
 	if found, err = walk.follow("/", file); err != nil {
 		return entry{}, nil, fmt.Errorf("%s: %w", file, err)
 	}
-	return found, walk.way, nil
+	return found, walk.visited, nil
 }
 
 type walk struct {
-	tree  *Tree
-	way   []entry
-	links int
+	tree    *Tree
+	visited []entry
+	links   int
 }
 
 func (w *walk) follow(from, file string) (entry, error) {
@@ -86,7 +93,7 @@ func (w *walk) follow(from, file string) (entry, error) {
 			}
 			step.target = at.path
 		}
-		w.way = append(w.way, step)
+		w.visited = append(w.visited, step)
 	}
 	return at, nil
 }
@@ -102,16 +109,16 @@ func (w *walk) followLink(link string) (entry, error) {
 	return w.follow(path.Dir(link), text)
 }
 
-// add makes a path work in the archive. A folder comes without what is in it.
+// add adds a file with the folders and links that lead to it. A folder is added without its contents.
 func (t *Tree) add(file string) (entry, error) {
-	found, way, err := t.resolve(file)
+	found, visited, err := t.resolve(file)
 	if err != nil {
 		return entry{}, err
 	}
 	if !found.mode.IsRegular() && !found.mode.IsDir() {
 		return entry{}, Unsuitable(file + " is not a file, a folder or a link")
 	}
-	for _, step := range way {
+	for _, step := range visited {
 		t.entries[step.path] = step
 	}
 	return found, nil
@@ -126,7 +133,7 @@ func (t *Tree) addIfPresent(files ...string) error {
 	return nil
 }
 
-// addAll adds a file or a whole folder, with what its links lead to. Links that dangle are left out.
+// addAll adds a file or a whole folder, including the targets of links. It skips dangling links.
 func (t *Tree) addAll(file string, seen map[string]bool) error {
 	found, err := t.add(file)
 	if err != nil || !found.mode.IsDir() || seen[found.path] {
@@ -172,4 +179,16 @@ func (t *Tree) glob(pattern string) (matches []string) {
 		}
 	}
 	return matches
+}
+
+// WriteTar writes the tree, parents first. No entry is below a symbolic link. Every link is relative, and
+// stays inside the archive.
+func (t *Tree) WriteTar(ctx context.Context, to io.Writer) error {
+	archive := tar.NewWriter(cancellable{ctx, to})
+	for _, name := range slices.Sorted(maps.Keys(t.entries)) {
+		if err := writeEntry(archive, t.entries[name], t.onDisk(name)); err != nil {
+			return fmt.Errorf("cannot pack %s: %w", name, err)
+		}
+	}
+	return archive.Close()
 }

@@ -1,0 +1,109 @@
+// Command oci-layout writes a multi-architecture image as an OCI layout. See scripts/build-image.
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"log"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+	"time"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/empty"
+	"github.com/google/go-containerregistry/pkg/v1/layout"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
+	"github.com/google/go-containerregistry/pkg/v1/static"
+	"github.com/google/go-containerregistry/pkg/v1/tarball"
+	"github.com/google/go-containerregistry/pkg/v1/types"
+)
+
+func main() {
+	log.SetFlags(0)
+	log.SetPrefix("oci-layout: ")
+	if len(os.Args) < 5 {
+		log.Fatal("usage: oci-layout REPOSITORY TAG LAYERS OUTPUT [ENTRYPOINT...]")
+	}
+	if err := write(os.Args[1], os.Args[2], os.Args[3], os.Args[4], os.Args[5:]); err != nil {
+		log.Fatal(err)
+	}
+}
+
+// write makes one image from each ARCHITECTURE.tar in the folder layers.
+func write(repository, tag, layers, output string, entrypoint []string) error {
+	files, err := os.ReadDir(layers)
+	if err != nil {
+		return err
+	}
+	if len(files) == 0 {
+		return fmt.Errorf("%s is empty; add a layer such as amd64.tar", layers)
+	}
+	var images []v1.Image
+	var index v1.ImageIndex = empty.Index
+	for _, file := range files {
+		platform := v1.Platform{OS: "linux", Architecture: strings.TrimSuffix(file.Name(), ".tar")}
+		image, err := newImage(filepath.Join(layers, file.Name()), platform, entrypoint)
+		if err != nil {
+			return err
+		}
+		images = append(images, image)
+		index = mutate.AppendManifests(index, mutate.IndexAddendum{Add: image, Descriptor: v1.Descriptor{Platform: &platform}})
+	}
+
+	folder, err := layout.Write(output, empty.Index)
+	if err != nil {
+		return err
+	}
+	// The name refers to a nested index, from which each client picks its architecture.
+	name := repository + ":" + tag
+	annotations := map[string]string{"io.containerd.image.name": name, "org.opencontainers.image.ref.name": tag}
+	if err := folder.AppendIndex(index, layout.WithAnnotations(annotations)); err != nil {
+		return err
+	}
+	return writeDockerManifest(folder, name, images[0])
+}
+
+func newImage(layerFile string, platform v1.Platform, entrypoint []string) (v1.Image, error) {
+	layer, err := os.ReadFile(layerFile)
+	if err != nil {
+		return nil, err
+	}
+	base := mutate.ConfigMediaType(mutate.MediaType(empty.Image, types.OCIManifestSchema1), types.OCIConfigJSON)
+	// A fixed time keeps the build reproducible.
+	epoch := v1.Time{Time: time.Unix(0, 0).UTC()}
+	base, err = mutate.ConfigFile(base, &v1.ConfigFile{
+		Architecture: platform.Architecture,
+		OS:           platform.OS,
+		Created:      epoch,
+		RootFS:       v1.RootFS{Type: "layers"},
+		Config:       v1.Config{Env: []string{"PATH=/usr/bin"}, Entrypoint: entrypoint},
+	})
+	if err != nil {
+		return nil, err
+	}
+	// The layer is not compressed, so its digest does not depend on a compressor's version.
+	return mutate.Append(base, mutate.Addendum{
+		Layer:   static.NewLayer(layer, types.OCIUncompressedLayer),
+		History: v1.History{Created: epoch},
+	})
+}
+
+// writeDockerManifest adds the file that older versions of `docker load` read. It can name only one architecture.
+func writeDockerManifest(folder layout.Path, name string, image v1.Image) error {
+	manifest, err := image.Manifest()
+	if err != nil {
+		return err
+	}
+	blob := func(of v1.Descriptor) string { return path.Join("blobs", of.Digest.Algorithm, of.Digest.Hex) }
+	text, err := json.Marshal(tarball.Manifest{{
+		Config:   blob(manifest.Config),
+		RepoTags: []string{name},
+		Layers:   []string{blob(manifest.Layers[0])},
+	}})
+	if err != nil {
+		return err
+	}
+	return folder.WriteFile("manifest.json", text, 0o644)
+}
