@@ -73,7 +73,7 @@ func (h *handle) Release(ctx context.Context, request *fuse.ReleaseRequest) erro
 		if err == nil {
 			break
 		}
-		fs.Errorf(h.file.Path(), "cannot prepare a changed file for upload; retrying: %v", err)
+		fs.Errorf(h.file.Path(), "cannot prepare a changed file for upload; will try again: %v", err)
 		time.Sleep(delay)
 	}
 	defer h.file.system.locks.lockShared(h.file.Path)()

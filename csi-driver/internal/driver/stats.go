@@ -15,7 +15,6 @@ import (
 	"mountwarden.invalid/csi-driver/internal/config"
 )
 
-// A healthy volume has uploads pending too, but not for this long.
 func volumeUsage(stats *pb.StatsResponse) []*csi.VolumeUsage {
 	return []*csi.VolumeUsage{
 		usage(csi.VolumeUsage_BYTES, stats.TotalBytes, stats.UsedBytes, stats.AvailableBytes),
