@@ -3,6 +3,7 @@
 
 use crate::linux::{files, host};
 use crate::supervisor::Supervisor;
+use crate::supervisor::requests;
 use anyhow::{Context, Result};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -13,10 +14,11 @@ const PREFIX: &str = "mountwarden.feature.node.kubernetes.io";
 const RENEWALS_PER_LIFETIME: u32 = 5;
 
 pub async fn renew(supervisor: Arc<Supervisor>, path: PathBuf) {
-    let lifetime = supervisor.node.settings.feature_lifetime;
+    let lifetime = supervisor.env().settings().feature_lifetime;
     loop {
-        let renewed =
-            supervisor.check_health().await.and_then(|()| write(&path, SystemTime::now() + lifetime));
+        let renewed = requests::check_health(&supervisor)
+            .await
+            .and_then(|()| write(&path, SystemTime::now() + lifetime));
         if let Err(error) = renewed {
             tracing::warn!("the feature file is not renewed: {error:#}");
         }

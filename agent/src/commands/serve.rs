@@ -3,7 +3,8 @@
 use super::feature_file;
 use crate::front::{fuse_socket, grpc, metrics, systemd};
 use crate::linux::{files, host};
-use crate::supervisor::{Node, Settings, Supervisor};
+use crate::supervisor::requests;
+use crate::supervisor::{Settings, Supervisor};
 use anyhow::Result;
 use nix::sys::signal::SigSet;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ pub async fn serve(settings: Settings) -> Result<()> {
     SigSet::empty().thread_set_mask()?;
     let mut signalled = async || tokio::select! { _ = terminate.recv() => {} _ = interrupt.recv() => {} };
     let supervisor = tokio::select! {
-        opened = async { Supervisor::open(Node::claim(settings).await?).await } => opened?,
+        opened = requests::open(settings) => opened?,
         () = signalled(), if !host::is_container_mode() => return Ok(()),
     };
     tokio::select! {
@@ -24,7 +25,7 @@ pub async fn serve(settings: Settings) -> Result<()> {
     }
     if host::is_container_mode() {
         tracing::info!("exiting; the daemons cannot outlive this container, and come back with it");
-        supervisor.pause().await;
+        requests::drain_for_exit(&supervisor).await;
     } else {
         // There is nothing to wind down: an exit is no worse than the kill that the agent must survive.
         tracing::info!("exiting; the units go on, and `mountwarden drain` is what stops them");
@@ -33,7 +34,7 @@ pub async fn serve(settings: Settings) -> Result<()> {
 }
 
 async fn run(supervisor: Arc<Supervisor>) -> Result<()> {
-    let settings = &supervisor.node.settings;
+    let settings = supervisor.env().settings();
     if let Some(address) = settings.metrics_address {
         tokio::spawn(metrics::serve(Arc::clone(&supervisor), address));
     }
@@ -41,9 +42,9 @@ async fn run(supervisor: Arc<Supervisor>) -> Result<()> {
         tokio::spawn(feature_file::renew(Arc::clone(&supervisor), path));
     }
     // An owner may have left the policy. Its folder stays, since a driver may have it mounted.
-    let owners = files::list(&supervisor.node.run_dir.owners());
+    let owners = files::list(&supervisor.env().run_dir().owners());
     owners.iter().flat_map(|folder| files::list(folder)).try_for_each(|socket| files::remove(&socket))?;
     fuse_socket::open(&supervisor)?;
-    supervisor.node.grants.iter().try_for_each(|grant| systemd::open(&supervisor, grant))?;
+    supervisor.env().grants().iter().try_for_each(|grant| systemd::open(&supervisor, grant))?;
     grpc::serve(supervisor).await
 }

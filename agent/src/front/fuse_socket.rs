@@ -6,6 +6,7 @@ use crate::layout::FUSE_SOCKET;
 use crate::linux::packets::{self, Socket};
 use crate::protocol::fuse::FuseReply;
 use crate::supervisor::Supervisor;
+use crate::supervisor::requests;
 use crate::unit::Key;
 use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
@@ -15,7 +16,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::{Arc, Weak};
 
 pub fn open(supervisor: &Arc<Supervisor>) -> Result<()> {
-    let path = supervisor.node.run_dir.bin().join(FUSE_SOCKET);
+    let path = supervisor.env().run_dir().bin().join(FUSE_SOCKET);
     let listener = packets::register(packets::listen(&path)?)?;
     std::fs::set_permissions(&path, PermissionsExt::from_mode(0o666))?;
     tokio::spawn(serve(Arc::clone(supervisor), listener));
@@ -36,8 +37,10 @@ async fn serve(supervisor: Arc<Supervisor>, listener: Socket) {
                 let (supervisor, key) = (Arc::clone(&supervisor), Arc::new(key));
                 served.push(Arc::downgrade(&key));
                 tokio::spawn(async move {
-                    let answer =
-                        async { supervisor.serve_daemon(&key, packets::await_request(&socket).await?).await };
+                    let answer = async {
+                        requests::serve_daemon(&supervisor, &key, packets::await_request(&socket).await?)
+                            .await
+                    };
                     reply(&socket, answer.await);
                 });
             }
@@ -49,12 +52,14 @@ async fn serve(supervisor: Arc<Supervisor>, listener: Socket) {
 }
 
 fn identify(supervisor: &Supervisor, socket: &Socket) -> Result<Key> {
-    let caller = Caller::on(socket, supervisor.node.operator())?;
-    let key =
-        supervisor.unit_of_daemon(Pid::from_raw(caller.pid).context("the agent cannot see its caller")?)?;
+    let caller = Caller::on(socket, supervisor.env().operator())?;
+    let key = requests::unit_of_daemon(
+        supervisor,
+        Pid::from_raw(caller.pid).context("the agent cannot see its caller")?,
+    )?;
     // The pid may have been a stranger's when it connected.
     ensure!(
-        supervisor.get(&key)?.spec.user().is_some_and(|user| user.uid == caller.uid),
+        supervisor.units().get(&key)?.spec.user().is_some_and(|user| user.uid == caller.uid),
         "it is another's unit"
     );
     Ok(key)

@@ -35,3 +35,10 @@ pub fn to_the_end<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 fn hangup() -> SigSet {
     Signal::SIGIO.into()
 }
+
+/// Returns when the mount table has changed, and fails when the supervisor has stopped waiting.
+pub fn await_table_change(table: &std::fs::File, supervisor: &UnixStream) -> Result<()> {
+    let mut waits = [PollFd::new(table, PollFlags::PRI), PollFd::new(supervisor, PollFlags::RDHUP)];
+    rustix::io::retry_on_intr(|| poll(&mut waits, None))?;
+    ensure_wanted(supervisor)
+}

@@ -12,16 +12,18 @@ use rustix::mount::MountFlags;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-/// A mount that waits for its sidecar has no daemon to ask.
+/// The bind's mount, or why the bind could not be made.
+pub type BindResult = Result<MountId, String>;
+
 pub fn make(
     paths: &TargetPaths,
     mount: MountId,
     binds: &[ResolvedBind],
-    insist: bool,
+    remake_unmounted: bool,
     has_daemon: bool,
     supervisor: &UnixStream,
-) -> Result<Vec<Result<MountId, String>>> {
-    let source = locate(&paths.target, mount)?.1.context("the unit's mount is gone")?;
+) -> Result<Vec<BindResult>> {
+    let source = locate(&paths.target, mount)?.top.context("the unit's mount is gone")?;
     ensure!(!has_daemon || ask(&source, mount)? != ProbeResult::Dead, "the unit's mount is dead");
     let devices = devices(paths, Some(mount))?;
     let pins = Pins::at(&paths.pins);
@@ -34,7 +36,7 @@ pub fn make(
             }
             (Some((found, _)), _) if found.device == mount.device => return Ok(found),
             (Some((_, stale)), _) => Some(stale),
-            (None, Some(unmounted)) if !insist && !was_swapping => return Ok(unmounted),
+            (None, Some(unmounted)) if !remake_unmounted && !was_swapping => return Ok(unmounted),
             (None, _) => None,
         };
         let part = source.beneath(&bound.bind.subpath).context("the subpath is unusable")?;
@@ -46,7 +48,7 @@ pub fn make(
         // What one pod mounts or unmounts inside its bind is no other's business.
         clone.set_propagation(Propagation::Private)?;
         clone.restrict(if bound.bind.read_only { MountFlags::RDONLY } else { MountFlags::empty() })?;
-        super::ensure_wanted(supervisor)?;
+        super::abandonment::ensure_wanted(supervisor)?;
         match stale {
             Some(stale) if clone.attach_beneath(&stale) => stale.detach()?,
             Some(stale) => pins.during_swap(None, &bound.path, || clone.replace(stale, &bound.path))?,
@@ -74,7 +76,7 @@ pub fn remove(paths: &TargetPaths, mount: Option<MountId>, binds: &[ResolvedBind
             if !is_ours(bound, found, &devices)? {
                 let is_hidden = bound.mount.map(|ours| locate(&bound.path, ours)).transpose()?;
                 ensure!(
-                    is_hidden.is_none_or(|(presence, _)| presence == Presence::Gone),
+                    is_hidden.is_none_or(|ours| ours.presence == Presence::Gone),
                     "another mount hides it; unmount that one"
                 );
                 break;
@@ -98,15 +100,15 @@ pub fn remove(paths: &TargetPaths, mount: Option<MountId>, binds: &[ResolvedBind
 fn devices(paths: &TargetPaths, mount: Option<MountId>) -> Result<Vec<u64>> {
     let mut devices: Vec<u64> = Pins::at(&paths.pins).devices()?.into_iter().collect();
     if let Some(mount) = mount
-        && locate(&paths.target, mount)?.0 != Presence::Gone
+        && locate(&paths.target, mount)?.presence != Presence::Gone
     {
         devices.push(mount.device);
     }
     Ok(devices)
 }
 
-/// A bind's ID is not yet recorded just after it was made, and changes when it is repaired. A disk's
-/// number is shared with other mounts, so for a disk it proves only the first of those.
+/// Matches by device number when the bind's mount ID is unrecorded, or was changed by a repair. Other mounts share a
+/// block device's number, so for a disk this counts only while no ID on that device is recorded.
 fn is_ours(bound: &ResolvedBind, found: MountId, devices: &[u64]) -> Result<bool> {
     Ok(bound.mount == Some(found)
         || devices.contains(&found.device)

@@ -33,8 +33,16 @@ pub struct CacheUsage {
     pub fingerprint: u64,
 }
 
+#[derive(Serialize, Deserialize)]
+pub struct CacheSetup {
+    pub cache: CacheDir,
+    pub label: CacheLabel,
+    pub user: Option<User>,
+    pub size: Option<u64>,
+}
+
 /// Makes the folder for a run that is about to start.
-pub fn prepare(cache: &CacheDir, label: &CacheLabel, user: Option<User>, size: Option<u64>) -> Result<()> {
+pub fn prepare(&CacheSetup { ref cache, ref label, user, size }: &CacheSetup) -> Result<()> {
     // A daemon that is not root passes through these.
     let mut parents = cache.0.parent().into_iter().chain([&*cache.0]);
     parents.try_for_each(|folder| files::make_folder(folder, 0o711))?;

@@ -1,46 +1,14 @@
 //! Finds the mount namespaces that hold a mount, and the volumes that are nested inside it there.
 
+use super::nested::{MAX_MOUNTS, family_of};
 use super::pins::{Held, Pins};
 use crate::linux::fuse::Connection;
 use crate::linux::mount::PathFd;
-use crate::linux::mount_table::{self, Entry, Propagation, Settings};
+use crate::linux::mount_table::{self, Entry, Propagation};
 use crate::linux::namespace::{Host, Namespace};
-use crate::linux::path_bytes;
-use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
-use std::collections::{BTreeSet, HashMap};
-use std::path::{Path, PathBuf};
-
-/// The most copies of a volume that one consumer may have, and the most mounts that may be nested in each.
-pub const MAX_MOUNTS: usize = 256;
-
-/// A mount somewhere below a consumer's copy of the dead mount.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Nested {
-    pub namespace: u64,
-    /// The mount ID and device of that copy, and the path from it. The kernel reuses the other two
-    /// numbers at once, but the device is pinned.
-    pub under: (u64, u64),
-    #[serde(with = "path_bytes")]
-    pub path: PathBuf,
-    pub id: u64,
-    pub device: u64,
-    #[serde(with = "path_bytes")]
-    pub root: PathBuf,
-    pub settings: Settings,
-    pub origin: Option<Origin>,
-}
-
-/// Where the host shows the same files. No path leads through a dead mount, so a nested volume is
-/// fetched from here.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Origin {
-    #[serde(with = "path_bytes")]
-    point: PathBuf,
-    id: u64,
-    #[serde(with = "path_bytes")]
-    root: PathBuf,
-}
+use anyhow::{Result, ensure};
+use std::collections::BTreeSet;
+use std::path::Path;
 
 /// Names each namespace that has a FUSE mount of `device`, or a mount of it if it is a disk. A disk
 /// that the host still has is in use by others, whose mounts cannot be told from the unit's.
@@ -134,49 +102,4 @@ pub fn survey(pins: &Pins<'_>, cover: Option<u64>) -> Result<()> {
         Ok(()) => {}
     })?;
     result
-}
-
-/// `outer` and the mounts below it, parents first.
-pub fn family_of(
-    outer: &Entry,
-    namespace: u64,
-    children: &HashMap<u64, Vec<&Entry>>,
-    host_table: &[Entry],
-) -> Result<Vec<Nested>> {
-    let mut family = vec![outer];
-    let mut next = 0;
-    while let Some(&parent) = family.get(next) {
-        family.extend(children.get(&parent.id).into_iter().flatten());
-        ensure!(family.len() <= MAX_MOUNTS + 1, "more than {MAX_MOUNTS} mounts are nested in it");
-        next += 1;
-    }
-    let describe = |entry: &Entry| Nested {
-        namespace,
-        under: (outer.id, outer.device),
-        path: entry.point.strip_prefix(&outer.point).unwrap_or(&entry.point).to_owned(),
-        id: entry.id,
-        device: entry.device,
-        root: entry.root.clone(),
-        settings: entry.settings.clone(),
-        origin: host_table
-            .iter()
-            .filter(|origin| origin.device == entry.device && entry.root.starts_with(&origin.root))
-            .filter(|origin| family.iter().all(|member| member.id != origin.id))
-            .max_by_key(|origin| origin.root.as_os_str().len())
-            .map(|origin| Origin { point: origin.point.clone(), id: origin.id, root: origin.root.clone() }),
-    };
-    Ok(family.iter().copied().map(describe).collect())
-}
-
-impl Nested {
-    /// Opens its files on the host, if the mount that showed them there is still the same.
-    pub fn open_origin(&self) -> Result<PathFd> {
-        let origin = self.origin.as_ref().context("the host does not show it")?;
-        ensure!(!self.settings.is_id_mapped(), "it has an ID map, which a new mount would lack");
-        let mount = PathFd::open(&origin.point)?;
-        let place = mount.beneath(self.root.strip_prefix(&origin.root).unwrap_or(Path::new("")))?;
-        let stat = place.stat()?;
-        ensure!(stat.mount_id == origin.id && stat.device == self.device, "the host no longer shows it");
-        Ok(place)
-    }
 }

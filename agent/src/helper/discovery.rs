@@ -6,17 +6,23 @@ use crate::linux::{fuse, mount_table};
 use crate::unit::MountId;
 use anyhow::Result;
 use rustix::mount::MountFlags;
+use serde::{Deserialize, Serialize};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-/// Unless it `waits`, it looks only once.
+#[derive(Serialize, Deserialize)]
+pub struct DiscoveredMount {
+    pub target: PathBuf,
+    pub mount: MountId,
+}
+
 pub fn discover(
     candidates: &[PathBuf],
     run: &Cgroup,
     flags: MountFlags,
     waits: bool,
     supervisor: &UnixStream,
-) -> Result<Option<(PathBuf, MountId)>> {
+) -> Result<Option<DiscoveredMount>> {
     let table = std::fs::File::open(mount_table::OWN)?;
     loop {
         for target in candidates {
@@ -37,12 +43,12 @@ pub fn discover(
                 && let Some((_, place)) = top(target)?.filter(|(still, _)| *still == mount)
             {
                 place.restrict(flags)?;
-                return Ok(Some((target.clone(), mount)));
+                return Ok(Some(DiscoveredMount { target: target.clone(), mount }));
             }
         }
         if !waits {
             return Ok(None);
         }
-        super::await_change(&table, supervisor)?;
+        super::abandonment::await_table_change(&table, supervisor)?;
     }
 }

@@ -49,13 +49,19 @@ pub fn raise(target: &Path, journal: &Path) -> Result<()> {
     })
 }
 
-/// Returns false, and keeps the entry, while the directory's file system is not mounted.
-pub fn lift(journal: &Path) -> Result<bool> {
+#[derive(Serialize, Deserialize)]
+pub enum Lifted {
+    Done,
+    /// The directory's file system is not mounted yet, so the journal entry is kept.
+    NotYet,
+}
+
+pub fn lift(journal: &Path) -> Result<Lifted> {
     if !is_raised(journal) {
-        return Ok(true);
+        return Ok(Lifted::Done);
     }
     let Some(Entry { directory: Some(target), mount_point }) = files::read_json(journal)? else {
-        return files::remove(journal).map(|()| true);
+        return files::remove(journal).map(|()| Lifted::Done);
     };
     if let Some(directory) = bare_directory(&target)?
         && let Ok(flags) = ioctl_getflags(&directory)
@@ -66,9 +72,9 @@ pub fn lift(journal: &Path) -> Result<bool> {
             .and_then(|()| directory.sync_all())
             .with_context(|| format!("cannot clear the immutable flag of {target:?}"))?;
     } else if super::probe::top(&mount_point)?.is_none() {
-        return Ok(false);
+        return Ok(Lifted::NotYet);
     }
-    files::remove(journal).map(|()| true)
+    files::remove(journal).map(|()| Lifted::Done)
 }
 
 /// Opens the directory under whatever is mounted on it, through a clone of its parent alone.

@@ -36,7 +36,7 @@ pub fn mount(
     };
     mount.restrict(forced)?;
     owning_group.map_or(Ok(()), |gid| ownership::give_to_group(&mount, gid))?;
-    super::ensure_wanted(supervisor)?;
+    super::abandonment::ensure_wanted(supervisor)?;
     mount.attach(&PathFd::open(target).with_context(|| format!("cannot open {target:?}"))?)?;
     Ok(mount.stat()?.into())
 }

@@ -1,30 +1,46 @@
-//! A subject's turn in a lane: a lock on one byte of a shared file.
+//! The locks that allow one helper at a time for each subject and class. Each is one byte of a shared file.
 //!
-//! A helper inherits the lock and holds it for as long as it lives, so one that hangs is not joined by
-//! another, even after the agent has restarted.
+//! A helper inherits its lock and holds it until it exits. So a helper that hangs is never joined by a second one,
+//! even after the agent has restarted.
 
-use super::LockClass;
 use anyhow::{Context, Result};
 use nix::fcntl::{FcntlArg, fcntl};
 use serde::{Deserialize, Serialize};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::AsFd;
 
+/// The jobs that change a unit's mounts share one class, so that an abandoned one has ended before the next begins.
+/// The jobs that ask a daemon or a server are in other classes, because they may hang until such a change is made.
+///
+/// Keep the order of the variants: a helper of an earlier release may still hold its lock.
+#[derive(Clone, Copy, Debug, Hash)]
+pub enum LockClass {
+    Resolve,
+    Await,
+    Probe,
+    Change,
+    Survey,
+    Bind,
+    Limits,
+    Files,
+    SidecarSocket,
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct HelperLock(u64);
 
 impl HelperLock {
-    pub fn of(subject: impl Hash, lane: LockClass) -> Self {
+    pub fn of(subject: impl Hash, class: LockClass) -> Self {
         let mut hasher = DefaultHasher::new();
-        (subject, lane).hash(&mut hasher);
+        (subject, class).hash(&mut hasher);
         Self(hasher.finish() >> 2)
     }
 
-    pub fn try_take(self, file: impl AsFd) -> Result<bool> {
+    pub fn try_lock(self, file: impl AsFd) -> Result<bool> {
         self.set(file, libc::F_WRLCK)
     }
 
-    pub fn give_back(self, file: impl AsFd) -> Result<()> {
+    pub fn unlock(self, file: impl AsFd) -> Result<()> {
         self.set(file, libc::F_UNLCK).map(drop)
     }
 

@@ -4,7 +4,7 @@
 //! that has it is a copy of the unit's dead mount, and no other tenant's volume can be taken for one.
 //! A live mount is never pinned: that would keep its daemon from leaving.
 
-use super::consumers::Nested;
+use super::nested::Nested;
 use super::probe::top;
 use crate::linux::files;
 use crate::linux::mount::PathFd;

@@ -3,8 +3,8 @@
 //! `stat` is answered from a cache, and `statfs` by path succeeds on the bare directory. So a probe
 //! opens the target, asks `fstatfs`, and then checks that the same mount is still in place.
 
-use super::HelperLock;
-use crate::linux::mount::{MountStat, PathFd};
+use super::lock::HelperLock;
+use crate::linux::mount::PathFd;
 use crate::linux::{fuse, mount_table, sys};
 use crate::unit::MountId;
 use anyhow::{Context, Result};
@@ -35,6 +35,8 @@ pub enum ProbeResult {
     Gone,
     /// It could not be asked, for this reason.
     Obstructed(String),
+    /// The supervisor stopped waiting for the helper.
+    TimedOut,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,12 +46,6 @@ pub struct Statistics {
     pub available_bytes: u64,
     pub total_inodes: u64,
     pub free_inodes: u64,
-}
-
-impl From<MountStat> for MountId {
-    fn from(stat: MountStat) -> Self {
-        Self { id: stat.mount_id, device: stat.device, unique: stat.unique_mount_id }
-    }
 }
 
 /// The mount that the target shows, if it is a mount point.
@@ -62,77 +58,93 @@ pub fn top(target: &Path) -> Result<Option<(MountId, PathFd)>> {
     Ok(stat.is_mount_root.then(|| (stat.into(), place)))
 }
 
-/// Also returns the mount itself if it is on top.
-pub fn locate(target: &Path, mount: MountId) -> Result<(Presence, Option<PathFd>)> {
-    Ok(match top(target)? {
-        Some((found, place)) if found == mount => (Presence::OnTop, Some(place)),
+pub struct Located {
+    pub presence: Presence,
+    /// The mount itself, if it is on top.
+    pub top: Option<PathFd>,
+}
+
+pub fn locate(target: &Path, mount: MountId) -> Result<Located> {
+    let on_top = |place| Ok(Located { presence: Presence::OnTop, top: Some(place) });
+    let presence = match top(target)? {
+        Some((found, place)) if found == mount => return on_top(place),
         Some((found, place)) if found == (MountId { unique: None, ..mount }) && place.stat()?.is_damaged => {
-            (Presence::OnTop, Some(place))
+            return on_top(place);
         }
-        // Its ID has been given to another.
-        Some((found, _)) if found.id == mount.id => (Presence::Gone, None),
-        _ if mount.unique.and_then(sys::is_mounted) == Some(false) => (Presence::Gone, None),
+        // The kernel has given the ID to another mount.
+        Some((found, _)) if found.id == mount.id => Presence::Gone,
+        _ if mount.unique.and_then(sys::is_mounted) == Some(false) => Presence::Gone,
         _ => {
             let listed = mount_table::find(mount.id)?
                 .is_some_and(|entry| entry.device == mount.device && entry.point == target);
-            (if listed { Presence::Hidden } else { Presence::Gone }, None)
+            if listed { Presence::Hidden } else { Presence::Gone }
         }
-    })
+    };
+    Ok(Located { presence, top: None })
 }
 
 pub fn probe(target: &Path, mount: MountId, caller_may_unmount: bool) -> Result<ProbeResult> {
     let answer =
-        locate(target, mount)?.1.map(|place| ask(&aside(place, caller_may_unmount), mount)).transpose()?;
-    Ok(match (locate(target, mount)?.0, answer) {
+        locate(target, mount)?.top.map(|place| ask(&aside(place, caller_may_unmount), mount)).transpose()?;
+    Ok(match (locate(target, mount)?.presence, answer) {
         (Presence::OnTop, Some(answer)) => answer,
         (Presence::Gone, _) => ProbeResult::Gone,
         _ => ProbeResult::Obstructed("another mount hides it; unmount that one".to_owned()),
     })
 }
 
-/// A daemon that takes longer would hold up a sweep.
+/// A daemon that takes longer would hold up a batch.
 pub const SLOW_PROBE: Duration = Duration::from_millis(50);
 
-/// One mount of a sweep.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct BatchProbeItem {
     pub target: PathBuf,
     pub mount: MountId,
     pub caller_may_unmount: bool,
-    /// Its unit's turn to be probed. A sweep that hangs here keeps it, and is then that unit's one helper.
-    pub turn: HelperLock,
+    /// The unit's probe lock. A batch that hangs on this mount keeps it, and so counts as the unit's one helper.
+    pub lock: HelperLock,
 }
 
-/// Returns the indexes of the mounts that did not simply answer, and at once. It stops when it has taken `time`,
-/// and also returns how many it has visited.
-pub fn sweep(
-    stopovers: &[BatchProbeItem],
-    time: Duration,
-    turns: BorrowedFd<'_>,
-) -> Result<(Vec<usize>, usize)> {
-    let (mut doubtful, began) = (Vec::new(), Instant::now());
-    for (index, BatchProbeItem { target, mount, caller_may_unmount, turn }) in stopovers.iter().enumerate() {
+#[derive(Serialize, Deserialize)]
+pub struct BatchResult {
+    /// The indexes of the mounts that failed, or took longer than `SLOW_PROBE`.
+    pub suspects: Vec<usize>,
+    /// How many mounts were probed before the time ran out.
+    pub probed: usize,
+}
+
+pub fn probe_batch(items: &[BatchProbeItem], time: Duration, locks: BorrowedFd<'_>) -> Result<BatchResult> {
+    let mut suspects = Vec::new();
+    let began = Instant::now();
+    for (index, BatchProbeItem { target, mount, caller_may_unmount, lock }) in items.iter().enumerate() {
         let asked = Instant::now();
         if index > 0 && asked - began > time {
-            return Ok((doubtful, index));
+            return Ok(BatchResult { suspects, probed: index });
         }
-        let answers = || {
+        let probe = || {
             let place = top(target).ok()?.filter(|(found, _)| found == mount)?.1;
             ask(&aside(place, *caller_may_unmount), *mount).ok()
         };
-        if !(turn.try_take(turns)? && matches!(answers(), Some(ProbeResult::Alive(_))))
-            || asked.elapsed() > SLOW_PROBE
-        {
-            doubtful.push(index);
+        let is_alive = lock.try_lock(locks)? && matches!(probe(), Some(ProbeResult::Alive(_)));
+        if !is_alive || asked.elapsed() > SLOW_PROBE {
+            suspects.push(index);
         }
-        turn.give_back(turns)?;
+        lock.unlock(locks)?;
     }
-    Ok((doubtful, stopovers.len()))
+    Ok(BatchResult { suspects, probed: items.len() })
 }
 
 /// A driver's own mount is asked through a clone, so that its unmount never finds it busy.
 fn aside(place: PathFd, caller_may_unmount: bool) -> PathFd {
     if caller_may_unmount { place.clone_mount().unwrap_or(place) } else { place }
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum MountOutcome {
+    Alive(MountId),
+    Dead,
+    /// The program has finished, and has mounted nothing.
+    Missing,
 }
 
 /// Waits, for as long as the supervisor listens, until a mount answers or is dead. That is a FUSE
@@ -142,7 +154,7 @@ pub fn await_mount(
     finished: bool,
     flags: MountFlags,
     supervisor: &UnixStream,
-) -> Result<Option<(MountId, ProbeResult)>> {
+) -> Result<MountOutcome> {
     let table = std::fs::File::open(mount_table::OWN)?;
     loop {
         if let Some((mount, place)) = top(target)? {
@@ -157,15 +169,17 @@ pub fn await_mount(
             drop(place);
             // A daemon that gives up, as s3fs does on a wrong key, may have unmounted by now.
             if let Some(answer) = answer
-                && locate(target, mount)?.0 == Presence::OnTop
+                && locate(target, mount)?.presence == Presence::OnTop
             {
-                return restricted.map(|()| Some((mount, answer)));
+                let is_alive = matches!(answer, ProbeResult::Alive(_));
+                return restricted
+                    .map(|()| if is_alive { MountOutcome::Alive(mount) } else { MountOutcome::Dead });
             }
         }
         if finished {
-            return Ok(None);
+            return Ok(MountOutcome::Missing);
         }
-        super::await_change(&table, supervisor)?;
+        super::abandonment::await_table_change(&table, supervisor)?;
     }
 }
 

@@ -8,7 +8,8 @@
 //! holds neither the namespace nor the new mount, so that both can end.
 
 use super::abandonment::to_the_end;
-use super::consumers::{MAX_MOUNTS, Nested, describe, family_of};
+use super::consumers::describe;
+use super::nested::{MAX_MOUNTS, Nested, family_of};
 use super::pins::Pins;
 use super::probe::locate;
 use super::stale::{NewMount, Staleness, Swap, interrupted_swap};
@@ -24,7 +25,7 @@ use serde::{Deserialize, Serialize};
 use std::path::Path;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Outcome {
+pub enum RepairOutcome {
     Repaired,
     /// It has ended, or propagation has repaired it.
     Untouched,
@@ -36,18 +37,23 @@ struct Repair<'a> {
     consumer: &'a Consumer,
     target: &'a Path,
     pins: Pins<'a>,
-    fresh: &'a NewMount,
+    new_mount: &'a NewMount,
 }
 
-pub fn repair(paths: &TargetPaths, fresh: &NewMount, consumer: &Consumer) -> Result<Outcome> {
-    let repair =
-        Repair { host: Host::here()?, consumer, target: &paths.target, pins: Pins::at(&paths.pins), fresh };
+pub fn repair(paths: &TargetPaths, new_mount: &NewMount, consumer: &Consumer) -> Result<RepairOutcome> {
+    let repair = Repair {
+        host: Host::here()?,
+        consumer,
+        target: &paths.target,
+        pins: Pins::at(&paths.pins),
+        new_mount,
+    };
     match repair.swap_all() {
-        Ok(0) => Ok(Outcome::Untouched),
-        Ok(_) => Ok(Outcome::Repaired),
-        Err(_) if repair.host.reopen(consumer)?.is_none() => Ok(Outcome::Untouched),
+        Ok(0) => Ok(RepairOutcome::Untouched),
+        Ok(_) => Ok(RepairOutcome::Repaired),
+        Err(_) if repair.host.reopen(consumer)?.is_none() => Ok(RepairOutcome::Untouched),
         Err(error) if is_shortage(&error) => Err(error),
-        Err(error) => Ok(Outcome::Failed(shortened(format!("{error:#}")))),
+        Err(error) => Ok(RepairOutcome::Failed(shortened(format!("{error:#}")))),
     }
 }
 
@@ -69,7 +75,7 @@ impl Repair<'_> {
 
     /// Those come first that can be reached with no question to any daemon.
     fn next_stale(&self, tried: &[Entry]) -> Result<Option<(Entry, Vec<Entry>)>> {
-        let (namespace, staleness) = (self.namespace()?, Staleness::now(&self.pins, self.fresh)?);
+        let (namespace, staleness) = (self.namespace()?, Staleness::now(&self.pins, self.new_mount)?);
         let table = self.host.table_of(&namespace, |entry| staleness.is_stale(entry))?;
         let mut stale = staleness.in_sight(&table);
         ensure!(
@@ -89,7 +95,9 @@ impl Repair<'_> {
         ensure!((stat.mount_id, stat.device) == (stale.id, stale.device), "another mount hides it");
         // A helper that was killed in mid-swap has left the replacement in place, underneath.
         let half_done = table.iter().any(|under| {
-            under.id == stale.parent && under.point == stale.point && under.device == self.fresh.mount.device
+            under.id == stale.parent
+                && under.point == stale.point
+                && under.device == self.new_mount.mount.device
         });
         let is_locked = self.visit(|| Ok(old.is_locked()))?;
         if half_done && !is_locked {
@@ -126,7 +134,7 @@ impl Repair<'_> {
     }
 
     fn replacement(&self, stale: &Entry, mut nested: Vec<Nested>) -> Result<PathFd> {
-        let staleness = Staleness::now(&self.pins, self.fresh)?;
+        let staleness = Staleness::now(&self.pins, self.new_mount)?;
         let subpath = staleness.subpath(stale.device, &stale.root).context("it is not stale")?;
         let mut remembered = self.pins.remembered(self.consumer.inode)?;
         remembered.retain(|seen| seen.under == (stale.id, stale.device));
@@ -138,14 +146,14 @@ impl Repair<'_> {
         nested.sort_by_key(|nested| nested.path.components().count());
         let clone = |nested: &Nested| {
             let clone = match staleness.subpath(nested.device, &nested.root) {
-                Some(subpath) => self.clone_fresh(subpath, &nested.settings),
+                Some(subpath) => self.clone_new_mount(subpath, &nested.settings),
                 None => self.clone_nested(stale, nested),
             };
             clone.with_context(|| cannot_keep(nested))
         };
         let clones: Vec<PathFd> = nested.iter().map(clone).collect::<Result<_>>()?;
         let propagation = itself.first().map_or(&stale.settings, |seen| &seen.settings).propagation;
-        let top = self.clone_fresh(subpath, &Settings { propagation, ..stale.settings.clone() })?;
+        let top = self.clone_new_mount(subpath, &Settings { propagation, ..stale.settings.clone() })?;
         let needs_locks = self.host.is_foreign(&self.namespace()?)?;
         if nested.is_empty() && !needs_locks {
             return Ok(top);
@@ -170,10 +178,10 @@ impl Repair<'_> {
         })
     }
 
-    fn clone_fresh(&self, subpath: &Path, settings: &Settings) -> Result<PathFd> {
+    fn clone_new_mount(&self, subpath: &Path, settings: &Settings) -> Result<PathFd> {
         ensure!(!settings.is_id_mapped(), "it has an ID map, which a new mount would lack");
-        let fresh = locate(self.target, self.fresh.mount)?.1.context("the new mount is gone")?;
-        self.configure(fresh.beneath(subpath)?.clone_mount()?, settings)
+        let new_mount = locate(self.target, self.new_mount.mount)?.top.context("the new mount is gone")?;
+        self.configure(new_mount.beneath(subpath)?.clone_mount()?, settings)
     }
 
     fn clone_nested(&self, stale: &Entry, nested: &Nested) -> Result<PathFd> {

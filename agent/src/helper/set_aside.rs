@@ -33,13 +33,13 @@ pub struct SetAsideFile {
 
 /// The caches that a call is about.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Chosen {
+pub enum CacheSelection {
     One(Key, CacheDir),
     /// One that cannot be read is reported, and does not fail the call.
     All(Vec<(Key, CacheDir)>),
 }
 
-pub fn list(caches: &Chosen) -> Result<Listing> {
+pub fn list(caches: &CacheSelection) -> Result<Listing> {
     let (mut listing, mut listed_bytes) = (Listing::default(), 0);
     let problems = for_each_file(caches, false, |unit, entry| {
         let path = entry.path.strip_prefix(SET_ASIDE)?.to_string_lossy().into_owned();
@@ -60,7 +60,7 @@ pub fn list(caches: &Chosen) -> Result<Listing> {
 }
 
 /// Returns the problems of the caches that it had to pass over.
-pub fn export(caches: &Chosen, whole_cache: bool, output: impl Write) -> Result<Vec<String>> {
+pub fn export(caches: &CacheSelection, whole_cache: bool, output: impl Write) -> Result<Vec<String>> {
     let mut archive = tar::Builder::new(BufWriter::new(output));
     let problems = for_each_file(caches, whole_cache, |unit, entry| {
         let Some(file) = entry.open()? else { return Ok(()) };
@@ -78,7 +78,7 @@ pub fn export(caches: &Chosen, whole_cache: bool, output: impl Write) -> Result<
 }
 
 fn for_each_file(
-    caches: &Chosen,
+    caches: &CacheSelection,
     whole_cache: bool,
     mut visit: impl FnMut(&Key, &tree::Entry<'_>) -> Result<()>,
 ) -> Result<Vec<String>> {
@@ -96,8 +96,8 @@ fn for_each_file(
         if visit_failed { walked.map(Ok) } else { Ok(walked) }
     };
     match caches {
-        Chosen::One(unit, cache) => walk(unit, cache)?.map(|()| Vec::new()),
-        Chosen::All(caches) => {
+        CacheSelection::One(unit, cache) => walk(unit, cache)?.map(|()| Vec::new()),
+        CacheSelection::All(caches) => {
             let walked: Vec<Result<()>> =
                 caches.iter().map(|(unit, cache)| walk(unit, cache)).collect::<Result<_>>()?;
             Ok(walked

@@ -36,57 +36,64 @@ pub fn mount_fuse(target: &Path, device: impl AsFd, options: &str, user: Option<
     Ok(mount.stat()?.into())
 }
 
-/// Returns the mount, and whether `device` is its connection. One that an earlier agent made is kept.
+#[derive(Serialize, Deserialize)]
+pub enum SidecarMount {
+    /// The given descriptor is its connection.
+    New(MountId),
+    /// An earlier agent made it.
+    Existing(MountId),
+}
+
 pub fn mount_for_sidecar(
     target: &Path,
     device: BorrowedFd<'_>,
     sidecar: &Sidecar,
     is_first: bool,
-) -> Result<(MountId, bool)> {
+) -> Result<SidecarMount> {
     if let Some((mount, _)) = top(target)? {
-        return Ok((mount, false));
+        return Ok(SidecarMount::Existing(mount));
     }
     if is_first {
-        furnish(&sidecar.folder)?;
+        install_client(&sidecar.folder)?;
     }
-    Ok((mount_fuse(target, device, &sidecar.options, None)?, true))
+    mount_fuse(target, device, &sidecar.options, None).map(SidecarMount::New)
 }
 
-/// What a sidecar is waited for.
+/// When `serve_socket` returns. At a mount request it hands the connection over, if it has one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Awaited {
-    /// To take the first connection.
-    First,
-    /// To want another, or to be rid of its own.
-    End,
-    /// To want another, or to take it if there is one.
-    Return,
+pub enum ServeUntil {
+    /// At the sidecar's first mount request. Until then the helper keeps the client programs in the folder.
+    FirstMount,
+    /// When the sidecar asks to mount again, or to unmount.
+    MountOrUnmount,
+    /// When the sidecar asks to mount again.
+    NextMount,
 }
 
-pub fn greet(
+pub fn serve_socket(
     sidecar: &Sidecar,
     device: Option<BorrowedFd<'_>>,
-    awaited: Awaited,
+    until: ServeUntil,
     supervisor: &UnixStream,
 ) -> Result<()> {
     let granted = FuseOptions::parse_safe(&sidecar.options).map_err(|why| anyhow!(why))?;
-    let mut door: Option<(OwnedFd, (u64, u64))> = None;
-    let mut furnished = None;
+    let mut socket: Option<(OwnedFd, (u64, u64))> = None;
+    let mut installed_in = None;
     loop {
         // The agent pays for each copy, so a pod must not be able to ask for more. It cannot replace the folder.
-        let folder = identify(&sidecar.folder, ".").filter(|_| awaited == Awaited::First);
-        if std::mem::replace(&mut furnished, folder) != folder {
-            let _ = furnish(&sidecar.folder);
+        let folder = identify(&sidecar.folder, ".").filter(|_| until == ServeUntil::FirstMount);
+        if std::mem::replace(&mut installed_in, folder) != folder {
+            let _ = install_client(&sidecar.folder);
         }
-        if door.as_ref().is_none_or(|(_, known)| identify(&sidecar.folder, FUSE_SOCKET) != Some(*known)) {
-            door = listen(&sidecar.folder).ok();
+        if socket.as_ref().is_none_or(|(_, known)| identify(&sidecar.folder, FUSE_SOCKET) != Some(*known)) {
+            socket = listen(&sidecar.folder).ok();
         }
         let mut waits = vec![PollFd::new(supervisor, PollFlags::RDHUP)];
-        waits.extend(door.as_ref().map(|(listener, _)| PollFd::new(listener, PollFlags::IN)));
+        waits.extend(socket.as_ref().map(|(listener, _)| PollFd::new(listener, PollFlags::IN)));
         retry_on_intr(|| poll(&mut waits, Some(&LOOK_INTERVAL)))?;
-        super::ensure_wanted(supervisor)?;
+        super::abandonment::ensure_wanted(supervisor)?;
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let Some(caller) = door.as_ref().and_then(|(listener, _)| accept_with(listener, flags).ok()) else {
+        let Some(caller) = socket.as_ref().and_then(|(listener, _)| accept_with(listener, flags).ok()) else {
             continue;
         };
         // One who is hung up on asks again, whereas a refusal is final.
@@ -107,7 +114,7 @@ pub fn greet(
         let (reply, passed, is_last) = match (wants_mount, device) {
             (Ok(true), Some(device)) => (FuseReply::Done, vec![device], true),
             (Ok(true), None) => (FuseReply::AskAgain, vec![], true),
-            (Ok(false), _) => (FuseReply::Done, vec![], awaited == Awaited::End),
+            (Ok(false), _) => (FuseReply::Done, vec![], until == ServeUntil::MountOrUnmount),
             (Err(why), _) => (FuseReply::Refused(packets::shortened(why)), vec![], false),
         };
         if packets::send(&caller, &reply, &passed).is_ok() && is_last {
@@ -129,7 +136,7 @@ fn within<T>(folder: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 /// Puts the programs in the folder, so that the sidecar's image needs none of ours. No link is followed.
-fn furnish(folder: &Path) -> Result<()> {
+fn install_client(folder: &Path) -> Result<()> {
     within(folder, || {
         if fs::symlink_metadata(SIDECAR_PROGRAM).is_err() {
             // No one listens yet. It tells the programs where to ask.

@@ -1,6 +1,7 @@
 //! Tells which mounts a repair must replace, and finds the consumers that have them.
 
-use super::consumers::{self, MAX_MOUNTS};
+use super::consumers;
+use super::nested::MAX_MOUNTS;
 use super::pins::{Held, Pins};
 use crate::linux::mount::PathFd;
 use crate::linux::mount_table::{self, Entry};
@@ -35,8 +36,8 @@ pub struct Swap {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Found {
-    pub fresh: NewMount,
+pub struct Consumers {
+    pub new_mount: NewMount,
     pub host: Option<Consumer>,
     /// The way to a consumer's mount may lead through another that hangs, so such consumers come last.
     pub others: Vec<Consumer>,
@@ -51,14 +52,14 @@ pub struct Review {
 
 pub struct Staleness<'a> {
     pins: &'a Pins<'a>,
-    fresh: &'a NewMount,
+    new_mount: &'a NewMount,
     /// The pinned devices. No other number can be trusted.
     dead: BTreeSet<u64>,
 }
 
 impl<'a> Staleness<'a> {
-    pub fn now(pins: &'a Pins<'a>, fresh: &'a NewMount) -> Result<Self> {
-        Ok(Self { pins, fresh, dead: pins.devices()? })
+    pub fn now(pins: &'a Pins<'a>, new_mount: &'a NewMount) -> Result<Self> {
+        Ok(Self { pins, new_mount, dead: pins.devices()? })
     }
 
     /// The part of the volume that a mount was meant to show, if it is a stale one.
@@ -66,7 +67,7 @@ impl<'a> Staleness<'a> {
         if self.dead.contains(&device) {
             return Some(root);
         }
-        root.strip_prefix(&self.fresh.bare_path).ok().filter(|_| device == self.fresh.bare_device)
+        root.strip_prefix(&self.new_mount.bare_path).ok().filter(|_| device == self.new_mount.bare_device)
     }
 
     pub fn is_stale(&self, entry: &Entry) -> bool {
@@ -78,7 +79,7 @@ impl<'a> Staleness<'a> {
         let children = mount_table::children(table);
         let on = |entry: &Entry| children.get(&entry.id).into_iter().flatten().copied();
         let covers = |top: &Entry, under: &Entry| {
-            top.point == under.point && (top.device == self.fresh.mount.device || self.is_stale(top))
+            top.point == under.point && (top.device == self.new_mount.mount.device || self.is_stale(top))
         };
         let mut stale: Vec<&Entry> = table.iter().filter(|entry| self.is_stale(entry)).collect();
         let (mut buried, mut below) = (HashSet::new(), Vec::new());
@@ -104,9 +105,9 @@ pub fn interrupted_swap(pins: &Pins<'_>, consumer: &Consumer) -> Result<Option<E
     Ok(notes.into_iter().flatten().find(is_its).map(|swap| swap.stale))
 }
 
-pub fn find(pins: &Pins<'_>, mount: MountId) -> Result<Found> {
-    let fresh = directory_under(mount, &mount_table::read()?).context("the new mount is gone")?;
-    let (host, staleness) = (Host::here()?, Staleness::now(pins, &fresh)?);
+pub fn find(pins: &Pins<'_>, mount: MountId) -> Result<Consumers> {
+    let new_mount = directory_under(mount, &mount_table::read()?).context("the new mount is gone")?;
+    let (host, staleness) = (Host::here()?, Staleness::now(pins, &new_mount)?);
     // `None` for a namespace that is no consumer.
     let is_within_reach = |namespace: &Namespace| {
         let table = host.table_of(namespace, |entry| staleness.is_stale(entry))?;
@@ -125,7 +126,7 @@ pub fn find(pins: &Pins<'_>, mount: MountId) -> Result<Found> {
         None => {}
     })?;
     others.sort_by_key(|(is_far, _)| *is_far);
-    Ok(Found { host: own, others: others.into_iter().map(|(_, consumer)| consumer).collect(), fresh })
+    Ok(Consumers { host: own, others: others.into_iter().map(|(_, consumer)| consumer).collect(), new_mount })
 }
 
 fn directory_under(mount: MountId, table: &[Entry]) -> Option<NewMount> {

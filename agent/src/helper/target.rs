@@ -4,7 +4,7 @@
 //! during a restart the directory is bare, and guarded instead.
 
 use super::pins::{Held, Pins};
-use super::probe::{Presence, locate, top};
+use super::probe::{Located, Presence, locate, top};
 use super::{consumers, guard};
 use crate::linux::mount::PathFd;
 use crate::linux::{files, fuse, mount_table, sys};
@@ -35,8 +35,8 @@ pub enum CreatedDirs {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum BlockingTarget {
-    TargetBlocked {
+pub enum BlockOutcome {
+    Blocked {
         mount: MountId,
         stranded: Vec<String>,
     },
@@ -45,13 +45,13 @@ pub enum BlockingTarget {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum ClearingTarget {
+pub enum ClearOutcome {
     Bare,
     TakenAway,
 }
 
 /// The target was bare when the run began, so a mount there of the expected kind is the run's.
-pub fn claim(target: &Path, only_fuse: bool) -> Result<Option<MountId>> {
+pub fn find_mount(target: &Path, only_fuse: bool) -> Result<Option<MountId>> {
     let Some((mount, _)) = top(target)? else { return Ok(None) };
     Ok((!only_fuse || is_fuse(mount)?).then_some(mount))
 }
@@ -79,10 +79,10 @@ pub fn remove_directory(path: &Path) {
 
 /// Unmounts `mount` and no other.
 pub fn unmount(target: &Path, mount: MountId) -> Result<Presence> {
-    let (presence, place) = locate(target, mount)?;
+    let Located { presence, top } = locate(target, mount)?;
     // Someone else may have unmounted it just now.
-    if let Some(Err(error)) = place.map(PathFd::detach)
-        && locate(target, mount)?.0 != Presence::Gone
+    if let Some(Err(error)) = top.map(PathFd::detach)
+        && locate(target, mount)?.presence != Presence::Gone
     {
         return Err(error.context(format!("{target:?} is still mounted")));
     }
@@ -98,7 +98,7 @@ pub fn unmount_if_moved(mount: MountId) -> Result<()> {
     if is_mounted()
         && let Some(entry) = mount_table::find(mount.id)?
     {
-        locate(&entry.point, mount)?.1.map_or(Ok(()), PathFd::detach)?;
+        locate(&entry.point, mount)?.top.map_or(Ok(()), PathFd::detach)?;
         ensure!(
             !is_mounted(),
             "it was moved to {:?}, where another mount hides it; unmount that one",
@@ -134,28 +134,28 @@ impl TargetPaths {
 
     /// Leaves a dead mount on the target: the run's own, or else a new one. If the run's is gone from the
     /// target, one of `binds` may still hold it.
-    pub fn cover(
+    pub fn block(
         &self,
         mount: Option<MountId>,
         binds: &[ResolvedBind],
         caller_may_unmount: bool,
-    ) -> Result<BlockingTarget> {
+    ) -> Result<BlockOutcome> {
         let pins = Pins::at(&self.pins);
         let cover = match (mount, top(&self.target)?) {
             (Some(mount), Some((found, _))) if found == mount => mount,
-            (Some(mount), Some(_)) if locate(&self.target, mount)?.0 == Presence::Hidden => mount,
+            (Some(mount), Some(_)) if locate(&self.target, mount)?.presence == Presence::Hidden => mount,
             // An agent was killed after it had made this one.
             (_, Some((found, _))) if pins.placeholder() == Some(found) => found,
-            (_, Some(_)) => return Ok(BlockingTarget::TakenAway),
+            (_, Some(_)) => return Ok(BlockOutcome::TakenAway),
             // However its daemon ended, its driver may have unmounted it, and is about to remove the target.
-            (Some(_), None) if caller_may_unmount => return Ok(BlockingTarget::TakenAway),
+            (Some(_), None) if caller_may_unmount => return Ok(BlockOutcome::TakenAway),
             (_, None) => {
                 if self.is_chosen() {
                     self.make()?;
                 }
                 let directory = match PathFd::open(&self.target) {
                     Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NOTCONN) => {
-                        return Ok(BlockingTarget::TakenAway);
+                        return Ok(BlockOutcome::TakenAway);
                     }
                     opened => opened.with_context(|| format!("cannot open {:?}", self.target))?,
                 };
@@ -171,7 +171,7 @@ impl TargetPaths {
         let lost = mount.filter(|lost| lost.device != cover.device);
         let stranded = lost.map_or(Ok(Vec::new()), |lost| self.pin_lost(lost, binds))?;
         consumers::survey(&pins, Some(cover.device))?;
-        Ok(BlockingTarget::TargetBlocked { mount: cover, stranded })
+        Ok(BlockOutcome::Blocked { mount: cover, stranded })
     }
 
     /// Returns the consumers that no repair may touch, because nothing of the unit's holds their mount.
@@ -179,7 +179,7 @@ impl TargetPaths {
         let pins = Pins::at(&self.pins);
         for bound in binds {
             if let Some(bind) = bound.mount.filter(|bind| bind.device == lost.device)
-                && let Some(place) = locate(&bound.path, bind)?.1
+                && let Some(place) = locate(&bound.path, bind)?.top
             {
                 // Someone outside the unit may have the connection open.
                 fuse::Connection::open(lost.device)?.abort()?;
@@ -199,11 +199,11 @@ impl TargetPaths {
     }
 
     /// Takes the dead mount away for the next run, and guards the directory if it had one.
-    pub fn uncover(&self, mount: Option<MountId>) -> Result<ClearingTarget> {
+    pub fn clear(&self, mount: Option<MountId>) -> Result<ClearOutcome> {
         let pins = Pins::at(&self.pins);
         if let Some(mount) = mount {
             match locate(&self.target, mount)? {
-                (_, Some(dead)) => {
+                Located { top: Some(dead), .. } => {
                     // Any other file system's number is shared with mounts that are not the unit's.
                     ensure!(
                         is_fuse(mount)?,
@@ -215,37 +215,37 @@ impl TargetPaths {
                     }
                     dead.detach()?;
                 }
-                (Presence::Hidden, None) => {
+                Located { presence: Presence::Hidden, .. } => {
                     bail!("another mount hides the unit's on {:?}; unmount it", self.target)
                 }
                 // Unless an agent was killed after it had unmounted.
-                (_, None) if !self.is_chosen() && !guard::is_raised(&self.guard_journal) => {
-                    return Ok(ClearingTarget::TakenAway);
+                _ if !self.is_chosen() && !guard::is_raised(&self.guard_journal) => {
+                    return Ok(ClearOutcome::TakenAway);
                 }
-                (_, None) => {}
+                _ => {}
             }
         }
         self.make()?;
         let directory =
             PathFd::open(&self.target).with_context(|| format!("cannot open {:?}", self.target))?;
         ensure!(!directory.stat()?.is_mount_root, "{:?} holds someone else's mount; unmount it", self.target);
-        Ok(ClearingTarget::Bare)
+        Ok(ClearOutcome::Bare)
     }
 
     /// Ends a restart. The pins that are `still_held` stay, so that the next repair tries again.
-    pub fn settle(&self, still_held: Option<&Held>) -> Result<()> {
+    pub fn finish_restart(&self, still_held: Option<&Held>) -> Result<()> {
         guard::lift(&self.guard_journal)?;
         still_held.map_or(Ok(()), |keep| Pins::at(&self.pins).release(keep))
     }
 
-    /// Leaves nothing of the unit's at the target. If the unit `may_return`, the dead mounts that consumers
+    /// Leaves nothing of the unit's at the target. If the unit `may_restart`, the dead mounts that consumers
     /// hold stay pinned.
-    pub fn release(&self, mount: Option<MountId>, may_return: bool) -> Result<()> {
+    pub fn clean_up(&self, mount: Option<MountId>, may_restart: bool) -> Result<()> {
         let pins = Pins::at(&self.pins);
         // First, so that whoever sees the mount go can remove the directory.
         guard::lift(&self.guard_journal)?;
-        if let Some(mount) = mount.filter(|_| may_return)
-            && let Some(dead) = locate(&self.target, mount)?.1
+        if let Some(mount) = mount.filter(|_| may_restart)
+            && let Some(dead) = locate(&self.target, mount)?.top
         {
             pins.pin(mount.device, &dead)?;
         }
@@ -259,6 +259,6 @@ impl TargetPaths {
             unmount(&self.target, placeholder)?;
         }
         self.made().into_iter().for_each(remove_directory);
-        pins.release(&if may_return { consumers::held(&pins)? } else { Held::default() })
+        pins.release(&if may_restart { consumers::held(&pins)? } else { Held::default() })
     }
 }

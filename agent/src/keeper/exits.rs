@@ -26,20 +26,20 @@ pub struct ExitRecord {
     /// The process that was spawned, until it is reaped. It is only compared, never signalled.
     first_pid: Option<i32>,
     /// How that process ended.
-    pub first: Option<Status>,
+    pub first: Option<ExitStatus>,
     /// The exit that best explains the end of the run, and its time since boot.
-    telling: Option<(Status, Duration)>,
+    deciding: Option<(ExitStatus, Duration)>,
     /// Whether the keeper has reaped the last process.
     pub finished: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Status {
+pub enum ExitStatus {
     Exited(i32),
     Signalled(i32),
 }
 
-impl Status {
+impl ExitStatus {
     pub fn is_success(self) -> bool {
         self == Self::Exited(0)
     }
@@ -55,24 +55,24 @@ impl ExitRecord {
     }
 
     /// The run's exit status, if it has ended or has just lost a process to a failure.
-    pub fn status(&self) -> Option<Status> {
+    pub fn status(&self) -> Option<ExitStatus> {
         self.status_at(since_boot())
     }
 
-    fn status_at(&self, now: Duration) -> Option<Status> {
-        let (status, time) = self.telling?;
+    fn status_at(&self, now: Duration) -> Option<ExitStatus> {
+        let (status, time) = self.deciding?;
         (self.finished || !status.is_success() && now < time + AFTERMATH).then_some(status)
     }
 
-    fn add_exit(&mut self, pid: i32, status: Status, now: Duration) {
+    fn add_exit(&mut self, pid: i32, status: ExitStatus, now: Duration) {
         let is_first = self.first_pid.take_if(|first| *first == pid).is_some();
         if is_first {
             self.first = Some(status);
         }
         let in_aftermath =
-            self.telling.is_some_and(|(earlier, time)| !earlier.is_success() && now < time + AFTERMATH);
+            self.deciding.is_some_and(|(earlier, time)| !earlier.is_success() && now < time + AFTERMATH);
         if !in_aftermath || is_first && !status.is_success() {
-            self.telling = Some((status, now));
+            self.deciding = Some((status, now));
         }
     }
 
@@ -96,7 +96,11 @@ pub fn reap(dir: &RunDir) -> bool {
     loop {
         match sys::peek_zombie() {
             Ok(Some((pid, killed, number))) => {
-                note_exit(dir, pid, if killed { Status::Signalled(number) } else { Status::Exited(number) });
+                note_exit(
+                    dir,
+                    pid,
+                    if killed { ExitStatus::Signalled(number) } else { ExitStatus::Exited(number) },
+                );
                 let _ = waitpid(Some(pid), WaitOptions::NOHANG);
             }
             Ok(None) => return true,
@@ -122,7 +126,7 @@ pub(super) fn run_of(dir: &RunDir, pid: Pid) -> Option<(Cgroup, PathBuf, ExitRec
     )
 }
 
-fn note_exit(dir: &RunDir, pid: Pid, status: Status) -> Option<()> {
+fn note_exit(dir: &RunDir, pid: Pid, status: ExitStatus) -> Option<()> {
     let (run, path, mut note) = run_of(dir, pid)?;
     note.add_exit(pid.as_raw_pid(), status, since_boot());
     note.finished = run.is_populated().is_ok_and(|is_populated| !is_populated);
@@ -135,10 +139,10 @@ fn since_boot() -> Duration {
 
 #[cfg(test)]
 mod tests {
-    use super::{Status::*, *};
+    use super::{ExitStatus::*, *};
 
     /// The status of a run whose first process is pid 1, after exits of (pid, status, second).
-    fn status_after(exits: &[(i32, Status, u64)]) -> Option<Status> {
+    fn status_after(exits: &[(i32, ExitStatus, u64)]) -> Option<ExitStatus> {
         let mut note = ExitRecord { first_pid: Some(1), finished: true, ..ExitRecord::default() };
         for (pid, status, second) in exits {
             note.add_exit(*pid, *status, Duration::from_secs(*second));

@@ -41,9 +41,15 @@ pub struct Launch {
     pub user: Option<User>,
     /// A target to mount on for the program, and the options.
     pub fuse: Option<(PathBuf, String)>,
-    pub directory: PathBuf,
-    /// Apply systemd's `$` rules. That is done here because it takes the secrets.
-    pub is_service: bool,
+    pub service: Option<ServiceLaunch>,
+}
+
+/// What systemd would do for a command. The keeper's child also expands `$` in it, since only the child has the secrets.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ServiceLaunch {
+    pub directory: Option<PathBuf>,
+    /// `$MAINPID`, for a stop command.
+    pub main_pid: Option<i32>,
 }
 
 /// Replies `Ok` just before `execve`, which closes the channel, and with an error if any step fails.
@@ -65,8 +71,12 @@ fn execute(mut launch: Launch, channel: &UnixStream, stdio: Option<BorrowedFd<'_
     rustix::process::setpriority_process(None, 0).context("cannot reset the nice value")?;
     redirect_output(&launch.log)?;
     stdio.map_or(Ok(()), take_stdio)?;
-    std::env::set_current_dir(&launch.directory)
-        .with_context(|| format!("cannot enter {:?}", launch.directory))?;
+    let service = launch.service.as_ref();
+    let directory = service.and_then(|service| service.directory.as_deref()).unwrap_or(Path::new("/"));
+    std::env::set_current_dir(directory).with_context(|| format!("cannot enter {directory:?}"))?;
+    if let Some(pid) = service.and_then(|service| service.main_pid) {
+        launch.env.insert("MAINPID".to_owned(), pid.to_string());
+    }
     let mut env = Vec::new();
     for (name, file) in &launch.secret_env {
         let value = std::fs::read(file).with_context(|| format!("cannot read the secret for {name:?}"))?;
@@ -104,7 +114,7 @@ fn execute(mut launch: Launch, channel: &UnixStream, stdio: Option<BorrowedFd<'_
     let program = match find_program(name, &path) {
         // Drivers stop their mounts with the host's `umount`, and some hosts have none.
         found
-            if launch.is_service
+            if launch.service.is_some()
                 && files::name(name.as_ref()) == "umount"
                 && !found.as_ref().is_ok_and(|file| file.exists()) =>
         {
@@ -114,7 +124,7 @@ fn execute(mut launch: Launch, channel: &UnixStream, stdio: Option<BorrowedFd<'_
     };
     launch.env.insert("PATH".to_owned(), path);
     env.extend(launch.env.into_iter().map(|(name, value)| (name, value.into_bytes())));
-    if launch.is_service {
+    if launch.service.is_some() {
         let texts =
             env.iter().map(|(name, value)| (name.clone(), String::from_utf8_lossy(value).into_owned()));
         launch.argv = variables::expand(&launch.argv, &texts.collect());

@@ -2,10 +2,20 @@
 
 use super::cgroup::{Cgroup, ROOT};
 use super::files;
+use crate::unit::Limits;
 use anyhow::{Context, Result, ensure};
 use cgroups_rs::fs::{MaxValue, cpu::CpuController, memory::MemController, pid::PidController};
 
 const CPU_PERIOD_MICROS: u64 = 100_000;
+
+pub fn set_all(cgroup: &Cgroup, limits: &Limits) -> Result<()> {
+    set_memory_limit(cgroup, limits.memory_limit)?;
+    set_memory_request(cgroup, limits.memory_request)?;
+    set_swap_limit(cgroup, limits.swap_limit)?;
+    set_cpu_limit(cgroup, limits.cpu_limit)?;
+    set_cpu_weight(cgroup, limits.cpu_weight())?;
+    set_pids_limit(cgroup, limits.pids_limit)
+}
 
 pub fn set_memory_limit(cgroup: &Cgroup, bytes: u64) -> Result<()> {
     let bytes = whole_pages(bytes);

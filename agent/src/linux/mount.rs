@@ -5,6 +5,7 @@
 
 use super::mount_table::{self, Propagation};
 use super::sys;
+use crate::unit::MountId;
 use anyhow::{Context, Result};
 use rustix::fs::{
     AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags, makedev, openat2, statx,
@@ -33,6 +34,12 @@ pub struct MountStat {
     pub is_mount_root: bool,
     /// A daemon has given a nonsensical answer, and FUSE now refuses even `statx`.
     pub is_damaged: bool,
+}
+
+impl From<MountStat> for MountId {
+    fn from(stat: MountStat) -> Self {
+        Self { id: stat.mount_id, device: stat.device, unique: stat.unique_mount_id }
+    }
 }
 
 impl PathFd {

@@ -11,6 +11,7 @@ mod model;
 pub mod mount_options;
 mod name;
 pub mod nfs_options;
+pub mod paths;
 mod pod;
 mod policy;
 mod program;

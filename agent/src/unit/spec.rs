@@ -130,6 +130,24 @@ impl Spec {
         self.service.is_some()
     }
 
+    /// Whether the unit's caller may unmount the target by itself, as drivers that use systemd do.
+    pub fn caller_may_unmount(&self) -> bool {
+        self.is_service()
+    }
+
+    /// A CPU weight that replaces the one that follows from the CPU request.
+    pub fn cpu_weight(&self) -> Option<u64> {
+        self.service.as_ref()?.cpu_weight
+    }
+
+    pub fn set_cpu_weight(&mut self, weight: Option<u64>) {
+        self.service.iter_mut().for_each(|service| service.cpu_weight = weight);
+    }
+
+    pub fn memory_high(&self) -> Option<u64> {
+        self.service.as_ref()?.memory_high
+    }
+
     pub fn scope(&self) -> Option<&Service> {
         self.service.as_deref().filter(|service| service.kind == ServiceKind::Scope)
     }

@@ -14,7 +14,7 @@ mod unit_arguments;
 use super::{console, default_socket, host_entry, init, print_error, self_test_daemon, serve, sidecar};
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
-use crate::supervisor::uninstall;
+use crate::supervisor::requests::uninstall;
 use arguments::{Arguments, Command};
 use clap::{CommandFactory, Parser};
 use std::io::{ErrorKind, Write};

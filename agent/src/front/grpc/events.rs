@@ -1,7 +1,7 @@
 //! The stream of `Watch`: the current units, then each change, and all of that again after a gap.
 
 use super::replies::{event, event_kind};
-use crate::supervisor::{Record, Supervisor};
+use crate::supervisor::{Record, Supervisor, UnitEvent};
 use futures_util::stream::{self, Stream, StreamExt};
 use mountwarden_api::v1::{EventKind, WatchResponse};
 use std::sync::Arc;
@@ -11,22 +11,23 @@ pub fn stream(
     supervisor: Arc<Supervisor>,
     concerns: impl Fn(&Record) -> bool + Clone,
 ) -> impl Stream<Item = WatchResponse> {
-    let batches = stream::unfold(None, move |subscription: Option<Receiver<(_, Arc<Record>)>>| {
+    let batches = stream::unfold(None, move |subscription: Option<Receiver<UnitEvent>>| {
         let (supervisor, concerns) = (Arc::clone(&supervisor), concerns.clone());
         async move {
             let Some(mut changes) = subscription else {
                 // The list and the subscription are of one moment.
                 let current = supervisor
+                    .units()
                     .list(concerns)
                     .into_iter()
                     .map(|record| event(EventKind::Current, Some(&record)));
                 return Some((
                     current.chain([event(EventKind::Synced, None)]).collect(),
-                    Some(supervisor.watch()),
+                    Some(supervisor.units().watch()),
                 ));
             };
             match changes.recv().await {
-                Ok((notification, record)) => Some((
+                Ok(UnitEvent { notification, record }) => Some((
                     Vec::from_iter(concerns(&record).then(|| event(event_kind(notification), Some(&record)))),
                     Some(changes),
                 )),

@@ -3,9 +3,9 @@
 
 mod authority;
 mod connection;
+mod decode;
 mod events;
 mod replies;
-mod requests;
 mod service;
 
 use crate::supervisor::Supervisor;
@@ -23,10 +23,10 @@ use tonic::transport::Server;
 const MAX_REQUEST_BYTES: usize = 1 << 20;
 
 pub async fn serve(supervisor: Arc<Supervisor>) -> Result<()> {
-    let dir = &supervisor.node.run_dir;
+    let dir = supervisor.env().run_dir();
     // The operator's comes last, so that whoever finds it finds them all.
     let listeners =
-        supervisor.node.grants.iter().rev().map(|grant| listen(&dir.socket_of(&grant.owner), grant));
+        supervisor.env().grants().iter().rev().map(|grant| listen(&dir.socket_of(&grant.owner), grant));
     let connections = stream::select_all(listeners.collect::<Result<Vec<_>>>()?);
 
     let (health, health_service) = tonic_health::server::health_reporter();

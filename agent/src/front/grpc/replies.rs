@@ -1,8 +1,8 @@
 //! From the agent's own types to the API's messages.
 
-use crate::helper::Statistics;
 use crate::linux::cgroup::Usage;
 use crate::supervisor::Record;
+use crate::supervisor::requests::{Stats, StopOutcome};
 use crate::unit::{
     Cause, Code, Ending, Health, Notification, Refusal, ResolvedBind, Resources, RestartMode, Source, Spec,
     State, Target,
@@ -75,7 +75,7 @@ pub fn unit(record: &Record, detail: Detail) -> v1::Unit {
             failed: count(report.failed()),
             message: report.to_string(),
         }),
-        stop_result: has_stopped.then(|| stop_result(status.forced.clone())),
+        stop_result: has_stopped.then(|| stop_result(status.forced.clone().into())),
         owner: record.key.owner.to_string(),
         binds: status
             .binds
@@ -122,19 +122,22 @@ pub fn event_kind(notification: Notification) -> v1::EventKind {
     }
 }
 
-pub fn stop_result(forced: Option<String>) -> v1::StopResult {
-    let outcome = if forced.is_some() { v1::StopOutcome::Forced } else { v1::StopOutcome::Clean };
-    v1::StopResult { outcome: outcome.into(), message: forced.unwrap_or_default() }
+pub fn stop_result(outcome: StopOutcome) -> v1::StopResult {
+    let (outcome, message) = match outcome {
+        StopOutcome::Clean => (v1::StopOutcome::Clean, String::new()),
+        StopOutcome::Forced(why) => (v1::StopOutcome::Forced, why),
+    };
+    v1::StopResult { outcome: outcome.into(), message }
 }
 
-pub fn statistics(statistics: Statistics, cache_bytes: Option<u64>) -> v1::StatsResponse {
+pub fn stats(Stats { file_system, cache_bytes }: Stats) -> v1::StatsResponse {
     v1::StatsResponse {
-        total_bytes: statistics.total_bytes,
-        used_bytes: statistics.total_bytes.saturating_sub(statistics.free_bytes),
-        available_bytes: statistics.available_bytes,
-        total_inodes: statistics.total_inodes,
-        used_inodes: statistics.total_inodes.saturating_sub(statistics.free_inodes),
-        available_inodes: statistics.free_inodes,
+        total_bytes: file_system.total_bytes,
+        used_bytes: file_system.total_bytes.saturating_sub(file_system.free_bytes),
+        available_bytes: file_system.available_bytes,
+        total_inodes: file_system.total_inodes,
+        used_inodes: file_system.total_inodes.saturating_sub(file_system.free_inodes),
+        available_inodes: file_system.free_inodes,
         cache_bytes,
     }
 }

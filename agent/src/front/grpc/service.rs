@@ -1,10 +1,11 @@
 //! The calls of `AgentService`.
 
 use super::replies::{self, Detail};
-use super::{events, requests};
+use super::{decode, events};
 use crate::front::caller::Caller;
 use crate::linux::host;
-use crate::supervisor::{DEFAULT_DRAIN_TIMEOUT, Record, Start, Supervisor};
+use crate::supervisor::requests::{self, DEFAULT_DRAIN_TIMEOUT, StartRequest, Unbound};
+use crate::supervisor::{Record, Supervisor};
 use crate::unit::{Code, Digest, Key, Labels, Refusal, Secrets};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use mountwarden_api::v1::{self, agent_service_server::AgentService, import_runtime_request::Part};
@@ -27,7 +28,7 @@ impl Service {
         work: impl Future<Output = Result<T, Status>>,
     ) -> Reply<T> {
         let reply = caller.change(call, subject, labels, work).await.map(Response::new);
-        reply.inspect_err(|status| self.0.meters.note_refusal(call, status.code()))
+        reply.inspect_err(|status| self.0.units().counters().count_refusal(call, status.code()))
     }
 
     /// A change to a unit that may exist, logged with that unit's labels.
@@ -41,10 +42,10 @@ impl Service {
     where
         F: Future<Output = Result<T, Status>>,
     {
-        let key = self.0.key(&caller.grant, name);
+        let key = requests::key(&self.0, &caller.grant, name);
         let labels = key
             .iter()
-            .flat_map(|key| self.0.get(key))
+            .flat_map(|key| self.0.units().get(key))
             .flat_map(|record| record.spec.labels.clone())
             .collect();
         self.change(caller, call, name, &labels, async { work(key?).await }).await
@@ -76,15 +77,18 @@ impl AgentService for Service {
         let call =
             if binds.is_empty() { "Start".to_owned() } else { format!("Start with binds {targets:?} of") };
         let start = async {
-            let (key, spec) = (caller.grant.key(&name)?, Arc::new(requests::spec(spec)?));
-            let request = Start {
+            let (key, spec) = (caller.grant.key(&name)?, Arc::new(decode::spec(spec)?));
+            let request = StartRequest {
                 key,
                 spec,
                 secrets: Secrets(secrets),
-                binds: binds.into_iter().map(requests::bind).collect(),
+                binds: binds.into_iter().map(decode::bind).collect(),
             };
             Ok(v1::StartResponse {
-                unit: Some(replies::unit(&self.0.start(&caller.grant, request).await?, Detail::Whole)),
+                unit: Some(replies::unit(
+                    &requests::start(&self.0, &caller.grant, request).await?,
+                    Detail::Whole,
+                )),
             })
         };
         self.change(&caller, &call, &name, &labels, start).await
@@ -93,32 +97,35 @@ impl AgentService for Service {
     async fn stop(&self, request: Request<v1::StopRequest>) -> Reply<v1::StopResponse> {
         let (caller, v1::StopRequest { name, grace }) = Caller::of(request)?;
         let stop = |key| async move {
-            let forced = self.0.stop(&key, requests::duration("grace", grace)?).await?;
-            Ok(v1::StopResponse { result: Some(replies::stop_result(forced)) })
+            let outcome = requests::stop(&self.0, &key, decode::duration("grace", grace)?).await?;
+            Ok(v1::StopResponse { result: Some(replies::stop_result(outcome)) })
         };
         self.change_unit(&caller, "Stop", &name, stop).await
     }
 
     async fn bind(&self, request: Request<v1::BindRequest>) -> Reply<v1::BindResponse> {
         let (caller, v1::BindRequest { name, bind }) = Caller::of(request)?;
-        let (bind, grant) = (requests::bind(bind.unwrap_or_default()), &caller.grant);
+        let (bind, grant) = (decode::bind(bind.unwrap_or_default()), &caller.grant);
         let call = format!("Bind {:?} of", bind.target);
-        let bind =
-            |key| async move { Ok(self.0.bind(grant, &key, bind).await.map(|()| v1::BindResponse {})?) };
+        let bind = |key| async move {
+            Ok(requests::bind(&self.0, grant, &key, bind).await.map(|()| v1::BindResponse {})?)
+        };
         self.change_unit(&caller, &call, &name, bind).await
     }
 
     async fn unbind(&self, request: Request<v1::UnbindRequest>) -> Reply<v1::UnbindResponse> {
         let (caller, v1::UnbindRequest { target }) = Caller::of(request)?;
         let path = Path::new(&target);
-        let units = self.0.list(|record| {
+        let units = self.0.units().list(|record| {
             is_shown(&caller, true, record) && record.status.binds.iter().any(|bound| bound.is_at(path))
         });
         let labels = units.iter().flat_map(|record| record.spec.labels.clone()).collect();
         let unbind = async {
-            Ok(v1::UnbindResponse {
-                stop_result: self.0.unbind(&caller.grant, path).await?.map(replies::stop_result),
-            })
+            let stop_result = match requests::unbind(&self.0, &caller.grant, path).await? {
+                Unbound::StillRunning => None,
+                Unbound::Stopped(outcome) => Some(replies::stop_result(outcome)),
+            };
+            Ok(v1::UnbindResponse { stop_result })
         };
         self.change(&caller, "Unbind", &target, &labels, unbind).await
     }
@@ -126,7 +133,8 @@ impl AgentService for Service {
     async fn set_limits(&self, request: Request<v1::SetLimitsRequest>) -> Reply<v1::SetLimitsResponse> {
         let (caller, v1::SetLimitsRequest { name, resources }) = Caller::of(request)?;
         let set = |key| async move {
-            let record = self.0.set_limits(&key, requests::resources(resources.unwrap_or_default())).await?;
+            let record =
+                requests::set_limits(&self.0, &key, decode::resources(resources.unwrap_or_default())).await?;
             Ok(v1::SetLimitsResponse { unit: Some(replies::unit(&record, Detail::Whole)) })
         };
         self.change_unit(&caller, "SetLimits", &name, set).await
@@ -135,15 +143,15 @@ impl AgentService for Service {
     async fn set_secrets(&self, request: Request<v1::SetSecretsRequest>) -> Reply<v1::SetSecretsResponse> {
         let (caller, v1::SetSecretsRequest { name, secrets }) = Caller::of(request)?;
         let set = |key| async move {
-            Ok(self.0.set_secrets(&key, &Secrets(secrets)).map(|()| v1::SetSecretsResponse {})?)
+            Ok(requests::set_secrets(&self.0, &key, &Secrets(secrets)).map(|()| v1::SetSecretsResponse {})?)
         };
         self.change_unit(&caller, "SetSecrets", &name, set).await
     }
 
     async fn stats(&self, request: Request<v1::StatsRequest>) -> Reply<v1::StatsResponse> {
         let (caller, request) = Caller::of(request)?;
-        let (statistics, cache_bytes) = self.0.statistics(&self.0.key(&caller.grant, &request.name)?).await?;
-        Ok(Response::new(replies::statistics(statistics, cache_bytes)))
+        let stats = requests::stats(&self.0, &requests::key(&self.0, &caller.grant, &request.name)?).await?;
+        Ok(Response::new(replies::stats(stats)))
     }
 
     async fn import_runtime(
@@ -168,7 +176,7 @@ impl AgentService for Service {
                 }
             });
             Ok(v1::ImportRuntimeResponse {
-                digest: self.0.import_runtime(key, digest, archive).await?.to_string(),
+                digest: requests::import_runtime(&self.0, key, digest, archive).await?.to_string(),
             })
         };
         self.change(
@@ -186,11 +194,12 @@ impl AgentService for Service {
         request: Request<v1::ListRuntimesRequest>,
     ) -> Reply<v1::ListRuntimesResponse> {
         let (caller, _) = Caller::of(request)?;
-        let runtimes = self.0.list_runtimes(&caller.grant)?.into_iter().map(|runtime| v1::Runtime {
-            name: runtime.key.name.to_string(),
-            owner: runtime.key.owner.to_string(),
-            digest: runtime.digest.to_string(),
-        });
+        let runtimes =
+            requests::list_runtimes(&self.0, &caller.grant)?.into_iter().map(|runtime| v1::Runtime {
+                name: runtime.key.name.to_string(),
+                owner: runtime.key.owner.to_string(),
+                digest: runtime.digest.to_string(),
+            });
         Ok(Response::new(v1::ListRuntimesResponse { runtimes: runtimes.collect() }))
     }
 
@@ -200,9 +209,7 @@ impl AgentService for Service {
     ) -> Reply<v1::RemoveRuntimeResponse> {
         let (caller, v1::RemoveRuntimeRequest { name }) = Caller::of(request)?;
         let remove = async {
-            Ok(self
-                .0
-                .remove_runtime(&caller.grant.qualified_key(&name)?)
+            Ok(requests::remove_runtime(&self.0, &caller.grant.qualified_key(&name)?)
                 .map(|()| v1::RemoveRuntimeResponse {})?)
         };
         self.change(&caller, "RemoveRuntime", &name, &Labels::new(), remove).await
@@ -210,25 +217,24 @@ impl AgentService for Service {
 
     async fn list_caches(&self, request: Request<v1::ListCachesRequest>) -> Reply<v1::ListCachesResponse> {
         let (caller, _) = Caller::of(request)?;
-        let caches = self.0.list_caches(&caller.grant).await?.into_iter().map(|cache| v1::CacheFolder {
-            name: cache.label.key.name.to_string(),
-            owner: cache.label.key.owner.to_string(),
-            path: replies::text(&cache.path),
-            used_bytes: cache.usage.as_ref().map_or(0, |usage| usage.used_bytes),
-            left_over: cache.left_over,
-            set_aside_files: cache.usage.as_ref().map_or(0, |usage| usage.set_aside_files),
-            problem: cache.usage.err().map(|error| format!("{error:#}")).unwrap_or_default(),
-            labels: cache.label.labels,
-        });
+        let caches =
+            requests::list_caches(&self.0, &caller.grant).await?.into_iter().map(|cache| v1::CacheFolder {
+                name: cache.label.key.name.to_string(),
+                owner: cache.label.key.owner.to_string(),
+                path: replies::text(&cache.path),
+                used_bytes: cache.usage.as_ref().map_or(0, |usage| usage.used_bytes),
+                left_over: cache.left_over,
+                set_aside_files: cache.usage.as_ref().map_or(0, |usage| usage.set_aside_files),
+                problem: cache.usage.err().map(|error| format!("{error:#}")).unwrap_or_default(),
+                labels: cache.label.labels,
+            });
         Ok(Response::new(v1::ListCachesResponse { caches: caches.collect() }))
     }
 
     async fn prune_cache(&self, request: Request<v1::PruneCacheRequest>) -> Reply<v1::PruneCacheResponse> {
         let (caller, v1::PruneCacheRequest { name }) = Caller::of(request)?;
         let prune = async {
-            Ok(self
-                .0
-                .prune_cache(&caller.grant.qualified_key(&name)?)
+            Ok(requests::prune_cache(&self.0, &caller.grant.qualified_key(&name)?)
                 .await
                 .map(|()| v1::PruneCacheResponse {})?)
         };
@@ -240,7 +246,8 @@ impl AgentService for Service {
         request: Request<v1::ListSetAsideRequest>,
     ) -> Reply<v1::ListSetAsideResponse> {
         let (caller, v1::ListSetAsideRequest { name }) = Caller::of(request)?;
-        let listing = self.0.list_set_aside(&caller.grant, optional_key(&caller, &name)?.as_ref()).await?;
+        let listing =
+            requests::list_set_aside(&self.0, &caller.grant, optional_key(&caller, &name)?.as_ref()).await?;
         let files = listing.files.into_iter().map(|file| v1::SetAsideFile {
             name: file.unit.name.to_string(),
             owner: file.unit.owner.to_string(),
@@ -262,7 +269,8 @@ impl AgentService for Service {
         // It changes nothing, but is logged because it reads tenants' files.
         let export = async {
             let key = optional_key(&caller, &name)?;
-            let output = self.0.export_set_aside(&caller.grant, key.as_ref(), whole_cache).await?;
+            let output =
+                requests::export_set_aside(&self.0, &caller.grant, key.as_ref(), whole_cache).await?;
             let chunks = stream::try_unfold(Some(output), async |output| {
                 let Some(mut output) = output else { return Ok(None) };
                 if let Some(data) = output.next().await.map_err(Refusal::from)? {
@@ -271,7 +279,7 @@ impl AgentService for Service {
                         Some(output),
                     )));
                 }
-                let problems: Vec<String> = output.result().await.map_err(Refusal::from)?;
+                let problems = output.result().await.map_err(Refusal::from)?;
                 Ok((!problems.is_empty())
                     .then(|| (v1::ExportSetAsideResponse { data: Vec::new(), problems }, None)))
             });
@@ -286,7 +294,7 @@ impl AgentService for Service {
     ) -> Reply<v1::RemoveSetAsideResponse> {
         let (caller, v1::RemoveSetAsideRequest { name }) = Caller::of(request)?;
         let remove = async {
-            self.0.remove_set_aside(&caller.grant.qualified_key(&name)?).await?;
+            requests::remove_set_aside(&self.0, &caller.grant.qualified_key(&name)?).await?;
             Ok(v1::RemoveSetAsideResponse {})
         };
         self.change(&caller, "RemoveSetAside", &name, &Labels::new(), remove).await
@@ -294,7 +302,7 @@ impl AgentService for Service {
 
     async fn get(&self, request: Request<v1::GetRequest>) -> Reply<v1::GetResponse> {
         let (caller, request) = Caller::of(request)?;
-        let record = self.0.get(&self.0.key(&caller.grant, &request.name)?)?;
+        let record = self.0.units().get(&requests::key(&self.0, &caller.grant, &request.name)?)?;
         Ok(Response::new(v1::GetResponse { unit: Some(replies::unit(&record, Detail::Whole)) }))
     }
 
@@ -305,6 +313,7 @@ impl AgentService for Service {
         let has_target = |record: &Record| target.is_empty() || record.is_at(target.as_ref());
         let records = self
             .0
+            .units()
             .list(|record| is_shown(&caller, all_owners, record) && has_labels(record) && has_target(record));
         let detail = if omit_usage { Detail::Event } else { Detail::Summary };
         Ok(Response::new(v1::ListResponse {
@@ -314,7 +323,7 @@ impl AgentService for Service {
 
     async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<Self::WatchStream> {
         let (caller, v1::WatchRequest { name, all_owners }) = Caller::of(request)?;
-        let key = (!name.is_empty()).then(|| self.0.key(&caller.grant, &name)).transpose()?;
+        let key = (!name.is_empty()).then(|| requests::key(&self.0, &caller.grant, &name)).transpose()?;
         let concerns = move |record: &Record| {
             key.as_ref().map_or_else(|| is_shown(&caller, all_owners, record), |key| record.key == *key)
         };
@@ -323,7 +332,12 @@ impl AgentService for Service {
 
     async fn logs(&self, request: Request<v1::LogsRequest>) -> Reply<Self::LogsStream> {
         let (caller, request) = Caller::of(request)?;
-        let reader = self.0.logs(&self.0.key(&caller.grant, &request.name)?, request.tail, request.follow)?;
+        let reader = requests::logs(
+            &self.0,
+            &requests::key(&self.0, &caller.grant, &request.name)?,
+            request.tail,
+            request.follow,
+        )?;
         let chunks = stream::try_unfold(reader, async |mut reader| {
             let chunk = reader.next().await.map_err(Refusal::from)?;
             Ok(chunk
@@ -334,8 +348,8 @@ impl AgentService for Service {
 
     async fn info(&self, request: Request<v1::InfoRequest>) -> Reply<v1::InfoResponse> {
         let (Caller { grant, .. }, _) = Caller::of(request)?;
-        let (info, node) = (self.0.info(&grant), &self.0.node);
-        let foreign = self.0.foreign_mounts(&grant).map_err(Refusal::from)?;
+        let info = requests::info(&self.0, &grant);
+        let foreign = requests::foreign_mounts(&self.0, &grant).map_err(Refusal::from)?;
         Ok(Response::new(v1::InfoResponse {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             kernel: host::kernel_release(),
@@ -346,8 +360,8 @@ impl AgentService for Service {
             memory_budget_bytes: info.memory_budget,
             memory_requested_bytes: info.memory_requested,
             units: replies::count(info.units),
-            max_units: node.settings.max_units,
-            defaults: Some(replies::resources(node.defaults.into())),
+            max_units: self.0.env().settings().max_units,
+            defaults: Some(replies::resources((*self.0.env().defaults()).into())),
             draining: info.draining,
             warnings: info.warnings,
             memory_left_bytes: info.memory_left,
@@ -363,8 +377,8 @@ impl AgentService for Service {
         let (caller, request) = Caller::of(request)?;
         let drain = async {
             caller.grant.check_operator()?;
-            let timeout = requests::duration("timeout", request.timeout)?.unwrap_or(DEFAULT_DRAIN_TIMEOUT);
-            Ok(v1::DrainResponse { units: summaries(&self.0.drain(timeout).await?) })
+            let timeout = decode::duration("timeout", request.timeout)?.unwrap_or(DEFAULT_DRAIN_TIMEOUT);
+            Ok(v1::DrainResponse { units: summaries(&requests::drain(&self.0, timeout).await?) })
         };
         self.change(&caller, "Drain", "", &Labels::new(), drain).await
     }
@@ -373,7 +387,7 @@ impl AgentService for Service {
         let (caller, _) = Caller::of(request)?;
         let undrain = async {
             caller.grant.check_operator()?;
-            Ok(v1::UndrainResponse { units: summaries(&self.0.undrain().await?) })
+            Ok(v1::UndrainResponse { units: summaries(&requests::undrain(&self.0).await?) })
         };
         self.change(&caller, "Undrain", "", &Labels::new(), undrain).await
     }

@@ -74,7 +74,7 @@ async fn scrape(supervisor: &Supervisor, turn: &Turn) -> String {
     let mut next = turn.lock().await;
     tokio::time::sleep_until(next.unwrap_or_else(Instant::now)).await;
     let (began, mut text) = (Instant::now(), String::new());
-    let records = supervisor.list(|_| true);
+    let records = supervisor.units().list(|_| true);
     let mut registry = node::registry(supervisor, &records);
     registry.register_collector(Box::new(units::Units::sample(supervisor, &records)));
     // Writing to a string cannot fail.

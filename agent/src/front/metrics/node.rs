@@ -1,5 +1,6 @@
 //! The metrics of the node as a whole. docs/monitoring.md lists them.
 
+use crate::supervisor::requests;
 use crate::supervisor::{Record, Supervisor};
 use crate::unit::State;
 use prometheus_client::metrics::family::Family;
@@ -7,12 +8,12 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
 pub fn registry(supervisor: &Supervisor, records: &[Record]) -> Registry {
-    let (info, meters) = (supervisor.info(supervisor.node.operator()), &supervisor.meters);
+    let info = requests::info(supervisor, supervisor.env().operator());
     let mut registry = Registry::with_prefix("mountwarden");
     let gauges = [
         ("memory_budget_bytes", "The memory that all units share", info.memory_budget),
         ("memory_requested_bytes", "The memory requests of all admitted units", info.memory_requested),
-        ("units_limit", "The most units at a time", supervisor.node.settings.max_units.into()),
+        ("units_limit", "The most units at a time", supervisor.env().settings().max_units.into()),
         ("draining", "Whether the node is drained", info.draining.into()),
         ("warnings", "How many warnings the agent has for the operator", info.warnings.len() as u64),
     ];
@@ -26,7 +27,7 @@ pub fn registry(supervisor: &Supervisor, records: &[Record]) -> Registry {
         (
             "left_over_caches",
             "Caches that no unit is using, with files that were set aside or may not have been uploaded",
-            supervisor.left_over_caches().ok().map(|count| count as u64),
+            requests::count_left_over_caches(supervisor).ok().map(|count| count as u64),
         ),
     ];
     let readings = readings.into_iter().filter_map(|(name, help, value)| Some((name, help, value?)));
@@ -42,18 +43,6 @@ pub fn registry(supervisor: &Supervisor, records: &[Record]) -> Registry {
     }
     registry.register("build_info", "The agent's version", build);
     registry.register("units", "Units, by state", states);
-    registry.register(
-        "start_duration_seconds",
-        "From a unit's admission until it is first ready",
-        meters.start_seconds.clone(),
-    );
-    registry.register("run_endings", "Runs that ended unasked, by reason", meters.endings.clone());
-    registry.register("forced_stops", "Stops that may have cut an upload short", meters.forced_stops.clone());
-    registry.register(
-        "failed_repairs",
-        "Consumers and binds that a restart left broken",
-        meters.failed_repairs.clone(),
-    );
-    registry.register("call_errors", "Calls that ask for a change and failed", meters.refusals.clone());
+    supervisor.units().counters().register(&mut registry);
     registry
 }

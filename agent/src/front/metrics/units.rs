@@ -79,9 +79,9 @@ fn seconds(micros: u64) -> Option<f64> {
 
 impl Units {
     pub fn sample(supervisor: &Supervisor, records: &[Record]) -> Self {
-        let mut gone = supervisor.meters.forced_out();
-        gone.retain(|gone| supervisor.get(&gone.key).is_err());
-        let keys = &supervisor.node.settings.metrics_labels;
+        let mut gone = supervisor.units().counters().force_stopped();
+        gone.retain(|gone| supervisor.units().get(&gone.key).is_err());
+        let keys = &supervisor.env().settings().metrics_labels;
         Self(records.iter().chain(&gone).map(|record| Sample::of(record, keys)).collect())
     }
 }

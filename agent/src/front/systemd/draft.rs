@@ -2,7 +2,7 @@
 
 use super::syntax;
 use crate::linux::host;
-use crate::supervisor::Start;
+use crate::supervisor::requests::StartRequest;
 use crate::unit::{
     Grant, Labels, MAX_DURATION, Program, Refusal, Resources, Restart, RestartMode, RestartOn, Secrets,
     Service, ServiceKind, Source, Spec, Stop, Target, variables,
@@ -187,7 +187,7 @@ impl Draft {
         }
     }
 
-    pub fn finish(mut self, grant: &Grant, name: &str) -> Result<Start, Refusal> {
+    pub fn finish(mut self, grant: &Grant, name: &str) -> Result<StartRequest, Refusal> {
         let suffix = if self.service.kind == ServiceKind::Scope { ".scope" } else { ".service" };
         if name.strip_suffix(suffix).is_none_or(str::is_empty) {
             return Err(Refusal::invalid(
@@ -236,7 +236,7 @@ impl Draft {
         };
         let secrets =
             Secrets(self.variables.into_iter().map(|(name, value)| (name, value.into_bytes())).collect());
-        Ok(Start { key: grant.key(name)?, spec: Arc::new(spec), secrets, binds: Vec::new() })
+        Ok(StartRequest { key: grant.key(name)?, spec: Arc::new(spec), secrets, binds: Vec::new() })
     }
 }
 

@@ -8,7 +8,8 @@ pub mod run_socket;
 mod syntax;
 
 use super::caller::Caller;
-use crate::supervisor::{CallerHandoff, Start, Supervisor, TransientUnit};
+use crate::supervisor::requests::{self, StartRequest, TransientUnit};
+use crate::supervisor::{CallerHandoff, Supervisor};
 use crate::unit::{Grant, Labels, Refusal};
 use std::sync::Arc;
 use tonic::Status;
@@ -17,7 +18,7 @@ pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>) -> anyhow::Result<
     run_socket::open(supervisor, grant)?;
     match grant.systemd_socket.iter().try_for_each(|path| dbus::open(supervisor, grant, path)) {
         // Its driver can write to the socket's folder, and must not be able to keep the agent from the others.
-        Err(error) if !grant.is_operator() => supervisor.warn(format!("{error:#}")),
+        Err(error) if !grant.is_operator() => supervisor.env().warn(format!("{error:#}")),
         opened => opened?,
     }
     Ok(())
@@ -28,12 +29,12 @@ async fn start(
     supervisor: &Arc<Supervisor>,
     caller: &Caller,
     (call, name): (&str, &str),
-    request: Result<(Start, Option<CallerHandoff>), Refusal>,
+    request: Result<(StartRequest, Option<CallerHandoff>), Refusal>,
 ) -> Result<TransientUnit, Status> {
     let start = async {
         let (request, handoff) = request?;
-        Ok(supervisor.start_service(&caller.grant, request, handoff).await?)
+        Ok(requests::start_service(supervisor, &caller.grant, request, handoff).await?)
     };
     let started = caller.change(call, name, &Labels::new(), start).await;
-    started.inspect_err(|status| supervisor.meters.note_refusal(call, status.code()))
+    started.inspect_err(|status| supervisor.units().counters().count_refusal(call, status.code()))
 }

@@ -9,7 +9,9 @@ use crate::layout::SYSTEMD_RUN_SOCKET;
 use crate::linux::namespace::{Host, Namespace};
 use crate::linux::packets::{self, Socket};
 use crate::protocol::systemd_run::{Reply, Request};
-use crate::supervisor::{CallerHandoff, Start, Supervisor};
+use crate::supervisor::requests::StartRequest;
+use crate::supervisor::{CallerHandoff, Supervisor};
+use crate::unit::service;
 use crate::unit::{
     Code, Grant, MAX_SECRET_BYTES, MAX_SECRETS, Refusal, SECRETS_VARIABLE, ServiceKind, variables,
 };
@@ -18,7 +20,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::sync::Arc;
 
 pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>) -> Result<()> {
-    let path = supervisor.node.run_dir.socket_of(&grant.owner).with_file_name(SYSTEMD_RUN_SOCKET);
+    let path = supervisor.env().run_dir().socket_of(&grant.owner).with_file_name(SYSTEMD_RUN_SOCKET);
     let listener = packets::register(caller::listen(&path, grant, packets::listen)?)?;
     let (supervisor, grant) = (Arc::clone(supervisor), Arc::clone(grant));
     tokio::spawn(async move {
@@ -46,7 +48,7 @@ async fn answer(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, socket: &Socke
     let request: Request = packets::await_request(socket).await?;
     let (name, wait) = (request.name.clone(), request.wait);
     let handoff = match process {
-        Some((pid, pidfd)) if request.scope => Some(CallerHandoff::Process(pid, pidfd)),
+        Some((pid, pidfd)) if request.scope => Some(CallerHandoff::Process { pid, pidfd }),
         _ if request.pipe && !request.scope => Some(CallerHandoff::Stdio(socket.get_ref().try_clone()?)),
         _ => None,
     };
@@ -71,7 +73,7 @@ async fn answer(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, socket: &Socke
         record = unit.ended() => record,
         () = packets::until_hung_up(socket) => None.context("the caller has gone")?,
     };
-    let status = crate::unit::service::status_of(&record.status, &record.spec);
+    let status = service::status_of(&record.status, &record.spec);
     Ok(Reply::Ended { result: status.result.to_owned(), code: status.exit_code() })
 }
 
@@ -81,7 +83,11 @@ fn is_like_the_agent(caller: &Caller) -> bool {
     caller.grant.is_operator() && namespaces.is_some_and(|(host, callers)| host.is(&callers))
 }
 
-pub fn translate(mut request: Request, grant: &Grant, is_like_the_agent: bool) -> Result<Start, Refusal> {
+pub fn translate(
+    mut request: Request,
+    grant: &Grant,
+    is_like_the_agent: bool,
+) -> Result<StartRequest, Refusal> {
     let mut draft = Draft::default();
     if request.scope {
         request.variables.retain(|variable| variable.split('=').next() != Some(SECRETS_VARIABLE));

@@ -5,7 +5,8 @@ use crate::front::caller::Caller;
 use crate::front::systemd::draft::Draft;
 use crate::front::systemd::drop_ins;
 use crate::linux::packets;
-use crate::supervisor::{CallerHandoff, Record, Start, Supervisor, TransientUnit};
+use crate::supervisor::requests::{self, StartRequest, TransientUnit};
+use crate::supervisor::{CallerHandoff, Record, Supervisor};
 use crate::unit::{Grant, Refusal};
 use anyhow::Context;
 use rustix::fs::{Mode, OFlags};
@@ -55,7 +56,7 @@ impl Manager {
 
     /// By name.
     pub fn units(&self) -> Vec<Record> {
-        self.supervisor.list(|record| self.shows(record) && record.is_loaded_service())
+        self.supervisor.units().list(|record| self.shows(record) && record.is_loaded_service())
     }
 
     pub fn signal(&self, member: &str, body: &(impl Serialize + DynamicType)) {
@@ -132,7 +133,7 @@ impl Manager {
                 caller.note(member);
                 self.units()
                     .iter()
-                    .filter_map(|unit| self.supervisor.service(&unit.key))
+                    .filter_map(|unit| requests::find_service(&self.supervisor, &unit.key))
                     .for_each(|unit| unit.reset_failed());
                 reply.build(&())
             }
@@ -166,7 +167,7 @@ impl Manager {
         name: &str,
         given: Given<'_>,
         is_alone: bool,
-    ) -> Result<(Start, Option<CallerHandoff>), Refusal> {
+    ) -> Result<(StartRequest, Option<CallerHandoff>), Refusal> {
         if !is_alone {
             return Err(Refusal::invalid("aux", "further units are not supported; start each by itself"));
         }
@@ -200,7 +201,7 @@ impl Manager {
     }
 
     fn require(&self, name: &str) -> Result<TransientUnit, Fault> {
-        let unit = self.grant.key(name).ok().and_then(|key| self.supervisor.service(&key));
+        let unit = self.grant.key(name).ok().and_then(|key| requests::find_service(&self.supervisor, &key));
         unit.ok_or_else(|| Fault("systemd1.NoSuchUnit", format!("Unit {name} not loaded.")))
     }
 

@@ -42,7 +42,7 @@ pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, path: &Path) -> Re
     let listener = caller::listen(path, grant, |path| Ok(UnixListener::bind(path)?))?;
     let manager =
         Manager::new(supervisor, grant, path.parent().unwrap_or(path).canonicalize()?.join("system"));
-    tokio::spawn(signals::announce(Arc::clone(&manager), supervisor.watch()));
+    tokio::spawn(signals::announce(Arc::clone(&manager), supervisor.units().watch()));
     tokio::spawn(async move {
         loop {
             tokio::spawn(converse(Arc::clone(&manager), caller::accept(&listener).await));

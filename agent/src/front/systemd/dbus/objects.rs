@@ -3,6 +3,7 @@
 use crate::front::systemd::draft::{KINDS, RESTARTS};
 use crate::supervisor::Record;
 use crate::unit::ServiceStatus;
+use crate::unit::service;
 use std::collections::BTreeMap;
 use std::time::Duration;
 use zbus::{ObjectPath, Variant};
@@ -49,8 +50,7 @@ pub fn name_at(path: &str) -> Option<String> {
 }
 
 pub fn status(record: Option<&Record>) -> ServiceStatus {
-    record
-        .map_or(ServiceStatus::ABSENT, |record| crate::unit::service::status_of(&record.status, &record.spec))
+    record.map_or(ServiceStatus::ABSENT, |record| service::status_of(&record.status, &record.spec))
 }
 
 pub fn row(name: &str, record: Option<&Record>) -> Row {

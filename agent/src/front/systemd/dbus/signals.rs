@@ -3,8 +3,8 @@
 use super::manager::Manager;
 use super::objects;
 use crate::layout::UnitId;
-use crate::supervisor::Record;
-use crate::unit::{Name, Notification, Phase, ServiceStatus};
+use crate::supervisor::{Record, UnitEvent};
+use crate::unit::{Name, Phase, ServiceStatus};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use tokio::sync::broadcast::{Receiver, error::RecvError};
@@ -13,12 +13,12 @@ use zbus::Message;
 /// What the connections were last told of each unit.
 type Told = BTreeMap<Name, (UnitId, ServiceStatus)>;
 
-pub async fn announce(manager: Arc<Manager>, mut events: Receiver<(Notification, Arc<Record>)>) {
+pub async fn announce(manager: Arc<Manager>, mut events: Receiver<UnitEvent>) {
     let mut told = Told::new();
     catch_up(&manager, &mut told);
     loop {
         match events.recv().await {
-            Ok((_, record)) if manager.shows(&record) => tell(&manager, &mut told, &record),
+            Ok(UnitEvent { record, .. }) if manager.shows(&record) => tell(&manager, &mut told, &record),
             Ok(_) => {}
             Err(RecvError::Lagged(_)) => {
                 events = events.resubscribe();

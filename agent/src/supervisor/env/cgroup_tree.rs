@@ -1,0 +1,103 @@
+//! The agent's part of the cgroup tree: `<parent>/mountwarden`, which holds the budget, and under it
+//! one cgroup for each run and one for the keeper. A pod's units are in `<pod>/mountwarden` instead.
+//!
+//! kubelet kills any child of `kubepods` whose name contains `pod`, so that level's name is fixed. The
+//! level also keeps limits in force under systemd, which cannot take away a controller that it uses.
+
+use super::kubepods::Kubepods;
+use crate::layout::{CGROUP, UnitId};
+use crate::linux::cgroup::Cgroup;
+use crate::linux::{files, limits};
+use crate::unit::{Code, Limits, PodUid, Refusal};
+use anyhow::{Result, ensure};
+
+const KEEPER_PREFIX: &str = "keeper-";
+/// Far more than the keeper and its helpers use, so that they are the last to be paged out.
+const KEEPER_MEMORY: u64 = 16 << 20;
+const KEEPER_CPU_WEIGHT: u64 = 1000;
+
+#[derive(Clone)]
+pub struct CgroupTree {
+    parent: Option<Cgroup>,
+    kubepods: Kubepods,
+    budget: u64,
+}
+
+impl CgroupTree {
+    pub fn new(parent: Option<Cgroup>, budget: u64) -> Self {
+        let hints = parent.clone().into_iter().chain(Cgroup::of(rustix::process::getpid()).ok().flatten());
+        Self { kubepods: Kubepods::around(hints), parent, budget }
+    }
+
+    pub fn budget(&self) -> u64 {
+        self.budget
+    }
+
+    /// The parent is looked up for each run, because at boot the agent starts before kubelet.
+    pub fn locate(&self) -> Cgroup {
+        self.parent.clone().or_else(|| self.kubepods.find()).unwrap_or_else(|| Cgroup::at("/")).child(CGROUP)
+    }
+
+    /// Every cgroup that `locate` may have returned since the boot.
+    pub fn all_locations(&self) -> [Cgroup; 2] {
+        [self.locate(), self.parent.clone().unwrap_or_else(|| Cgroup::at("/")).child(CGROUP)]
+    }
+
+    pub fn find_pod(&self, uid: &PodUid) -> Result<Cgroup, Refusal> {
+        self.kubepods.find_pod(uid).ok_or_else(|| {
+            Code::FailedPrecondition.because(format!(
+                "spec.pod_uid: kubelet has no cgroup for the pod {uid}; give the UID of a pod that is on this node"
+            ))
+        })
+    }
+
+    pub fn locate_run(&self, pod: Option<&Cgroup>, unit: UnitId, run: u32) -> Cgroup {
+        pod.map_or_else(|| self.locate(), |pod| pod.child(CGROUP)).child(&format!("{unit}-{run}"))
+    }
+
+    pub fn prepare(&self, subtree: &Cgroup) -> Result<()> {
+        subtree.make_parent()?;
+        limits::set_memory_limit(subtree, self.budget)
+    }
+
+    pub fn make_run(&self, pod: Option<&Cgroup>, cgroup: &Cgroup, limits: &Limits) -> Result<()> {
+        match pod {
+            Some(pod) => {
+                ensure!(pod.exists(), "its pod has left the node");
+                pod.child(CGROUP).make_parent()?;
+            }
+            None => cgroup.ancestors().nth(1).iter().try_for_each(|subtree| self.prepare(subtree))?,
+        }
+        cgroup.make()?;
+        limits::kill_whole_on_oom(cgroup)?;
+        limits::set_all(cgroup, limits)
+    }
+
+    pub fn remove_run(&self, pod: Option<&Cgroup>, cgroup: &Cgroup) -> Result<()> {
+        cgroup.remove()?;
+        if let Some(pod) = pod {
+            // The kernel refuses while the pod has another run.
+            let _ = files::remove_folder(&pod.child(CGROUP).folder());
+        }
+        Ok(())
+    }
+
+    /// A keeper's cgroup in which a helper still hangs stays until the next call.
+    pub fn remove_old_keepers(&self) {
+        let children = files::list(&self.locate().folder());
+        let keepers = children.iter().filter(|child| files::name(child).starts_with(KEEPER_PREFIX));
+        keepers.for_each(|keeper| _ = files::remove_folder(keeper));
+    }
+
+    /// Each keeper gets a new cgroup: many kernels kill a child that is cloned out of a cgroup that was once killed.
+    pub fn make_keeper(&self) -> Result<Cgroup> {
+        let subtree = self.locate();
+        self.prepare(&subtree)?;
+        self.remove_old_keepers();
+        let cgroup = subtree.child(&format!("{KEEPER_PREFIX}{}", UnitId::generate()));
+        cgroup.make()?;
+        limits::set_memory_request(&cgroup, KEEPER_MEMORY)?;
+        limits::set_cpu_weight(&cgroup, KEEPER_CPU_WEIGHT)?;
+        Ok(cgroup)
+    }
+}

@@ -1,0 +1,39 @@
+//! What the servers in `front` and the commands ask of the supervisor.
+
+mod admission;
+mod adopt;
+mod await_ready;
+mod binds;
+mod caches;
+mod container_mode;
+mod drain;
+mod fusermount;
+mod guards;
+mod info;
+mod paths;
+mod resize;
+mod runtimes;
+mod services;
+mod start;
+mod start_request;
+mod stop;
+mod uninstall;
+mod units;
+
+pub use adopt::open;
+pub use binds::{Unbound, bind, unbind};
+pub use caches::{
+    count_left_over_caches, export_set_aside, list_caches, list_set_aside, prune_cache, remove_set_aside,
+};
+pub use container_mode::drain_for_exit;
+pub use drain::{DEFAULT_DRAIN_TIMEOUT, drain, undrain};
+pub use fusermount::{serve_daemon, unit_of_daemon};
+pub use info::{check_health, foreign_mounts, info};
+pub use resize::set_limits;
+pub use runtimes::{import_runtime, list_runtimes, remove_runtime};
+pub use services::{TransientUnit, find_service, start_service};
+pub use start::start;
+pub use start_request::StartRequest;
+pub use stop::{StopOutcome, stop};
+pub use uninstall::uninstall;
+pub use units::{Stats, key, logs, set_secrets, stats};
