@@ -1,4 +1,4 @@
-# A bucket in a pod that is not root. Put in your own keys, endpoint and bucket, then:
+# Mounts a bucket in a pod that is not root. Put in your own keys, endpoint and bucket, then:
 #   kubectl apply -f bucket.yaml
 #   kubectl wait --for=condition=Ready --timeout=5m pod/bucket
 #   kubectl logs bucket
@@ -16,13 +16,13 @@ kind: PersistentVolume
 metadata:
   name: bucket
 spec:
-  # Kubernetes wants a size, but nothing enforces it.
+  # Kubernetes requires a size, but nothing enforces it.
   capacity: {storage: 1Ti}
   accessModes: [ReadWriteMany]
   claimRef: {namespace: default, name: bucket}
   csi:
     driver: csi.mountwarden
-    # Any text that no other volume has.
+    # Any text that is unique among the volumes.
     volumeHandle: bucket
     volumeAttributes:
       profile: rclone-s3

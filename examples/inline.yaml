@@ -1,4 +1,4 @@
-# A bucket that the pod names itself: read-only, through s3fs, and with the daemon charged to the pod.
+# A bucket as an inline volume: read-only, through s3fs, and with the daemon charged to the pod.
 # The operator must allow the endpoint, as values/private-store.yaml does.
 apiVersion: v1
 kind: Secret

@@ -1,4 +1,4 @@
-# A dataset that the node storage-1 exports. Pods there get the directory itself, and all others NFS.
+# A dataset that the node storage-1 exports. Pods on that node get the directory itself, and other pods use NFS.
 # localPath must be a mount point, and lie under the chart's agent.sourceRoots.
 apiVersion: v1
 kind: PersistentVolume

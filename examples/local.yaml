@@ -1,6 +1,6 @@
-# A directory of one node. It must exist, and lie under the chart's agent.sourceRoots.
+# A directory on one node. It must exist, and lie under the chart's agent.sourceRoots.
 # For a disk, give localDevice instead, and its file system as csi.fsType.
-# With applyFSGroup: "true" its files are given to the pod's fsGroup.
+# With applyFSGroup: "true", the files' group is changed to the pod's fsGroup.
 apiVersion: v1
 kind: PersistentVolume
 metadata:

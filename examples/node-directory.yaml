@@ -1,4 +1,4 @@
-# A tmpfs that all pods of this namespace on a node share if they give its name. It goes with the last.
+# A tmpfs on a node, shared by all pods of this namespace that give its name. It is removed with the last such pod.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,5 +1,5 @@
 # A volume whose daemon runs in the pod, with no privileges: the pod meets the `restricted` Pod Security level.
-# The operator must set csi.sidecars. The daemon's image needs nothing of mountwarden's.
+# The operator must set csi.sidecars. The daemon's image needs no files from mountwarden.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,5 +1,6 @@
-# butane --files-dir examples/flatcar examples/flatcar/butane.yaml
-# Put in your server, here and in mountwarden.conf. For arm64, replace x86-64.
+# Installs the agent on Flatcar as a sysext. To render it:
+#   butane --files-dir examples/flatcar examples/flatcar/butane.yaml
+# Put in your server's URL, here and in mountwarden.conf. For arm64, replace x86-64.
 variant: flatcar
 version: 1.0.0
 storage:

@@ -1,5 +1,5 @@
-# A patch for a Talos machine config. The extension also starts without it.
-# Changing it restarts the service. Give only `environment`: in host mode `configFiles` make the start fail.
+# A patch for a Talos machine config that sets the agent's settings. The extension also starts without it.
+# Changing the settings restarts the service. Give only `environment`: in host mode `configFiles` make the start fail.
 apiVersion: v1alpha1
 kind: ExtensionServiceConfig
 name: mountwarden

@@ -1,7 +1,7 @@
-# Helm values for Bottlerocket. The agent's pod is privileged, and so has the SELinux type control_t,
-# which is all that it needs. Do not ask for super_t.
+# Helm values for Bottlerocket. The agent's pod is privileged, so it has the SELinux type control_t.
+# The agent needs no more than that. Do not ask for super_t.
 agent:
-  # /var, /opt and /mnt are the only places that can be written, and /mnt is the one for local disks.
+  # Only /var, /opt and /mnt are writable, and local disks belong under /mnt.
   sourceRoots: [/mnt/kubernetes-local]
 # control_t may not write to /etc.
 featureFile:

@@ -1,5 +1,5 @@
-# Helm values for Mountpoint for Amazon S3. The flags are read from its source, and have not been run.
-# It needs a runtime called mount-s3, which the image does not carry; see docs/csi-driver.md.
+# Helm values for Mountpoint for Amazon S3. The flags come from Mountpoint's source, and have not been run.
+# The profile needs a runtime called mount-s3, which the driver's image does not include; see docs/volumes.md.
 csi:
   profiles:
     mount-s3:
@@ -9,14 +9,14 @@ csi:
         - "{{.bucket}}"
         - $(MOUNTWARDEN_TARGET)
         - --foreground
-        # Without these two it asks the instance metadata service.
+        # Without these two flags, mount-s3 queries the instance metadata service.
         - "--region={{.region}}"
         - --maximum-throughput-gbps=10
         - "{{with .prefix}}--prefix={{.}}/{{end}}"
         - --allow-other
         - --allow-delete
         - --allow-overwrite
-        # It refuses the group 0, which is its default.
+        # mount-s3 refuses --gid=0, although 0 is its default.
         - '{{if and .fsGroup (ne .fsGroup "0")}}--gid={{.fsGroup}}{{end}}'
         - "--dir-mode={{if .fsGroup}}0770{{else}}0777{{end}}"
         - "--file-mode={{if .fsGroup}}0660{{else}}0666{{end}}"

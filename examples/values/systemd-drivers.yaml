@@ -1,4 +1,4 @@
-# For drivers that speak to systemd. Point each at the agent with its patch in ../kustomize.
+# Helm values for drivers that call systemd. Point each driver at the agent with its patch in ../kustomize.
 agent:
   env:
     MOUNTWARDEN_SYSTEMD_SOCKET: /run/mountwarden/systemd/private

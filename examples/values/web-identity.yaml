@@ -1,5 +1,5 @@
-# Helm values for a profile that needs no Secret: rclone trades the pod's service account token for
-# keys at the store's token service, and again whenever those expire. It has not been run against one.
+# Helm values for a profile that needs no Secret. rclone exchanges the pod's service account token for keys at the
+# store's token service, and again whenever the keys expire. The profile has not been run against a token service.
 csi:
   tokenRequests:
     - {audience: sts.example.com, expirationSeconds: 3600}
@@ -24,7 +24,7 @@ csi:
         RCLONE_CONFIG_STORE_TYPE: s3
         RCLONE_CONFIG_STORE_PROVIDER: Other
         RCLONE_CONFIG_STORE_ENDPOINT: https://s3.example.com
-        # For S3. AWS_REGION is only that of the token service.
+        # The region for S3. AWS_REGION applies only to the token service.
         RCLONE_CONFIG_STORE_REGION: us-east-1
         RCLONE_CONFIG_STORE_NO_CHECK_BUCKET: "true"
         RCLONE_CONFIG_STORE_ENV_AUTH: "true"

@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these. An unknown key is an error.
+# The chart's default values. docs/kubernetes.md explains them. An unknown key is an error.
 
 # kubelet's --root-dir, such as /var/lib/k0s/kubelet.
 kubeletDir: /var/lib/kubelet
@@ -33,17 +33,17 @@ agent:
   nodeSelector:
     kubernetes.io/os: linux
   podAnnotations: {}
-  # Replacing the pod harms no mount, but none starts or stops on that node meanwhile.
+  # Replacing the agent's pod harms no mount, but no mount starts or stops on that node meanwhile.
   maxUnavailable: 10%
 
 metrics:
   enabled: false
-  # An IP address on the host's network, with no authentication. The node's own if empty.
+  # An IP address on the host's network. The node's own address if empty. The metrics have no authentication.
   address: ""
   port: 9746
-  # The labels of units that their metrics carry.
+  # The unit labels that are copied to each unit's metrics.
   unitLabels: [volume, namespace, pod]
-  # These two need the Prometheus Operator.
+  # podMonitor and alerts need the Prometheus Operator.
   podMonitor:
     enabled: false
     labels: {}
@@ -64,7 +64,7 @@ featureFile:
 # Replaces the agent with pods that clean their nodes. Run `helm uninstall` once they are ready.
 uninstall:
   enabled: false
-  # Stop the mounts that are left, and delete caches with whatever was not uploaded.
+  # Stop the remaining mounts, and delete caches even if they hold files that were not uploaded.
   force: false
 
 # The driver csi.mountwarden; see docs/csi-driver.md.
@@ -75,13 +75,13 @@ csi:
     # The chart's appVersion if empty.
     tag: ""
     pullPolicy: IfNotPresent
-  # The files of profiles/ that are offered.
+  # The profiles from profiles/ that the driver offers.
   shippedProfiles: [rclone-s3, s3fs, sshfs]
   # Further profiles, and changes that are merged into the shipped ones.
   profiles: {}
   #  rclone-s3:
   #    clusterDNS: true
-  # What a pod's author may name in an inline volume, such as https://s3.*.amazonaws.com.
+  # The endpoints that a pod's author may name in an inline volume, such as https://s3.*.amazonaws.com.
   inlineEndpoints: []
   # The node's volume limit is the agent's budget divided by this.
   memoryPerVolume: 128Mi
@@ -92,10 +92,10 @@ csi:
   sidecars: false
   # As in a CSIDriver, for profiles with a tokenAudience.
   tokenRequests: []
-  # These two give the driver API access: to create Events, and to read and patch nodes.
+  # The next two values give the driver API access: to create Events, and to read and patch nodes.
   events: false
   startupTaint: ""
-  # The folder of the agent's socket, if it is not the operator's.
+  # The folder of the agent's socket, if the driver is not to use the operator's socket.
   agentSocketDir: ""
   resources:
     requests: {cpu: 10m, memory: 32Mi}

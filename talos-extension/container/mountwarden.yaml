@@ -3,10 +3,10 @@ container:
   entrypoint: /mountwarden
   args: [serve]
   environment:
-    # The service is up before kubelet has made this cgroup.
+    # The service starts before kubelet has created this cgroup.
     - MOUNTWARDEN_CGROUP_PARENT=/kubepods
   security:
-    # Without it, runc lets no mount reach the host, whatever the options below say.
+    # Without this setting, runc lets no mount reach the host, whatever the options below say.
     rootfsPropagation: shared
   mounts:
     - {source: /run/mountwarden, destination: /run/mountwarden, type: bind, options: [rbind, rshared, rw]}
@@ -16,7 +16,7 @@ container:
     - {source: /var/mnt, destination: /var/mnt, type: bind, options: [rbind, rslave, rw]}
     - {source: /dev, destination: /dev, type: bind, options: [rbind, rslave, rw]}
     - {source: /sys/fs/cgroup, destination: /sys/fs/cgroup, type: bind, options: [bind, rw]}
-# By then /var is mounted. At shutdown, Talos stops the service before it unmounts that.
+# Once cri is up, /var is mounted. At shutdown, Talos stops this service before it unmounts /var.
 depends:
   - service: cri
 restart: always

@@ -4,9 +4,9 @@ container:
   entrypoint: /usr/local/bin/mountwarden
   args: [serve]
   environment:
-    # The service is up before kubelet has made this cgroup.
+    # The service starts before kubelet has created this cgroup.
     - MOUNTWARDEN_CGROUP_PARENT=/kubepods
-# By then /var is mounted. At shutdown, Talos stops the service before it unmounts that.
+# Once cri is up, /var is mounted. At shutdown, Talos stops this service before it unmounts /var.
 depends:
   - service: cri
 restart: always

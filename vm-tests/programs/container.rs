@@ -1,9 +1,8 @@
-//! A consumer, made as a container runtime makes one: a mount namespace with a root of its own and
-//! only the volumes that it is given. Tests use it through /proc/PID/root.
+//! A test consumer, built as a container runtime builds a container: a mount namespace with its own root and only the
+//! given volumes. Tests reach its files through /proc/PID/root.
 //!
-//! Each argument is `SOURCE:DESTINATION[:OPTION,...]`, where the source may be `tmpfs` and the
-//! options are `ro`, `nosuid`, `noexec` and `slave`. It prints a line when it is ready, and ends
-//! with its standard input.
+//! Each argument is `SOURCE:DESTINATION[:OPTION,...]`. The source may be `tmpfs`, and the options are `ro`, `nosuid`,
+//! `noexec` and `slave`. The program prints a line when it is ready, and exits when its standard input closes.
 
 use nix::sched::{CloneFlags, unshare};
 use rustix::mount::{

@@ -1,7 +1,7 @@
-//! The least that a launcher can do to give a daemon limits, for the benchmarks to compare with.
+//! The baseline for the benchmarks: a minimal launcher that gives a daemon limits.
 //!
-//! `floor PARENT` reads command lines, and starts each in a new cgroup below PARENT. It keeps no record,
-//! waits for nothing, and answers no one.
+//! `floor PARENT` reads command lines, and starts each in a new cgroup below PARENT. It keeps no records, does not wait
+//! for the daemon, and sends no reply.
 
 #[path = "../../agent/src/linux/sys.rs"]
 #[allow(dead_code)]

@@ -1,8 +1,8 @@
-//! The guest's only init: it mounts what a node has, runs one command, and powers off.
+//! The guest's init. It mounts a node's file systems, runs one command, and powers off.
 //!
-//! It starts from an initramfs that holds /payload. With a disk it moves into the Debian root there.
-//! Without one, the root is a read-only tmpfs with nothing but the payload. If it is asked to, it hands
-//! PID 1 over to systemd, and a child of its own runs the command.
+//! Init starts from an initramfs that holds /payload. If the guest has a disk, init switches to the Debian root there.
+//! Otherwise the root is a read-only tmpfs with only the payload. On request, init hands PID 1 over to systemd, and a
+//! child process runs the command.
 
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change, mount_move, mount_remount};
 use rustix::system::{RebootCommand, reboot};
@@ -45,7 +45,7 @@ fn run() -> Result<i32> {
     let [bare, systemd] = ["/bare", "/systemd"].map(|marker| Path::new(marker).exists());
     enter_root(bare)?;
     mount_node(bare)?;
-    // Without the cpu controller there is nothing to hold.
+    // This fails without the cpu controller, and is not needed then.
     let _ = hold_kernel_patches();
     if !systemd {
         return run_command(&command);
@@ -64,7 +64,7 @@ fn run_command(lines: &str) -> Result<i32> {
         .env("PATH", "/payload:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
         .env("MOUNTWARDEN_GUEST", "1");
     let main = command.spawn()?.id();
-    // Orphans come here, as they do to any init.
+    // As PID 1, this process must also reap orphans.
     loop {
         if let Some((pid, status)) = rustix::process::wait(rustix::process::WaitOptions::empty())?
             && u32::try_from(pid.as_raw_pid()) == Ok(main)
@@ -107,7 +107,7 @@ fn mount_node(bare: bool) -> Result {
     make("tmpfs", "/run", MountFlags::NOEXEC | MountFlags::NOSUID, c"mode=755")?;
     if bare {
         make("tmpfs", "/var", none, c"mode=755")?;
-        // For `container`.
+        // The program `container` needs this directory.
         fs::create_dir("/mnt")?;
         mount_remount("/", MountFlags::RDONLY, "")?;
     } else {
@@ -117,18 +117,19 @@ fn mount_node(bare: bool) -> Result {
         {
             std::os::unix::fs::symlink(target, Path::new("/dev").join(name))?;
         }
-        // A module in older kernels.
+        // FUSE is a module in older kernels.
         Command::new("/sbin/modprobe").arg("fuse").status()?;
         Command::new("/bin/ip").args(["link", "set", "lo", "up"]).status()?;
     }
     Ok(mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?)
 }
 
-/// The kernel patches its own code for the first CPU quota and the first memory cgroup, and when the last goes.
-/// Under QEMU's emulation, another core that is running that code can then crash the guest.
+/// Keeps the kernel from patching its own code during the tests. It does so when the first CPU quota or memory cgroup
+/// is created, and when the last is removed. Under QEMU's emulation, another core that is running that code can then
+/// crash the guest.
 fn hold_kernel_patches() -> Result {
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu")?;
-    // systemd would take the controller away again, unless a child uses it too.
+    // systemd would disable the controller again, unless a child cgroup uses it too.
     fs::create_dir_all("/sys/fs/cgroup/quota/holder")?;
     fs::write("/sys/fs/cgroup/quota/cgroup.subtree_control", "+cpu")?;
     let second_core = |online| fs::write("/sys/devices/system/cpu/cpu1/online", online);

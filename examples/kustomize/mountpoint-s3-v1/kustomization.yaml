@@ -15,7 +15,7 @@ patches:
             containers:
               - name: s3-plugin
                 volumeMounts:
-                  # Up to 1.14 it mounts the socket itself, and would not see the next agent's.
+                  # Up to 1.14 the driver mounts the socket file, so it would miss a restarted agent's socket.
                   - {mountPath: /run/systemd/private, $patch: delete}
                   - {mountPath: /run/systemd, name: systemd-bus}
             volumes:

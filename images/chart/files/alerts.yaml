@@ -8,7 +8,7 @@ groups:
         annotations:
           summary: "The agent on {{ $labels.instance }} is down. Mounts go on, but none starts, stops or heals."
       - alert: MountwardenUnitNotReady
-        # A unit that was never ready has given its error to its caller.
+        # A unit that was never ready needs no alert, because its caller got the error.
         expr: >-
           mountwarden_unit_ready == 0 and max_over_time(mountwarden_unit_ready[6h]) == 1
           unless on (job, instance) mountwarden_draining == 1

@@ -11,7 +11,7 @@ args:
   - "--umask={{if .fsGroup}}007{{else}}000{{end}}"
   - --cache-dir=$(MOUNTWARDEN_CACHE)
   - --vfs-cache-mode=writes
-  # What is kept after its upload must leave room for what is written next.
+  # Uploaded files that stay in the cache must leave room for new writes.
   - "--vfs-cache-max-size={{div .cacheMiB 10}}M"
   - --vfs-cache-poll-interval=2s
   - --vfs-cache-max-age=10m
@@ -19,25 +19,25 @@ args:
   - --dir-cache-time=10s
   - "--s3-directory-markers={{.directoryMarkers}}"
   - "--transfers={{div .memoryMiB 64}}"
-  # Each open file would have a buffer of its own.
+  # Otherwise each open file would have its own buffer.
   - --buffer-size=0
   - --s3-upload-concurrency=2
   - --multi-thread-streams=2
 env:
   GOMEMLIMIT: "{{div .memoryMiB 2}}MiB"
   RCLONE_CONFIG: /dev/null
-  # Files are shown as root's, and not as the daemon's.
+  # Show files as owned by root, not by the daemon's user.
   RCLONE_UID: "0"
   RCLONE_GID: "0"
-  # Go trusts this file besides the public roots in /etc/ssl/certs. RCLONE_CA_CERT would replace those.
+  # Go trusts this file besides the public roots in /etc/ssl/certs. RCLONE_CA_CERT would replace those roots.
   SSL_CERT_FILE: "{{.caBundle}}"
   RCLONE_CONFIG_STORE_TYPE: s3
   RCLONE_CONFIG_STORE_PROVIDER: Other
   RCLONE_CONFIG_STORE_ENDPOINT: "{{.endpoint}}"
   RCLONE_CONFIG_STORE_REGION: "{{.region}}"
   RCLONE_CONFIG_STORE_NO_CHECK_BUCKET: "true"
-  # rclone reads rotated keys only through the AWS SDK. This file makes the volume's Secret the SDK's
-  # one source, and the node's own identity is switched off.
+  # rclone reads rotated keys only through the AWS SDK. This file makes the volume's Secret the SDK's only source of
+  # keys. The node's own identity is switched off.
   RCLONE_CONFIG_STORE_ENV_AUTH: "true"
   AWS_CONFIG_FILE: /etc/aws-config
   AWS_SHARED_CREDENTIALS_FILE: /dev/null

@@ -1,4 +1,4 @@
-# An S3 bucket through s3fs. A file has been uploaded when close returns, so it needs no flush.
+# An S3 bucket through s3fs. A file has been uploaded when close returns, so the profile needs no flush command.
 runtime: s3fs
 program: s3fs
 user: {uid: 60917}
@@ -11,7 +11,7 @@ args:
   - -onocopyapi
   # s3fs checks modes itself, and does not see supplementary groups such as fsGroup. Only root may name group 0.
   - '-oallow_other,umask=0000{{if and .fsGroup (ne .fsGroup "0")}},gid={{.fsGroup}}{{end}}'
-  # By default it would publish the first 5 GiB of a file that is still being written.
+  # By default s3fs would publish the first 5 GiB of a file that is still being written.
   - -omax_dirty_data=-1
   - -otmpdir=$(MOUNTWARDEN_CACHE)
   - "-omax_stat_cache_size={{mul .memoryMiB 200}},stat_cache_expire=10"
@@ -26,7 +26,7 @@ attributes:
   bucket: {kind: bucket}
   prefix: {kind: prefix, optional: true}
   region: {pattern: "[A-Za-z0-9._-]{1,64}", hint: "a region's name, such as eu-west-1", default: us-east-1}
-# With these set s3fs looks for no others. It would use the node's role only with iam_role or ecs.
+# With these keys set, s3fs looks for no others. It would use the node's role only with iam_role or ecs.
 secrets:
   accessKeyID: {env: AWS_ACCESS_KEY_ID}
   secretAccessKey: {env: AWS_SECRET_ACCESS_KEY}

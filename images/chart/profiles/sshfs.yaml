@@ -1,4 +1,4 @@
-# A folder of an SSH server. Its host key must be in the Secret, and only the Secret's key is offered.
+# A folder of an SSH server. The server's host key must be in the Secret. ssh offers only the Secret's private key.
 runtime: sshfs
 program: sshfs
 user: {uid: 60917}

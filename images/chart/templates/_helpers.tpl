@@ -4,7 +4,7 @@ app.kubernetes.io/name: mountwarden
 app.kubernetes.io/instance: {{ .Release.Name }}
 {{- end }}
 
-{{/* Whether the agent serves, as opposed to being absent or cleaning up. */}}
+{{/* Whether the agent runs `serve`, as opposed to being disabled or uninstalling. */}}
 {{- define "mountwarden.serves" -}}
 {{- if and .Values.agent.enabled (not .Values.uninstall.enabled) }}true{{ end }}
 {{- end }}
@@ -15,7 +15,7 @@ imagePullPolicy: {{ .Values.agent.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
-{{/* What `serve` and `uninstall` both need. */}}
+{{/* The container settings that `serve` and `uninstall` both need. */}}
 {{- define "mountwarden.onHost" -}}
 {{ include "mountwarden.image" . }}
 securityContext:

@@ -101,12 +101,12 @@ spec:
               value: "[{{ $.Values.metrics.address | default "$(HOST_IP)" }}]:{{ $.Values.metrics.port }}"
             - name: MOUNTWARDEN_METRICS_LABEL
               value: {{ join "," $.Values.metrics.unitLabels | quote }}
-          # On the host's network this is a hostPort too, so the pod waits for a node where no other pod has it.
+          # On the host's network this is a hostPort too, so the pod stays pending while another pod has the port.
           ports:
             - name: metrics
               containerPort: {{ $.Values.metrics.port }}
             {{- end }}
-          # The daemons run beside the pod and not in it. Its request holds their place on the node.
+          # The daemons run outside the pod. The pod's request reserves their resources on the node.
           resources:
             requests:
               memory: {{ $pool.memoryBudget }}

@@ -9,7 +9,7 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- range $csi.shippedProfiles }}
 {{- $text := $.Files.Get (printf "profiles/%s.yaml" .) | required (printf "csi.shippedProfiles: the chart has no profile %q; define it in csi.profiles" .) }}
 {{- $profile := fromYaml $text }}
-{{- /* A command line of the operator's own may need root. */}}
+{{- /* A profile whose command line the operator has changed may need root. */}}
 {{- if pick (get $csi.profiles . | default dict) "runtime" "program" "args" "user" "capabilities" }}
 {{- $_ := unset $profile "user" }}
 {{- end }}
@@ -30,7 +30,7 @@ spec:
   podInfoOnMount: true
   # Each republish brings the current Secret and token.
   requiresRepublish: true
-  # The driver is handed the fsGroup all the same.
+  # kubelet still passes the fsGroup to the driver.
   fsGroupPolicy: None
   volumeLifecycleModes: [Persistent, Ephemeral]
   {{- with $csi.tokenRequests }}
@@ -102,7 +102,7 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
           securityContext:
-            # The agent's socket and kubelet's folders are root's.
+            # The agent's socket and kubelet's folders are owned by root.
             runAsUser: 0
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -128,7 +128,7 @@ spec:
             - {name: registry, mountPath: /registry}
             - {name: config, mountPath: /etc/mountwarden-csi, readOnly: true}
       volumes:
-        # The folder, because each agent makes a new socket.
+        # Mount the folder and not the socket, because each agent makes a new socket.
         - name: agent
           hostPath:
             path: {{ $csi.agentSocketDir | default (printf "%s/api" $runDir) | quote }}

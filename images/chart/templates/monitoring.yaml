@@ -21,7 +21,7 @@ spec:
       {{- include "mountwarden.labels" . | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
-      # A series then goes on when the agent's pod is replaced.
+      # Keeps a series continuous when the agent's pod is replaced.
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}
         - {action: labeldrop, regex: pod}

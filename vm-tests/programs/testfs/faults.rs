@@ -1,4 +1,4 @@
-//! What the test daemon can be told to do while it runs.
+//! The faults that a test can trigger in the running test daemon.
 
 use crate::log;
 use nix::sys::signal::{Signal, raise};
@@ -6,7 +6,7 @@ use std::hint::black_box;
 use std::path::Path;
 use std::thread::{park, spawn};
 
-/// Runs on the thread that serves requests, after the order has been answered.
+/// Runs on the thread that serves requests, after the reply to the request that triggered the fault.
 #[expect(clippy::exit, reason = "a crash is the point")]
 pub fn carry_out(order: &str, target: &Path) {
     let (verb, number) = order.split_once('=').unwrap_or((order, "0"));
@@ -23,7 +23,7 @@ pub fn carry_out(order: &str, target: &Path) {
             std::thread::sleep(std::time::Duration::from_secs(1));
             std::process::exit(number)
         }
-        // Rust's own handler takes the first one.
+        // Rust's own handler catches the first SIGSEGV.
         "segv" => (0..2).for_each(|_| _ = raise(Signal::SIGSEGV)),
         "freeze" => freeze(),
         "spin" => _ = spawn(spin),
@@ -31,7 +31,7 @@ pub fn carry_out(order: &str, target: &Path) {
         "eat" => _ = spawn(eat),
         "eat-immune" => {
             spawn(|| {
-                // Again and again, in case anyone sets it back.
+                // Set the score on each pass, in case another process resets it.
                 loop {
                     let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
                     std::mem::forget(mebibytes(1));
@@ -68,6 +68,6 @@ fn mebibytes(count: i32) -> Vec<u8> {
 fn flood(mebibytes: i32) {
     let block = [&"x".repeat(127), "\n"].concat().repeat(512);
     (0..mebibytes * 16).for_each(|_| log(block.trim_end()));
-    // A file and not a line, which a full log would lose.
+    // Report through a file, because a full log would lose a line.
     let _ = std::fs::write(format!("/run/flooded-{}", std::process::id()), "");
 }

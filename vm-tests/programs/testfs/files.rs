@@ -1,5 +1,5 @@
-//! The test daemon's file system: just enough to show a folder. It caches nothing, so that every
-//! call shows whether the daemon is there.
+//! The test daemon's file system: a minimal passthrough to a folder. Nothing is cached, so every call shows whether the
+//! daemon is alive.
 
 use crate::{faults, log};
 use fuser::*;
@@ -14,9 +14,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 const TTL: &Duration = &Duration::ZERO;
 
 pub struct Files {
-    /// An inode's number is its place here, from 1.
+    /// An inode's number is its position in this list, counted from 1.
     paths: Mutex<Vec<PathBuf>>,
-    /// One for each open file, as a real daemon has.
+    /// One descriptor for each open file, as in a real daemon.
     handles: Mutex<Vec<Option<File>>>,
     target: PathBuf,
     chatty: bool,
@@ -77,7 +77,7 @@ impl Files {
     }
 }
 
-/// Gives a reply its value or its error.
+/// Sends a result as the reply: either the value or the error.
 macro_rules! answer {
     ($reply:ident, $result:expr, |$value:pat_param| $success:expr) => {
         match $result {
@@ -90,7 +90,7 @@ macro_rules! answer {
 impl Filesystem for Files {
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         match name.to_str().and_then(|name| name.strip_prefix('!')) {
-            // A request that the daemon has read and never answers cannot even be killed.
+            // Once the daemon has read a request, the caller cannot be killed until the daemon answers.
             Some("swallow") => faults::freeze(),
             Some("who") => {
                 log(&format!("caller {}", request.pid()));
@@ -236,7 +236,7 @@ impl Filesystem for Files {
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        // The kernel's request then waits, unkillably, until the connection is aborted.
+        // Without a reply, the caller waits unkillably until the connection is aborted.
         if self.path(INodeNo::ROOT).join("swallow-statfs").exists() {
             return std::mem::forget(reply);
         }

@@ -1,7 +1,7 @@
-//! A FUSE daemon that misbehaves to order. It shows a folder, which stands for its remote store.
+//! A FUSE daemon that misbehaves on request. It serves a folder, which stands in for a remote store.
 //!
-//! Flags choose how it starts and ends. While it runs, looking up a name that begins with `!` in its
-//! root tells it what to do next: see `faults`.
+//! Flags choose how the daemon starts and exits. To trigger a fault while it runs, look up a name that begins with `!`
+//! in the mount's root. See `faults`.
 
 mod faults;
 mod files;
@@ -83,7 +83,7 @@ fn main() -> ExitCode {
     }
 }
 
-/// Real daemons go on when their log is full.
+/// Ignores write errors, because real daemons keep running when their log is full.
 fn log(line: &str) {
     let _ = std::io::stdout().write_all(format!("{line}\n").as_bytes());
 }
@@ -106,7 +106,7 @@ fn run(flags: &Flags) -> Result {
         return Err("the store refused the key".into());
     }
     flags.mount_after.as_deref().into_iter().for_each(wait_for);
-    // As rclone and mount-s3 do.
+    // Refuse to mount on a mount point, as rclone and mount-s3 do.
     if statx(CWD, &flags.target, AtFlags::empty(), StatxFlags::empty())?
         .stx_attributes
         .contains(StatxAttributes::MOUNT_ROOT)

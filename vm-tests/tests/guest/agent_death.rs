@@ -66,7 +66,7 @@ fn twenty_busy_mounts_outlive_every_death_of_the_agent_and_an_upgrade() {
         .for_each(|(writer, volume)| writer.finish(&format!("{}/records", volume.store)));
     assert_eq!(read(format!("{}/memory.max", cgroup_of(node.pid("v0")))), "33554432");
     assert_contains(node.cli("logs v0 --tail 1").succeeds(), "a request for inode");
-    // Their first keeper took the exit statuses with it. Later runs have them again.
+    // The exit status was lost with the first keeper. Later runs have an exit status again.
     assert_eq!(node.crash("v0").last_ending.unwrap().reason(), v1::Reason::Unknown);
     assert_eq!(node.crash("v0").last_ending.unwrap().signal, Some(9));
     volumes.iter().for_each(|volume| node.stop_cleanly(&volume.name));

@@ -1,4 +1,4 @@
-//! What the agent could not find out is no verdict on a daemon.
+//! When the agent itself is in trouble and cannot check a daemon, it does not treat the daemon as failed.
 
 use crate::rig::*;
 
@@ -9,7 +9,7 @@ fn limit_descriptors(node: &Node, limit: u32) {
     sh(&format!("prlimit --pid {} --nofile={limit}:", node.supervisor_pid()));
 }
 
-/// Only time can show that nothing happens. This is several times what `STRICT` allows.
+/// Sleeps for several times the limit in `STRICT`. Only waiting can show that nothing happens.
 fn outwait_the_limit() {
     std::thread::sleep(Duration::from_secs(5));
 }
@@ -27,7 +27,7 @@ fn a_supervisor_that_is_out_of_descriptors_kills_no_daemon_and_later_learns_of_a
     let (volume, _other) = (node.mount("a", STRICT, ""), node.mount("other", "", ""));
     let [daemon, other] = ["a", "other"].map(|name| node.pid(name));
     limit_descriptors(&node, 3);
-    // Each changes cgroup.events, so that the supervisor reads it.
+    // Each write changes cgroup.events, which makes the supervisor read that file.
     for state in ["1", "0"] {
         fs::write(format!("{}/cgroup.freeze", cgroup_of(daemon)), state).unwrap();
         wait_until("the change", || {
@@ -128,7 +128,7 @@ fn a_unit_is_not_forgotten_while_its_mount_is_left_under_another_name() {
     .succeeds();
     fs::rename(node.directory("old"), node.directory("new")).unwrap();
     node.stop("a");
-    // Before Linux 6.8 nothing tells a mount that was moved from a new one.
+    // Before Linux 6.8, a moved mount cannot be told from a new mount.
     if !is_old_kernel() {
         node.assert_empty();
     }

@@ -1,4 +1,4 @@
-//! The API as clients meet it: a real grpc-go one, and one that outlives the agent.
+//! The API as clients use it: a real grpc-go client, and a client that outlives the agent.
 
 use crate::rig::*;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -66,7 +66,7 @@ fn clients_reconnect_to_a_new_socket_and_the_event_stream_says_it_has_a_gap() {
     let volume = node.volume("a");
     let mut client = node.client();
     node.call(client.start(volume.request(""))).unwrap();
-    // Like a driver's container, it has only the socket's folder.
+    // Like a driver's container, this container mounts only the socket's folder.
     let driver = Container::with(&["/run/mountwarden/api:/api".to_owned()]);
     let mut watcher = node.begin(&format!("watch -o json --socket {}", driver.path("/api/v1.sock")));
     let mut lines = BufReader::new(watcher.0.stdout.take().unwrap()).lines();

@@ -1,4 +1,4 @@
-//! Bad input is refused by field before anything starts, and odd input is ordinary.
+//! Invalid input is refused before anything starts, and the error names the field. Unusual but valid input works.
 
 use crate::rig::*;
 

@@ -1,4 +1,4 @@
-//! The whole life of a mount on a read-only root with no shell, libc, `mount` or `fusermount`.
+//! A mount's whole life cycle on a read-only root with no shell, libc, `mount` or `fusermount`.
 
 use crate::rig::*;
 
@@ -6,7 +6,7 @@ use crate::rig::*;
 fn a_static_daemon_lives_its_whole_life_on_a_host_that_has_nothing() {
     assert_eq!(names("/"), ["dev", "mnt", "payload", "proc", "run", "sys", "var"]);
     assert_eq!(fs::write("/file", "").unwrap_err().kind(), std::io::ErrorKind::ReadOnlyFilesystem);
-    // kubelet's folder is not the usual one.
+    // kubelet's folder is not at its default path.
     let mut node = Node::with("--mount-root /var/scratch/kubelet");
     node.cli("doctor --mount-root /var/scratch/kubelet").succeeds();
     let volume = Volume { target: "/var/scratch/kubelet/a".to_owned(), ..node.volume("a") };

@@ -1,4 +1,4 @@
-//! One mount at many targets, and what a driver needs to keep track of them.
+//! Binds: one mount at many targets, and what a driver needs to track them.
 
 use crate::rig::*;
 use std::io::ErrorKind;
@@ -13,7 +13,7 @@ fn a_shared_daemon_stops_only_after_its_last_bind_and_that_unbind_waits_for_the_
     let (volume, [first, second, reader]) =
         (node.volume("a"), ["first", "second", "reader"].map(|name| node.directory(name)));
     fs::create_dir("/var/scratch/cache").unwrap();
-    // Each pod's publish is the same start, with a bind of its own.
+    // Each pod's publish sends the same start request, with that pod's bind.
     let publish = |target: &str| {
         volume.shared_words(
             &format!("--stop-when-unbound --bind {target}"),
@@ -77,7 +77,7 @@ fn binds_and_their_containers_are_redone_after_any_crash() {
     node.cli("drain --undo").succeeds();
     assert_eq!([name_at(&whole), name_at(&part)], ["a", "inner"]);
 
-    // One pod's subpath has gone, which keeps the mount from no other.
+    // One pod's subpath is deleted. The other pods must still get the mount back.
     node.cli("drain").succeeds();
     fs::remove_dir_all(format!("{}/sub", volume.store)).unwrap();
     node.cli("drain --undo").succeeds();

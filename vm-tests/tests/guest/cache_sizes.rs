@@ -14,7 +14,7 @@ fn node_on(mkfs: &str, options: &str) -> Node {
     node
 }
 
-/// The daemon keeps its files in its cache.
+/// Mounts a daemon that keeps its files in its cache.
 fn mount(node: &Node, name: &str, options: &str) -> String {
     let target = node.directory(name);
     let daemon = format!("/payload/testfs {target} $(MOUNTWARDEN_CACHE)");
@@ -30,7 +30,7 @@ fn fill(folder: &str, mebibytes: usize) -> bool {
 fn on_xfs_and_ext4_a_writer_at_the_size_gets_an_error_and_harms_no_other_cache() {
     for mkfs in [XFS, "mkfs.ext4 -q -O quota,project"] {
         let node = node_on(mkfs, ",prjquota");
-        // The files of an earlier unit, which had no size, count too.
+        // Files count even if they were written by an earlier unit that had no size limit.
         fs::write(format!("{}/old", mount(&node, "a", "")), noise(5 << 20)).unwrap();
         node.stop("a");
         let [limited, other] = ["a", "b"].map(|name| mount(&node, name, "--cache-size 8Mi --flush true"));
@@ -64,7 +64,7 @@ fn without_project_quotas_a_cache_is_measured_with_its_nameless_files_and_says_s
     assert_contains(node.cli("status a").succeeds(), "of 1Mi, not enforced");
 }
 
-/// It uploads only when it is flushed.
+/// Mounts an rclone that uploads only when it is flushed.
 fn mount_rclone(node: &Node, s3: &S3) -> String {
     sh("mkdir -p /usr/libexec/mountwarden; ln -sf /payload/rclone-mount /usr/libexec/mountwarden/rclone");
     let (target, helper) = (node.directory("a"), "/payload/rclone-helper");
@@ -103,7 +103,7 @@ fn rclone_loses_no_pending_file_in_a_full_cache_even_through_a_crash() {
     let mut open = fs::File::create(format!("{target}/open")).unwrap();
     let error = std::io::Write::write_all(&mut open, &vec![1; 9 << 20]).unwrap_err();
     assert_eq!(error.kind(), std::io::ErrorKind::StorageFull);
-    // rclone saves a file's note at each open, and deletes the file if it cannot.
+    // rclone saves a file's metadata at each open, and deletes the cached file if the save fails.
     for name in &closed {
         let _ = std::io::Write::write_all(&mut open, &[1; 1 << 16]);
         assert_eq!(&read(format!("{target}/{name}")), name);

@@ -1,10 +1,10 @@
-//! A cache folder may hold the only copy of a file.
+//! Cache folders, which may hold the only copy of a file.
 
 use crate::rig::*;
 
 const CACHES: &str = "/var/lib/mountwarden/caches";
 
-/// Returns the cache folder that the daemon was told of, with a file in it.
+/// Mounts a unit, and returns the cache folder that its daemon was given, with a file in it.
 fn mount(node: &Node, name: &str, options: &str) -> String {
     let told = "--expand -e FOLDER=$(MOUNTWARDEN_CACHE) -e MIB=$(MOUNTWARDEN_CACHE_SIZE_MIB)";
     node.mount(name, &format!("--cache --cache-size 1Gi {told} {options}"), "");
@@ -183,7 +183,7 @@ fn set_aside_files_outlast_a_flush_and_are_listed_exported_and_removed_only_on_r
     assert!(fs::read(format!("{exported}/{long}/été 1")).unwrap() == noise(1 << 20));
     node.cli("set-aside export other").fails(Code::NotFound);
 
-    // The next unit has them again, and a reader that leaves early costs no helper.
+    // The next unit gets the files back. A reader that closes the export early leaks no helper.
     mount(&node, "a", "--flush true");
     assert_contains(sh("mountwarden set-aside export --whole-cache | tar -t"), "root/a/file\n");
     sh("mountwarden set-aside export | head -c 1");

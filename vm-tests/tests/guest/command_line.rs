@@ -128,7 +128,7 @@ fn the_self_test_passes_or_says_why_not_and_leaves_nothing() {
     assert_eq!(crate::hosts::workload::assert_self_test_passes(node.cli("self-test -o json")), "");
     node.assert_empty();
 
-    // There is room for its daemon, and none for its consumer.
+    // This leaves room in the budget for the self-test's daemon, but not for its consumer.
     node.cli("run hog --memory 32Mi -- sleep 1000").succeeds();
     let failed = node.cli("self-test");
     assert_contains(&failed.stdout, "mount");

@@ -26,7 +26,7 @@ fn with_no_units_the_agent_never_wakes() {
     node.stop_cleanly("a");
     node.assert_empty();
     let wakes = || agent(&node).map(|pid| number(&format!("/proc/{pid}/status"), "voluntary_ctxt_switches:"));
-    // A timer that was cancelled may still go off once. After that, nothing may.
+    // A cancelled timer may still fire once. After that, nothing may wake the agent.
     let mut quiet_since = (wakes(), Instant::now());
     wait_until("twelve seconds without a wake", || {
         mount_tmpfs("/var/scratch/unrelated", c"");

@@ -1,4 +1,4 @@
-//! When a daemon dies: the true reason, and restarts that back off.
+//! When a daemon dies, the agent reports the real reason and restarts the daemon with a back-off.
 
 use crate::rig::*;
 use v1::{EventKind, Reason, State};
@@ -107,7 +107,7 @@ fn a_repeated_start_never_answers_from_memory() {
     signal(node.pid("a"), Signal::STOP);
     assert_contains(node.cli(&volume.words("", "")).fails(Code::Unavailable), "unresponsive");
 
-    // The daemon's process is still there, and its mount is dead.
+    // Aborting the connection leaves the daemon's process alive and its mount dead.
     mount_fusectl();
     fs::write(format!("{}/abort", connection_of(&volume.target)), "1").unwrap();
     node.cli(&volume.words("", "")).succeeds();

@@ -1,11 +1,11 @@
-//! Draining a node, and undoing that.
+//! Draining a node, and undoing a drain.
 
 use crate::rig::*;
 
 #[test]
 fn fifty_mounts_are_drained_in_parallel_within_one_deadline() {
     let node = Node::new();
-    // Each of the odd ones hangs, and would take its whole grace period, a minute.
+    // Each odd-numbered daemon hangs, and would use its whole grace period of a minute.
     let flags = |index: usize| if index.is_multiple_of(2) { "" } else { "--ignore-sigterm" };
     let volumes: Vec<Volume> =
         (0..50).map(|index| node.mount(&format!("v{index:02}"), "", flags(index))).collect();

@@ -1,4 +1,4 @@
-//! A daemon inherits nothing of the agent's.
+//! A daemon inherits nothing from the agent.
 
 use crate::rig::*;
 

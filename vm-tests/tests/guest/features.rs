@@ -7,7 +7,7 @@ use std::time::SystemTime;
 const FOLDER: &str = "/var/scratch/features.d";
 const FILE: &str = "/var/scratch/features.d/mountwarden";
 
-/// Reads it as NFD does, and insists that it is whole.
+/// Reads the feature file as NFD does, checks that it is complete, and returns its expiry time.
 fn expiry() -> SystemTime {
     let text = wait_for("the feature file", || fs::read_to_string(FILE).ok());
     let (first, features) = text.split_once('\n').unwrap();

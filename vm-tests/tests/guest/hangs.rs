@@ -37,7 +37,7 @@ fn ten_frozen_mounts_cost_one_helper_each_through_calls_and_restarts() {
     let mut node = Node::with("--probe-interval 200ms --probe-timeout 1s");
     mount_fusectl();
     let frozen: Vec<Volume> = (0..10).map(|index| node.mount(&format!("v{index}"), "", "")).collect();
-    // Half never read a probe, and half read it and never answer, which makes a helper unkillable.
+    // Half of the daemons never read a probe. The others read it and never answer, which makes the helper unkillable.
     for (index, volume) in frozen.iter().enumerate() {
         if index % 2 == 0 {
             volume.tell("freeze")
@@ -86,7 +86,8 @@ fn stopping_a_frozen_mount_frees_its_callers_and_aborts_no_other_connection() {
             node.mount("other", "", ""),
         );
         let container = Container::of(&volume.target);
-        // A copy of the connection outside the unit's cgroup outlives any kill: only an abort helps.
+        // A descriptor of the connection outside the unit's cgroup survives any kill. Only an abort ends the
+        // connection.
         let cgroup = format!("/sys/fs/cgroup{}", node.unit("a").cgroup);
         let holder = members(&cgroup)
             .into_iter()
@@ -155,7 +156,7 @@ fn a_target_or_a_program_behind_a_frozen_mount_blocks_only_its_own_start() {
 
 #[test]
 fn among_many_mounts_a_frozen_one_is_found_by_the_patrol_and_costs_one_helper() {
-    // Past 16 units, each has a checkup of its own only every few rounds.
+    // With more than 16 units, each unit gets its own health check only every few rounds.
     let node = Node::with("--probe-interval 1s --probe-timeout 1s");
     let volumes: Vec<Volume> = (0..33).map(|index| node.mount(&format!("v{index}"), "", "")).collect();
     let tracer = trace(node.keeper_pid(), "-f -e trace=fstatfs");

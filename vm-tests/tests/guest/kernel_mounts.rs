@@ -1,4 +1,4 @@
-//! Mounts that the agent makes with no program, and those that a helper makes.
+//! Mounts that the agent makes with no program, and mounts that a mount helper makes.
 
 use crate::rig::*;
 use std::os::unix::fs::MetadataExt;
@@ -38,7 +38,7 @@ fn a_tmpfs_has_its_options_outlives_the_agent_and_takes_no_budget() {
     assert_eq!(node.wait_state("a", v1::State::Exited).last_ending.unwrap().reason(), v1::Reason::Unmounted);
 }
 
-/// The guest has no SELinux policy, so the option is followed only as far as the system call.
+/// The guest has no SELinux policy, so the test checks only that the option reaches the system call.
 #[test]
 fn a_quoted_selinux_context_reaches_the_kernel_intact() {
     let node = Node::new();
@@ -263,7 +263,7 @@ fn a_helper_runs_under_limits_and_its_mount_is_supervised_after_it_exits() {
     unmount(&volume.target);
     assert_eq!(node.wait_state("a", v1::State::Exited).last_ending.unwrap().reason(), v1::Reason::Unmounted);
 
-    // One that leaves a FUSE daemon behind is run again when that dies.
+    // A mount helper that leaves a FUSE daemon behind is run again when the daemon dies.
     node.cli(&format!("{words} -- bindfs {} {}", volume.store, volume.target)).succeeds();
     let container = Container::of(&volume.target);
     node.crash("a");

@@ -1,13 +1,13 @@
-//! A kill at any step of a start, stop, restart or repair leaves the unit whole or gone.
+//! Killing the agent at any step of a start, stop, restart or repair leaves the unit either intact or fully removed.
 //!
-//! The agent has no hooks for this. strace kills the supervisor just before its n-th call of a kind that
-//! changes anything, for every n that the operation reaches. It counts for each process by itself, so helpers
-//! are stopped after each such call instead, and the test counts them all together.
+//! The agent has no test hooks for this. strace kills the supervisor just before its n-th call of each kind that
+//! changes state, for every n that the operation reaches. strace counts calls per process. So helpers are stopped after
+//! each such call instead, and the test counts the calls of all helpers together.
 
 use crate::rig::*;
 use std::collections::BTreeSet;
 
-/// The supervisor's calls that save a record, give an order, or make or remove a cgroup or a file.
+/// The supervisor's calls that save a record, send the keeper an order, or create or remove a cgroup or a file.
 const SUPERVISOR_CALLS: [&str; 5] = ["rename", "sendmsg", "mkdir", "rmdir", "unlink"];
 /// The calls with which helpers change mounts, flags and the journal.
 const HELPER_CALLS: &str =
@@ -16,16 +16,16 @@ const HELPER_CALLS: &str =
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Victim {
     Supervisor,
-    /// The supervisor, and at once the keeper and its helpers.
+    /// Kill the supervisor, and right after it the keeper and its helpers.
     Everything,
-    /// A helper, and at once the supervisor and the keeper.
+    /// Kill a helper, and right after it the supervisor and the keeper.
     Helper,
 }
 
 type IsDone<'a> = &'a dyn Fn(&Node) -> bool;
 
-/// Runs `attempt` once for each kill point. It gets the node and a function that arms the kill, sets
-/// the operation going, and returns with a new agent running. Each of the `expected` calls must be met.
+/// Runs `attempt` once for each kill point. `attempt` gets the node and a function. That function arms the kill, starts
+/// the operation, and returns when a new agent is running. Each call in `expected` must be a kill point at least once.
 fn at_every_point(
     victim: Victim,
     expected: &str,
@@ -70,7 +70,7 @@ fn kill_before_call(
     let tracer =
         trace(node.supervisor_pid(), &format!("-e trace={call} -e inject={call}:signal=KILL:when={count}"));
     let _operation = begin(command);
-    // A call that was cut off is the last line of its process, with no result.
+    // In the trace, an interrupted call is the last line of its process and has no result.
     let was_killed = || read(TRACE).lines().any(|line| line.contains(call) && line.ends_with("= ?"));
     wait_until("the kill or the end", || was_killed() || is_done(node));
     signal(tracer.pid(), Signal::TERM);
@@ -111,7 +111,7 @@ fn kill_after_helpers_call(
     last_call
 }
 
-/// Asks without failing when the agent has just been killed.
+/// Returns the unit's state, and does not fail if the agent has just been killed.
 fn state(node: &Node) -> Option<(v1::State, u32)> {
     match node.call(node.client().get(v1::GetRequest { name: "a".into() })) {
         Ok(reply) => reply.unit.map(|unit| (unit.state(), unit.run)),

@@ -1,4 +1,4 @@
-//! Limits hold from a daemon's first instruction, and one unit's excess harms no other.
+//! Limits apply from a daemon's first instruction, and a unit that exceeds its limits harms no other unit.
 
 use crate::rig::*;
 use futures_util::future::join_all;
@@ -164,7 +164,7 @@ fn units_go_under_kubepods_once_it_exists() {
 #[test]
 fn a_limit_that_cannot_be_set_fails_the_start() {
     let node = Node::new();
-    // A cgroup that holds a process cannot hand controllers down.
+    // A cgroup that holds a process cannot enable controllers for its children.
     fs::create_dir("/sys/fs/cgroup/kubepods").unwrap();
     let squatter = Process::spawn(Command::new("sleep").arg("1000"));
     fs::write("/sys/fs/cgroup/kubepods/cgroup.procs", squatter.pid().to_string()).unwrap();
@@ -202,7 +202,7 @@ fn limits_change_without_a_restart_and_stay_changed() {
     node.cli("set-limits a --memory-request 200Mi").fails(Code::InvalidArgument);
     node.cli("set-limits a --pids 60 --open-files 1000000000").fails(Code::FailedPrecondition);
     node.cli("run b --memory 129Mi -- true").fails(Code::ResourceExhausted);
-    // The spec is still the one that was sent.
+    // The stored spec is unchanged, so repeating the original start is no conflict.
     node.cli(&volume.words("--memory 32Mi --cpu 500m", "")).succeeds();
     assert_eq!((node.pid("a"), settings(&cgroup_of(daemon))), (daemon, changed.map(str::to_owned)));
 

@@ -1,5 +1,5 @@
-//! The tests that need a kernel of their own. They run the static binary, and judge by what the kernel
-//! shows. `vm-tests/run` boots a guest for them; anywhere else they refuse to start.
+//! The tests that need their own kernel. They run the static binary, and check what the kernel reports. `vm-tests/run`
+//! boots a guest for them. They refuse to start anywhere else.
 
 mod rig;
 

@@ -1,4 +1,4 @@
-//! One tenant's input costs only that tenant.
+//! One tenant's input cannot harm or slow down other tenants.
 
 use crate::rig::*;
 
@@ -138,7 +138,7 @@ fn a_cache_that_cannot_be_read_fails_no_call_about_the_whole_node() {
     node.cli("cache prune deep").succeeds();
 }
 
-/// Returns the supervisor's calls of `open`, and its clock ticks, when each of `count` units is looked up once.
+/// Looks up each of `count` units once. Returns the supervisor's number of `open` calls and its clock ticks.
 pub fn look_up_each(node: &Node, count: usize, request: fn(String) -> v1::ListRequest) -> (usize, u64) {
     let look_up = || {
         let mut client = node.client();
@@ -157,7 +157,7 @@ pub fn look_up_each(node: &Node, count: usize, request: fn(String) -> v1::ListRe
     (read(TRACE).lines().count() * count, ticks)
 }
 
-/// What the CSI driver asks at each republish and for each volume's statistics.
+/// The request that the CSI driver sends at each republish and for each volume's statistics.
 pub fn as_the_driver_does(target: String) -> v1::ListRequest {
     v1::ListRequest { target, omit_usage: true, ..Default::default() }
 }
@@ -174,7 +174,7 @@ fn looking_up_one_volume_reads_no_file_of_any_unit() {
 fn a_helper_that_reads_a_tenants_archive_is_the_first_to_be_killed_for_memory() {
     let node = Node::new();
     let mut import = Process::spawn(node.command("runtime import tools -").stdin(Stdio::piped()));
-    // One chunk, after which the helper waits for the next.
+    // Send only one chunk, so that the helper waits for the next.
     let mut header = tar::Header::new_gnu();
     header.set_path("file").unwrap();
     header.set_size(1 << 20);

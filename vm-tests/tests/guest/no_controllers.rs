@@ -1,4 +1,4 @@
-//! On a kernel that was booted without the memory and cpu controllers.
+//! The agent on a kernel that was booted without the memory and cpu controllers.
 
 use crate::rig::*;
 

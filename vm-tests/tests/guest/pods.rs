@@ -1,5 +1,5 @@
-//! Units that are charged to a pod, on cgroups made by hand, and what `info` says of the node. The
-//! cluster's tests have a real kubelet.
+//! Units that are charged to a pod, and what `info` reports about the node. These tests create the pod cgroups
+//! themselves. The tests in `cluster` use a real kubelet.
 
 use crate::rig::*;
 

@@ -1,4 +1,4 @@
-//! Sockets of their own for drivers, and the rules that go with them.
+//! The policy file: a separate socket for each driver, and the rules for each socket.
 
 use crate::rig::*;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};

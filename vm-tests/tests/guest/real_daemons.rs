@@ -64,7 +64,7 @@ fn s3fs_mounts_a_bucket_in_the_foreground_and_forking() {
     }
 }
 
-/// s3fs mounts first, then finds that it is refused, and unmounts.
+/// s3fs mounts first, then finds that the server refuses it, and unmounts.
 #[test]
 fn s3fs_with_a_wrong_key_fails_to_start() {
     let node = Node::new();

@@ -1,4 +1,4 @@
-//! What the agent stores: records that are stale, damaged or too new, a full /run, and a power cut.
+//! The agent's stored state: records that are stale, damaged or too new, a full /run, and a power cut.
 
 use crate::rig::*;
 
@@ -42,7 +42,7 @@ fn a_damaged_or_newer_record_is_set_aside_and_its_daemon_left_running() {
     node.crash("sound");
     volumes.iter().for_each(Volume::assert_works);
 
-    // The version that wrote it takes it back, with its log.
+    // The version that wrote the record adopts the unit again, with its log.
     node.end_supervisor(Signal::TERM);
     edit_record("newer", |record| record["format"] = 1.into());
     node.serve();
@@ -54,7 +54,7 @@ fn a_record_of_an_earlier_boot_is_dropped_and_acts_on_nothing() {
     let mut node = Node::new();
     let volume = node.mount("a", "", "");
     node.kill_agent();
-    // All that the record names now stands for what a new boot happens to have there.
+    // After a reboot, whatever the record names may belong to something unrelated.
     edit_record("a", |record| record["boot_id"] = "an earlier boot".into());
     node.serve();
     node.stop_cleanly("a");
@@ -94,7 +94,7 @@ fn with_a_full_run_folder_starts_are_refused_and_stops_still_work() {
     node.assert_empty();
 }
 
-/// The disk is copied as it is at one moment, without what the kernel has yet to write.
+/// Simulates the power cut by copying the disk without the data that the kernel has yet to write.
 #[test]
 fn after_a_power_cut_at_any_step_of_a_restart_the_target_can_be_removed() {
     sh("modprobe loop");
@@ -125,7 +125,7 @@ fn after_a_power_cut_at_any_step_of_a_restart_the_target_can_be_removed() {
         wait_until(call, || {
             read(TRACE).contains("stopped by SIGSTOP") || node.unit("a").last_repair.is_some()
         });
-        // The worst case is that all which the agent did not force to disk has got there anyway, or none.
+        // Test both extremes: none of the agent's unsynced writes reached the disk, or all of them did.
         sh("cd /var/scratch; cp disk early; sync -f /var/lib/kubelet; cp disk late");
         drop((tracer, container));
 

@@ -52,7 +52,7 @@ fn every_kind_of_consumer_is_repaired_with_its_flags_and_subpath() {
         ErrorKind::ReadOnlyFilesystem
     );
     assert_eq!(open_file.read(&mut [0]).unwrap_err().kind(), ErrorKind::NotConnected);
-    // The host counts as one. Propagation alone healed the last container.
+    // The host counts as one consumer. The last container was repaired by propagation alone.
     assert_eq!(counts(&unit), (7, 0));
     assert_contains(
         node.cli("status a").succeeds(),
@@ -201,7 +201,7 @@ fn repair_never_touches_another_volume_that_could_have_the_dead_mounts_number() 
         volume.tell(order);
         wait_until("the bare moment", || node.unit("a").run == 2 && mounts_at(&volume.target).is_empty());
 
-        // Nothing but a pin holds the dead mount's number now.
+        // Only a pin keeps the dead mount's device number from being reused now.
         let other = node.mount("other", "", "");
         let container = Container::of(&other.target);
         assert!(!is_pinned || the_mount_at(&other.target).device != dead);
@@ -241,7 +241,7 @@ fn a_container_that_starts_on_the_bare_directory_cannot_write_and_is_repaired() 
         [private.read("/data/name"), slave.read("/data/name"), unrelated.read("/data/a/name")],
         ["a"; 3]
     );
-    // The slave now has the new mount on top of the bare directory, and the next crash must heal it too.
+    // The slave now has the new mount on top of the bare directory. The next restart must repair that too.
     node.crash("a");
     assert_eq!([private.read("/data/name"), slave.read("/data/name")], ["a"; 2]);
     drop((private, slave));
@@ -266,7 +266,7 @@ fn a_kernel_that_cannot_mount_beneath_gets_the_fallback() {
     let volume = node.mount_gated("a");
     let container = Container::with(&[format!("{}:/data:ro", volume.target)]);
     node.hold_in_restart(&volume);
-    // A repair's first move_mount is the one that asks for it.
+    // A repair's first move_mount is the call that asks to mount beneath.
     let _trace = trace(node.keeper_pid(), "-f -e trace=move_mount -e inject=move_mount:error=EINVAL:when=1");
     volume.open_gate();
     assert_eq!(counts(&node.wait_ready("a", 2)), (1, 0));

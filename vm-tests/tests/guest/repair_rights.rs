@@ -1,4 +1,4 @@
-//! A repair never gives a consumer more than it had, and counts only those that it has reached.
+//! A repair never gives a consumer more access than it had, and counts only the consumers that it reached.
 
 use crate::rig::*;
 
@@ -132,7 +132,7 @@ fn a_flag_that_was_set_after_the_crash_is_kept() {
         &format!("mkdir {OWN}; mount --bind {} {OWN}", volume.target),
     );
     node.hold_in_restart(&volume);
-    // A read-only remount, which `mount` would not try on a dead mount.
+    // Remount read-only with the raw system call, because `mount` would not try on a dead mount.
     let perl = format!(r#"my $point = "{OWN}"; syscall(165, 0, $point, 0, 0x1027, 0) == 0 or die $!"#);
     sh(&format!("nsenter -m -t {} perl -e '{perl}'", consumer.pid()));
     volume.open_gate();

@@ -20,7 +20,7 @@ fn import(node: &Node, version: u32) -> String {
     digest
 }
 
-/// Its mount shows the runtime's own /store.
+/// Mounts a daemon that serves the runtime's own /store.
 fn mount(node: &Node, name: &str, options: &str) -> String {
     let target = node.directory(name);
     node.cli(&format!("mount {name} --target {target} --runtime tools {options} -- /payload/testfs {target} /store --fusermount")).succeeds();
@@ -65,7 +65,7 @@ fn a_daemon_has_a_read_only_root_its_own_cgroup_and_no_other_volume() {
         ["/run/mountwarden/mnt/target"]
     );
     assert!(!exists(&format!("{root}/var/lib/kubelet")) && exists(&other.target) && exists(&sibling));
-    // It keeps no other daemon from leaving.
+    // The runtime's mount namespace must not keep other daemons from exiting.
     ["other", "sibling"].iter().for_each(|name| node.stop_cleanly(name));
 
     // A flush command runs in the runtime too, and sees the mount.
@@ -99,7 +99,7 @@ fn a_new_version_leaves_running_mounts_on_the_old_one_which_goes_once_unused() {
     mount(&node, "old", "");
     let new = import(&node, 2);
     mount(&node, "new", "");
-    // The same request finds the same unit, whatever the name stands for now.
+    // The same request finds the same unit, even though the runtime's name now refers to another tree.
     mount(&node, "old", "");
     node.kill_agent();
     node.serve();
@@ -140,7 +140,7 @@ fn a_runtime_is_sent_once_and_never_run_half_written() {
     assert_contains(send(&node, &"0".repeat(64), &archive).unwrap_err().message(), &digest);
     assert_eq!(names(RUNTIMES), [""; 0]);
 
-    // The agent dies with the last file written and nothing named yet.
+    // Kill the agent after the last file is written, but before the runtime gets its name.
     let tracer = trace(node.keeper_pid(), "-f -e trace=syncfs -e inject=syncfs:signal=STOP");
     let import = node.begin(&format!("runtime import tools {ARCHIVE}"));
     wait_until("the unpacking", || read(TRACE).contains("SIGSTOP"));

@@ -1,4 +1,4 @@
-//! Secrets reach their daemon, and nothing else.
+//! Secrets reach their daemon, and appear nowhere else.
 
 use crate::rig::*;
 use std::os::unix::fs::MetadataExt;
@@ -105,7 +105,7 @@ fn concurrent_rotations_never_show_a_partial_file_and_a_restart_uses_the_newest(
     fs::write("/var/scratch/last", "newest").unwrap();
     node.cli("set-secrets a --secret key=@/var/scratch/last").succeeds();
     node.cli("set-secrets a --secret other=@/var/scratch/last").fails(Code::InvalidArgument);
-    // A start with another secret is no conflict, and brings no old one back.
+    // A repeated start with another secret is no conflict, and does not restore an old secret.
     node.cli(&volume.words(options, "")).succeeds();
     node.crash("a");
     assert_eq!(

@@ -1,4 +1,4 @@
-//! A daemon that removes its own mount has failed. That is no unmount from outside.
+//! A daemon that removes its own mount has failed. The agent must not mistake that for an unmount from outside.
 
 use crate::rig::*;
 
@@ -15,7 +15,8 @@ fn assert_restarts(node: &Node, bind: &str, fault: impl FnOnce()) -> v1::Ending 
     unit.last_ending.unwrap()
 }
 
-/// Before Linux 6.5 a repair leaves a bind bare for an instant, which `assert_restarts` must not meet.
+/// Retries on old kernels. Before Linux 6.5 a repair leaves a bind bare for an instant, which must not fail
+/// `assert_restarts`.
 fn mounts_at(point: &str) -> Vec<Mount> {
     (0..if is_old_kernel() { 20 } else { 1 })
         .map(|_| crate::rig::mounts_at(point))
@@ -103,7 +104,7 @@ fn undoing_a_drain_repairs_the_containers_that_ran_through_it() {
     assert_eq!(containers.each_ref().map(|container| container.read("/data/name")), ["a"; 2]);
     assert_eq!(counts(&node.unit("a")), (2, 0));
 
-    // A stop in place of the undoing leaves no pin.
+    // Stopping the unit instead of undoing the drain leaves no pin.
     node.cli("drain --timeout 5s").succeeds();
     node.stop("a");
     node.assert_empty();
@@ -130,7 +131,7 @@ fn a_daemon_that_is_silent_after_its_unmount_keeps_its_binds_until_it_ends() {
         volume.tell("unmount");
         wait_until("the guard", || mounts_at(&volume.target).is_empty() && is_immutable(&volume.target));
         signal(daemon, Signal::STOP);
-        // Past the time for its exit, and for the probe of its bind.
+        // Wait past the time that the daemon gets to exit, and past the probe of its bind.
         std::thread::sleep(Duration::from_secs(8));
         signal(daemon, Signal::KILL);
     });

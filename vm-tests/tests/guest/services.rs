@@ -1,5 +1,5 @@
-//! What the agent adds to a unit that was asked for in systemd's terms. What it shares with systemd is
-//! tested in vm-tests/peers.
+//! What the agent adds to a unit that was requested in systemd's terms. The behaviour that the agent shares with
+//! systemd is tested in vm-tests/peers.
 
 use crate::rig::*;
 use std::io::{Read, Write};
@@ -14,7 +14,7 @@ fn with_policy(policy: &str, flags: &str) -> Node {
     node
 }
 
-/// Its output is not waited for, because a scope's daemon keeps it.
+/// Does not wait for the end of the output, because a scope's daemon keeps the output open.
 fn start(node: &Node, flags: &str, volume: &Volume, daemon_flags: &str) {
     let words = format!("--quiet --unit {} {flags} -- {}", volume.name, volume.daemon(daemon_flags));
     assert!(systemd_run(&words).stdout(Stdio::null()).status().unwrap().success());
@@ -107,13 +107,13 @@ fn a_mount_that_a_service_did_not_serve_is_left_alone() {
     ]))
     .succeeds();
     wait_until("the bind", || exists(&format!("{bind}/name")));
-    // It is asked after the bind was, so the other has had its look by then.
+    // This service starts after the bind appeared. Once it is ready, the agent has checked the bind for `binder` too.
     start(&node, "", &node.volume("later.service"), "");
     assert_eq!(node.unit("binder.service").target, "");
     node.stop_cleanly("binder.service");
     assert_eq!(read(format!("{bind}/name")), "theirs");
 
-    // Nor is a unit's bind taken, by one that does hold the device.
+    // A service that does hold /dev/fuse must not get another unit's bind as its target either.
     let named = node.directory("named");
     Ran::of(systemd_run("--unit holder sh -c").args(["exec sleep 1000 3<>/dev/fuse", &named])).succeeds();
     wait_until("the device", || exists(&format!("/proc/{}/fd/3", node.pid("holder.service"))));

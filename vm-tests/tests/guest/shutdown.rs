@@ -43,7 +43,7 @@ fn the_keeper_frees_a_hung_mount_when_the_node_goes_down_and_only_then() {
     signal(daemon, Signal::STOP);
     let mut open = Process::capture(Command::new("ls").arg(&bind));
 
-    // A restart of kubelet and the runtime, which leaves the pods running, takes longer than the keeper waits.
+    // Restart kubelet and the runtime, which leaves the pods running. Take longer over it than the keeper waits.
     runtime.stop();
     std::thread::sleep(Duration::from_secs(16));
     assert!(open.is_running());

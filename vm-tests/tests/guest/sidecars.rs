@@ -1,4 +1,4 @@
-//! Mounts whose daemon is a process of the pod's, here one of an ordinary user that the test starts.
+//! Mounts whose daemon is a process in the pod. Here the test starts that process, as an ordinary user.
 
 use crate::rig::*;
 
@@ -45,7 +45,7 @@ fn readers_wait_for_the_first_sidecar_and_each_later_one_gets_a_fresh_mount() {
         drop(sidecar);
         node.wait_state("a", v1::State::Restarting);
         assert!(is_dead(TARGET));
-        // As kubelet's retry of a publish would.
+        // Retry, as kubelet retries a publish.
         wait_until("the bind", || {
             node.cli(&format!("bind a --target {TARGET} --create-target")).code == Some(0)
         });

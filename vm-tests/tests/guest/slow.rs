@@ -1,4 +1,4 @@
-//! The long runs, which `make test-all` adds.
+//! The long-running tests, which `make test-all` adds.
 
 use crate::kill_points::{Victim, bind_and_unbind, restart, start, stop};
 use crate::neighbours::{as_the_driver_does, look_up_each};

@@ -1,4 +1,4 @@
-//! A start returns only when the mount answers, and a failed one says why and leaves nothing.
+//! A start returns only when the mount answers. A failed start says why and leaves nothing behind.
 
 use crate::rig::*;
 use futures_util::future::join_all;
@@ -65,7 +65,7 @@ fn the_same_request_again_changes_nothing_and_another_is_refused() {
 
     node.start(v1::StartRequest::new("a", volume.spec("").on(volume.path("")))).unwrap();
     assert_eq!(node.start(volume.request("--chatty")).unwrap_err().code(), Code::AlreadyExists);
-    // Specs are compared as sent, so spelling out a default makes another.
+    // Specs are compared as sent, so spelling out a default makes a different spec.
     node.cli(&volume.words("--grace 60s", "")).fails(Code::AlreadyExists);
     assert_eq!((the_mount_at(&volume.target), node.pid("a")), (mount, daemon));
 }
@@ -87,7 +87,7 @@ fn a_failed_start_gives_the_exit_status_and_last_lines_within_a_second() {
     assert_eq!(node.unit("a").state(), v1::State::Failed);
     assert_contains(node.cli("logs a").succeeds(), "1\n2\n3\n");
     assert_eq!(node.cli("info -o json").json()["memory_requested_bytes"], 0);
-    // The name is free, for another spec too.
+    // The name is free again, even for a different spec.
     node.mount("a", "", "").assert_works();
 }
 
@@ -124,7 +124,7 @@ fn a_daemon_that_never_mounts_or_never_answers_is_removed_at_the_deadline() {
         node.assert_nothing_runs();
         volume.assert_bare();
     }
-    // Cleaning up after those attempts does not touch a later one's mount.
+    // Cleaning up after the failed attempts does not touch the mount of a later unit.
     node.cli(&volume.words("", "").replace("mount a ", "mount b ")).succeeds();
     node.stop_cleanly("a");
     volume.assert_works();
@@ -134,7 +134,7 @@ fn a_daemon_that_never_mounts_or_never_answers_is_removed_at_the_deadline() {
 fn a_mount_for_another_user_is_probed_as_that_user() {
     let node = Node::new();
     let volume = node.volume("a");
-    // Root's own statfs would succeed at once, with no daemon asked.
+    // A statfs by root would succeed at once, without reaching the daemon.
     node.cli(&volume.words("--start-timeout 1s", "--user 1000 --never-answer")).fails(Code::DeadlineExceeded);
     node.cli(&volume.words("", "--user 1000")).succeeds();
     assert_eq!(

@@ -1,4 +1,4 @@
-//! The order of a stop, and what it says of uploads.
+//! The order of a stop's steps, and what a stop reports about uploads.
 
 use crate::rig::*;
 
@@ -152,7 +152,7 @@ fn a_process_gets_sigterm_first_and_sigkill_at_the_deadline() {
 fn stopping_what_is_already_gone_succeeds_and_touches_nothing() {
     let node = Node::new();
     let [removed, plain, reused] = ["removed", "plain", "reused"].map(|name| node.mount(name, "", ""));
-    // With the supervisor held still, it learns of none of this until it is asked to stop.
+    // The supervisor is paused, so it learns of these changes only when it is asked to stop the units.
     signal(node.supervisor_pid(), Signal::STOP);
     [&removed, &plain, &reused].iter().for_each(|volume| unmount(&volume.target));
     fs::remove_dir(&removed.target).unwrap();
@@ -183,7 +183,7 @@ fn starts_racing_stops_never_get_a_mount_that_is_going_away() {
         let daemon = node.pid("a");
         let (stopped, started) = node.runtime.block_on(async {
             tokio::join!(stopper.stop(stop.clone()), async {
-                // A start that the agent took before the stop would rightly be stopped by it.
+                // If the agent received the start before the stop, the stop would rightly end that start.
                 let name = || v1::GetRequest { name: "a".into() };
                 while starter
                     .get(name())

@@ -74,7 +74,7 @@ fn a_daemon_in_a_runtime_can_be_an_ordinary_user_too() {
     assert_unprivileged(node.pid("a"), 1000);
     assert_eq!(names(&target), ["testfs"]);
 
-    // It reaches the socket of a later agent.
+    // The daemon can still reach the socket after the agent is replaced.
     node.kill_agent();
     node.serve();
     let unmount = "/run/mountwarden/bin/fusermount3 -u /elsewhere";

@@ -1,5 +1,5 @@
-//! The two promises: what the latest release started and stored, and what was written against it, goes
-//! on working. `vm-tests/run upgrade` builds that release from git.
+//! Upgrades keep two promises. Whatever the latest release started and stored keeps working, and so does whatever was
+//! written against that release. `vm-tests/run upgrade` builds the release from git.
 
 use crate::cluster::volumes::*;
 use std::os::unix::process::CommandExt;
@@ -12,7 +12,7 @@ fn old_cli(words: &str) -> Ran {
     Ran::of(Command::new(OLD_AGENT).args(words.split_whitespace()))
 }
 
-/// With a value of each part of the released chart, and its example profiles.
+/// Runs Helm with a value from each part of the released chart, and with that chart's example profiles.
 fn helm_with_old_values(verb: &str, chart: &str, flags: &str) {
     let values = json!({
         "agent": {
@@ -38,7 +38,7 @@ fn helm_with_old_values(verb: &str, chart: &str, flags: &str) {
     [AGENT_LABEL, DRIVER_LABEL].iter().for_each(|label| _ = Pod::labelled(label));
 }
 
-/// Both releases' images have one name, so those of this one get the tag `next`.
+/// Both releases use the same image names, so the current images get the tag `next`.
 fn install_release() {
     sh(&format!(
         "mkdir {OLD}; tar -xf /payload/released.tar -C {OLD}
@@ -52,7 +52,7 @@ fn install_release() {
     assert_eq!(agent, old_cli("completions bash").succeeds(), "the release is not what runs");
 }
 
-/// Returns the start commands, which must also work as repeats.
+/// Returns the start commands, which must also succeed when they are repeated.
 fn start_units_of_every_kind(node: &Node) -> Vec<String> {
     sh(&format!(
         "mkdir -p {SOURCES}/directory; cd /var/scratch; echo made-up > key; tar -cf testfs.tar -C /payload testfs
@@ -87,7 +87,7 @@ fn start_units_of_every_kind(node: &Node) -> Vec<String> {
 fn start_sidecar(node: &Node) -> Process {
     let Volume { store, target, .. } = node.volume("served");
     let path = format!("{}:/usr/local/bin:/usr/bin:/bin", node.directory("empty-dir"));
-    // With capabilities it would mount by itself.
+    // With capabilities, rclone would mount by itself.
     let words = format!("--bounding-set=-all rclone mount {store} {target} --config=");
     Process::spawn(Command::new("setpriv").args(words.split_whitespace()).env("PATH", path))
 }

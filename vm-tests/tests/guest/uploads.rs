@@ -1,10 +1,10 @@
-//! Uploads finish: a stop brings a daemon back for its flush, and what is pending can be seen.
+//! Uploads finish: a stop restarts a daemon that is down so that it can flush, and pending uploads are reported.
 
 use crate::rig::*;
 
 const REPORT: &str = "/var/scratch/report";
 
-/// Its flush command writes through the mount, and its daemon fails to start while the gate is open.
+/// Mounts a unit whose flush command writes through the mount. Its daemon fails to start while the gate is open.
 fn mount_flushing(node: &Node, options: &str, before_flush: &str) -> Volume {
     let volume = node.volume("a");
     let _ = fs::remove_file(format!("{}/flushed", volume.store));
@@ -33,7 +33,7 @@ fn assert_flushed(node: &Node, volume: &Volume, stop: Process) {
 #[test]
 fn a_daemon_that_is_down_at_its_stop_is_started_again_and_flushed() {
     let mut node = Node::new();
-    // One that is backing off, and one that the agent has given up on.
+    // First a unit that is backing off, then a unit that the agent has given up on.
     for options in ["", "--max-restarts 1"] {
         let volume = mount_flushing(&node, &format!("--stop-when-unbound {options}"), "");
         take_down(&node, &volume);
@@ -59,7 +59,7 @@ fn a_daemon_that_is_down_at_its_stop_is_started_again_and_flushed() {
 fn a_daemon_that_crashes_during_its_flush_is_started_again_and_flushed() {
     let node = Node::new();
     let crash = "/var/lib/kubelet/a/!exit=7";
-    // The command may wait for ever, or fail before the agent has seen the crash.
+    // The flush command may hang, or may fail before the agent has seen the crash.
     for afterwards in ["sleep 1000", "exit 1"] {
         let once = format!("if mkdir /var/scratch/crashed; then test -e {crash}; {afterwards}; fi;");
         let volume = mount_flushing(&node, "", &once);
@@ -150,7 +150,7 @@ fn pending_uploads_show_in_status_and_metrics_and_so_does_a_report_that_fails() 
         [None, Some(1.0)]
     );
     assert_contains(node.cli("list").succeeds(), " ? ");
-    // A command that hangs holds up no stop.
+    // A report command that hangs does not delay a stop.
     sh(&format!("mkfifo {REPORT}"));
     wait_until("a report", || node.run_cgroups().iter().any(|cgroup| cgroup.ends_with("-report")));
     node.stop_cleanly("a");

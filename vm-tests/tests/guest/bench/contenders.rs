@@ -1,4 +1,4 @@
-//! Each way to start a daemon, in turns, because the emulator's speed drifts.
+//! Compares the ways to start a daemon. They take turns, because the emulator's speed drifts.
 
 use super::*;
 use std::io::{BufRead, BufReader};
@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use zbus::{Message, Variant};
 
 const ROUNDS: usize = 40;
-/// About what kubelet's usual limit of 110 pods brings, with five for each.
+/// Roughly the mounts of a full node: kubelet's default limit of 110 pods, with five mounts each.
 const MOUNTS_OF_PODS: usize = 550;
 const NAMES: [&str; 7] = [
     "bare",
@@ -44,11 +44,11 @@ fn start_transient_unit(mut bus: &UnixStream, name: &str, target: &str) {
 
 #[test]
 fn beside_systemd() {
-    // The guest's systemd has started little so far. A getty would take the console away.
+    // Start the rest of systemd's usual units. Mask getty, which would take over the console.
     sh("systemctl mask --runtime getty.target containerd.service && systemctl start multi-user.target");
-    // Probes would be counted as part of whichever start they fell into.
+    // A probe's cost would be added to whichever start it overlapped.
     let node = node(&format!("--systemd-socket {AGENTS_BUS} --probe-interval 1h"));
-    // Each turn takes its mount away again, so these stay the node's mounts.
+    // Each turn removes its own mount, so these mounts are the constant background.
     for index in 0..60 {
         node.start(request(&node.directory(&format!("kept{index}")))).unwrap();
     }
@@ -108,7 +108,7 @@ fn take_turns(node: &Node, buses: &[UnixStream; 2], floor: &mut Floor) -> [f64; 
         .map(|own| own.iter().zip(&times[0]).map(|(own, bare)| own - bare).collect::<Vec<_>>());
     println!("\n{:22} median     p99   added   ratio     CPU   ratio", format!("ms, with {table} mounts"));
     for (turn, name) in NAMES.iter().enumerate() {
-        // Against systemd through the same kind of call.
+        // Compare with systemd through the same kind of call.
         let peer = if name.ends_with("-run") { 3 } else { 2 };
         let [time, more, cost] = [&times, &added, &costs].map(|all| median(&all[turn]));
         let (p99, ratios) =

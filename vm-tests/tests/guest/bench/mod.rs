@@ -1,4 +1,4 @@
-//! No tests of speed: these print what `make bench` reports, and assert only that the mounts work.
+//! The benchmarks. They print what `make bench` reports, and assert only that the mounts work, never their speed.
 
 mod contenders;
 mod pods;
@@ -12,7 +12,7 @@ use std::io::Write;
 const IMAGE: &str = "/payload/image.sqfs";
 const UNRELATED: &str = "/var/scratch/unrelated";
 
-/// With room for a thousand units.
+/// Starts an agent with room for a thousand units.
 fn node(flags: &str) -> Node {
     sh("tar --skip-old-files --keep-directory-symlink -xf /payload/squashfuse.tar -C /");
     let mut node = Node::with(&format!("--memory-budget 5Gi {flags}"));
@@ -28,7 +28,7 @@ fn start_bare<const N: usize>(argv: [&str; N]) -> Process {
     Process::spawn(Command::new(argv[0]).args(&argv[1..]).stdout(Stdio::null()))
 }
 
-/// The program `floor`. Its cgroups go with the node's.
+/// The running program `floor`. Its cgroups are removed with the node's.
 struct Floor(Process);
 
 impl Floor {
@@ -54,7 +54,7 @@ fn unmount_unrelated() {
     rustix::mount::unmount(UNRELATED, rustix::mount::UnmountFlags::DETACH).unwrap();
 }
 
-/// Named after its target, with the limits that every contender sets.
+/// A request for a unit that is named after its target, with the limits that every contender sets.
 fn request(target: &str) -> v1::StartRequest {
     let resources = v1::Resources {
         memory_request_bytes: Some(1 << 20),
@@ -90,19 +90,19 @@ fn median(values: &[f64]) -> f64 {
     percentile(values, 50)
 }
 
-/// In milliseconds, of a process with one thread.
+/// The CPU time of a single-threaded process, in milliseconds.
 fn cpu_of(process: &str) -> f64 {
     number(&format!("/proc/{process}/schedstat"), "") as f64 / 1e6
 }
 
-/// Of the supervisor, the keeper and all helpers.
+/// Measures the CPU time of the supervisor, the keeper and all helpers.
 fn agents_cpu(node: &Node) -> impl Fn() -> [f64; 2] + use<> {
     let (supervisor, keeper) = (node.supervisor_pid().to_string(), node.keeper_cgroups().remove(0));
     move || [cpu_of(&supervisor), number(&format!("{keeper}/cpu.stat"), "usage_usec") as f64 / 1000.0]
 }
 
-/// Waits until what reacts to the last mount has come to rest. The agent puts off reading the mount table
-/// for twenty times as long as that takes.
+/// Waits until every process that reacts to the last mount is idle. The agent delays reading the mount table by twenty
+/// times the duration of a read.
 fn settle(cpu: impl Fn() -> f64) {
     let mut before = cpu();
     for _ in 0..20 {

@@ -1,4 +1,4 @@
-//! A pod with a volume of the CSI driver, beside the same pod waiting for a mounter pod. Both use rclone.
+//! Compares a pod that has a volume of the CSI driver with the same pod waiting for a mounter pod. Both use rclone.
 
 use super::{median, millis};
 use crate::cluster::volumes::*;
@@ -6,7 +6,7 @@ use crate::cluster::volumes::*;
 const ROUNDS: usize = 5;
 const SHARED: &str = "/var/scratch/shared";
 
-/// Notes on the node when it has read the bucket.
+/// A pod that reads the bucket, and then records that on the node.
 fn reader(volume: Value) -> Value {
     let mut spec = Pod::spec_with(
         SHARED,
@@ -40,7 +40,7 @@ fn mounter(s3: &S3, image: &str) -> Value {
     spec
 }
 
-/// Looks often enough for a measurement.
+/// Polls often enough for a measurement.
 fn await_promptly(what: &str, condition: impl Fn() -> bool) {
     poll_for(what, Duration::from_millis(50), CLUSTER_PATIENCE, || condition().then_some(()));
 }
@@ -66,7 +66,7 @@ fn beside_a_mounter_pod() {
                 pods.push(Pod::create("mounter", mounter(&s3, image.trim())));
                 json!({ "name": "volume", "hostPath": { "path": SHARED } })
             };
-            // As with a driver that has mounter pods: kubelet starts no container before its volumes are there.
+            // Imitate a driver with mounter pods: kubelet starts no container before its volumes are mounted.
             if turn == 1 {
                 await_promptly("the mounter", || fs::metadata(format!("{SHARED}/mount/file")).is_ok());
             }

@@ -1,11 +1,11 @@
-//! Where the agent's CPU goes, by sampling with `perf`.
+//! A CPU profile of the agent, sampled with `perf`.
 
 use super::*;
 use std::collections::{BTreeMap, BTreeSet};
 
 const SAMPLES_PER_SECOND: usize = 500;
 
-/// Prints the milliseconds of each of the agent's processes, divided by `count`, by how the kernel was entered.
+/// Prints the CPU milliseconds of each agent process, divided by `count` and grouped by kernel entry point.
 fn profile(node: &Node, count: usize, work: impl FnOnce()) {
     sh("tar --skip-old-files --keep-directory-symlink -xf /payload/perf.tar -C /");
     let record = format!(

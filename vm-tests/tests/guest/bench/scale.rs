@@ -1,4 +1,5 @@
-//! The agent beside bare starts, with many mounts. There is no systemd here, which would reread the mount table at each.
+//! Compares the agent with bare starts when there are many mounts. The guest has no systemd, which would reread the
+//! mount table at each mount.
 
 use super::*;
 use futures_util::future::join_all;
@@ -47,7 +48,7 @@ fn a_thousand_mounts() {
     );
     print_memory(&node, 1000);
 
-    // A patrol that never got this far would be cheap too.
+    // Check that batch probes reach the last unit. Probes that skipped it would look cheap too.
     signal(node.pid("999"), Signal::STOP);
     let time = millis(|| {
         _ = node.wait("999", "to be unresponsive", |unit| unit.health() == v1::Health::Unresponsive)
@@ -139,7 +140,7 @@ fn reads_and_writes() {
 fn repair() {
     let node = Node::new();
     let (volume, mut containers) = (node.volume("a"), Vec::new());
-    // A service, because its restarts can do without the back-off.
+    // Use a service, because a service can restart without the back-off.
     Ran::of(&mut systemd_run(&format!("--unit a -p RestartSec=0 {}", volume.daemon("")))).succeeds();
     node.wait("a.service", "to have its target", |unit| unit.target == volume.target);
     for count in [1, 25, 50, 100] {
@@ -151,7 +152,8 @@ fn repair() {
     }
 }
 
-/// The one part that also runs outside the guest, in namespaces of its own. The two results give the emulator's factor.
+/// The only benchmark that also runs outside the guest, in its own namespaces. The ratio of the two results is the
+/// emulator's slowdown.
 #[test]
 fn bare_probes() {
     assert!(
@@ -168,7 +170,7 @@ fn bare_probes() {
         daemon
     };
     let (_daemons, before) = (targets.iter().map(start).collect::<Vec<_>>(), cpu_of("thread-self"));
-    // The calls of the patrol, at its pace.
+    // Make the same calls as the batch probes, at the same rate.
     for targets in targets.chunks(250).cycle().take(8) {
         std::thread::sleep(Duration::from_secs(5));
         for target in targets {

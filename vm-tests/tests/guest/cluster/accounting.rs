@@ -1,4 +1,4 @@
-//! Who pays for a daemon, by what the kernel and kubelet show.
+//! Which cgroup is charged for a daemon, as the kernel and kubelet report it.
 
 use super::rig::*;
 
@@ -8,7 +8,7 @@ fn summary() -> Value {
     get("/api/v1/nodes/guest/proxy/stats/summary?only_cpu_and_memory=true")
 }
 
-/// kubelet's figure for the entry of a list that `is_it`.
+/// The working set that kubelet reports for the entry of `list` that matches `is_it`.
 fn working_set(list: &Value, is_it: impl Fn(&Value) -> bool) -> Option<u64> {
     list.as_array()?.iter().find(|entry| is_it(entry))?["memory"]["workingSetBytes"].as_u64()
 }
@@ -86,7 +86,7 @@ fn a_unit_shows_in_its_pods_usage_in_every_class_and_limits_hold_as_pods_come_an
         .iter()
         .for_each(|unit| assert_limited(node, &text(&unit["name"])));
 
-    // No driver stops these, so kubelet kills them with their pods.
+    // No driver stops these units, so kubelet kills the daemons with their pods.
     pods.iter().for_each(|(_, pod, _)| pod.begin_deleting());
     for (cgroup, pod, volume) in pods {
         pod.delete();
@@ -125,7 +125,7 @@ fn deleting_a_pod_lets_its_units_flush_finish_and_leaves_no_cgroup() {
     });
     let stop = node.begin("stop a -o json");
     node.wait_state("a", v1::State::Stopping);
-    // A whole life of another pod gives kubelet and systemd every chance to interfere.
+    // Creating and deleting another pod gives kubelet and systemd every chance to interfere.
     Pod::create("passer-by", Pod::spec("sleep 100000")).ready().delete();
     reload_systemd();
     assert_eq!(node.pid("a"), daemon);

@@ -63,7 +63,7 @@ fn the_charts_values_reach_the_agent_and_an_uninstall_leaves_nothing() {
     assert_eq!(traces(), "");
 }
 
-/// Each query of the dashboard and the alerts parses, and names only metrics that the agent has.
+/// Checks that each query of the dashboard and the alerts parses, and names only metrics that the agent has.
 fn assert_queries_hold(dashboard: &Value, metrics: &Metrics) {
     let targets =
         dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());

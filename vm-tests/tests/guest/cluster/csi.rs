@@ -146,7 +146,7 @@ fn after_an_oom_kill_the_same_pod_reads_again_and_its_deletion_loses_no_pending_
     assert_no_volume_is_left(node);
 }
 
-/// The reboot is simulated: kubelet, the pod's processes and its mount go, and only kubelet comes back.
+/// Simulates the reboot: kubelet, the pod's processes and the mount all end, and only kubelet is started again.
 #[test]
 fn a_publish_that_fails_after_a_reboot_does_not_leave_its_pod_terminating() {
     let mut s3 = S3::start();

@@ -114,7 +114,7 @@ fn a_storage_node_uses_its_own_directory_or_fails_and_other_nodes_use_nfs() {
     ));
     let (root, server) =
         (("/var/mnt/kubernetes-local", SOURCES), ("storage-1.example.com:/tank", "127.0.0.1:/"));
-    // kubelet must not give the files to this group.
+    // kubelet must not change the files' group to this fsGroup.
     let fs_group = ("runAsGroup: 1000", "runAsGroup: 1000, fsGroup: 2000");
     let local = apply_example("local", &[root, ("storage-1", "guest"), fs_group]);
     let away = apply_example("local-else-nfs", &[root, server]);

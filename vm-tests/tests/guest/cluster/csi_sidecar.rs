@@ -4,7 +4,7 @@ use super::volumes::*;
 
 const LIBFUSE: &str = "/fuse/mountwarden, sidecar, --, squashfuse, -f, /image.sqfs, /dev/fd/3";
 
-/// Holds the default namespace to the `restricted` level for as long as it lives.
+/// Enforces the `restricted` Pod Security level on the default namespace until it is dropped.
 struct Restriction;
 
 impl Restriction {

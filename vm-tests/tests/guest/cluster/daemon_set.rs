@@ -22,7 +22,7 @@ fn a_daemon_holds_nothing_of_the_agents_pod_which_has_no_credentials() {
     let (cluster, agent) = (Cluster::new(), Pod::labelled(AGENT_LABEL));
     let spec = agent.object()["spec"].clone();
     assert_eq!(spec["priorityClassName"], "system-node-critical");
-    // No token, and no folder of the host whose mounts could multiply.
+    // The pod has no token volume, and no hostPath, which could multiply the host's mounts.
     assert_eq!(spec["volumes"], Value::Null);
 
     cluster.node.mount("a", "", "--fusermount").assert_works();

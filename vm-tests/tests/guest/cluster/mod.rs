@@ -1,4 +1,4 @@
-//! The tests on real Kubernetes. They share one cluster, and each leaves it with no pod or unit of its own.
+//! The tests on real Kubernetes. They share one cluster, so each test removes its own pods and units.
 
 mod accounting;
 mod chart;

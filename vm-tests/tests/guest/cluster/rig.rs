@@ -1,16 +1,16 @@
-//! The cluster that `with-cluster` has started.
+//! Test fixtures for the cluster that `with-cluster` has started.
 
 pub use crate::rig::*;
 
 pub const NODE_ADDRESS: &str = "10.99.0.1";
 pub const AGENT_LABEL: &str = "mountwarden";
 pub const AGENT_DAEMON_SET: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/mountwarden";
-/// Helm 3's `--wait` takes a DaemonSet for ready while `maxUnavailable` of its pods are not.
+/// Needed because Helm 3's `--wait` treats a DaemonSet as ready while `maxUnavailable` of its pods are not.
 pub const AWAIT_ROLLOUT: &str =
     "kubectl rollout status --namespace kube-system daemonset --selector app.kubernetes.io/name=mountwarden";
 const PODS: &str = "/api/v1/namespaces/default/pods";
 
-/// Kubernetes is slow under emulation, and each look costs it some of its two cores.
+/// Kubernetes is slow under emulation, and each poll takes time from the guest's two cores.
 const INTERVAL: Duration = Duration::from_millis(700);
 pub const CLUSTER_PATIENCE: Duration = PATIENCE.saturating_mul(3);
 
@@ -36,7 +36,7 @@ pub fn kubectl(words: &str) -> Ran {
     Ran::of(Command::new("kubectl").args(words.split_whitespace()))
 }
 
-/// `Null` for what does not exist.
+/// Returns `Null` if the object does not exist.
 #[track_caller]
 pub fn api(method: &str, path: &str, body: Value) -> Value {
     let body = if body.is_null() { String::new() } else { body.to_string() };
@@ -70,7 +70,7 @@ pub fn helm(verb: &str, values: Value, flags: &str) -> Ran {
     Ran::of(Command::new("helm").args(words.split_whitespace()))
 }
 
-/// Every process, mount, cgroup and file that has our name, but for containerd's and kubelet's own.
+/// Lists every process, mount, cgroup and file that has our name, except those of containerd and kubelet.
 pub fn traces() -> String {
     sh("pgrep -lx mountwarden || true; grep mountwarden /proc/1/mountinfo || true
         find /sys/fs/cgroup /run /var/lib /etc \\( -name containerd -o -name kubernetes.io \\) -prune -o -name '*mountwarden*' -print 2>/dev/null || true")
@@ -92,7 +92,7 @@ pub fn set_taints(taints: Value) {
     api("PATCH", "/api/v1/nodes/guest", json!({ "spec": { "taints": taints } }));
 }
 
-/// The new kubelet stays for the tests that follow.
+/// Restarts kubelet. The new kubelet keeps running for later tests.
 pub fn restart_kubelet(meanwhile: impl FnOnce()) {
     let pid: u32 = sh("pgrep -x kubelet").trim().parse().unwrap();
     let words = command_line(pid).join(" ");
@@ -107,7 +107,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// With the agent from dist/mountwarden.yaml.
+    /// The cluster with the agent from dist/mountwarden.yaml.
     pub fn new() -> Self {
         let cluster = Self { node: Node::of_host() };
         remove_release();
@@ -115,7 +115,7 @@ impl Cluster {
         cluster
     }
 
-    /// With nothing of ours in the API. The node may still have what an agent left.
+    /// The cluster with none of our objects in the API. The node may still have leftovers of an agent.
     pub fn empty() -> Self {
         let cluster = Self { node: Node::of_host() };
         remove_release();
@@ -133,7 +133,7 @@ fn is_applied(name: &str) -> bool {
     !get(&format!("/apis/apps/v1/namespaces/kube-system/daemonsets/{name}")).is_null()
 }
 
-/// Applies a manifest of dist/, whose DaemonSet and label have its name.
+/// Applies the manifest `name` from dist/. Its DaemonSet and label have the same name.
 pub fn apply_once(name: &str) -> Pod {
     if !is_applied(name) {
         kubectl(&format!("apply -f /payload/{name}.yaml")).succeeds();
@@ -141,7 +141,7 @@ pub fn apply_once(name: &str) -> Pod {
     Pod::labelled(name)
 }
 
-/// For a clean-up, which must not panic while its test does.
+/// Waits without panicking, because a clean-up may run while its test is already panicking.
 fn wait_briefly(condition: impl Fn() -> bool) {
     let began = Instant::now();
     while !condition() && began.elapsed() < PATIENCE {
@@ -188,13 +188,13 @@ pub struct Pod {
 }
 
 impl Pod {
-    /// A spec with one container, whose script gets no time to end when the pod is deleted.
+    /// A pod spec with one container. The script gets no grace period when the pod is deleted.
     pub fn spec(script: &str) -> Value {
         let container = json!({ "name": "main", "image": "busybox:1.37", "command": ["sh", "-c", script] });
         json!({ "containers": [container], "terminationGracePeriodSeconds": 1, "automountServiceAccountToken": false })
     }
 
-    /// The same, with a folder of the node at /data.
+    /// Like `spec`, with a folder of the node at /data.
     pub fn spec_with(folder: &str, script: &str) -> Value {
         let mut spec = Self::spec(script);
         spec["volumes"] = json!([{ "name": "data", "hostPath": { "path": folder } }]);
@@ -236,7 +236,7 @@ impl Pod {
         self.object()["status"]["containerStatuses"][0]["restartCount"].as_u64().unwrap()
     }
 
-    /// The folder of its first container's cgroup.
+    /// The cgroup folder of the pod's first container.
     pub fn container_cgroup(&self) -> String {
         let id = text(&self.object()["status"]["containerStatuses"][0]["containerID"])
             .replace("containerd://", "");
@@ -283,7 +283,7 @@ fn is_ready(pod: &Value) -> bool {
         && conditions.filter(|condition| condition["type"] == "Ready").any(|ready| ready["status"] == "True")
 }
 
-/// Writes numbered records through one open file, and ends at the first error.
+/// A script that writes numbered records through one open file, and exits at the first error.
 pub const WRITER: &str =
     "exec 3>/data/records; n=0; while echo $n >&3; do n=$((n+1)); sleep 0.5; done; exit 1";
 

@@ -1,10 +1,10 @@
-//! What the CSI driver's tests share: the example files, and what becomes of their pods.
+//! Fixtures for the CSI driver's tests: they apply the example files and inspect the resulting pods.
 
 pub use super::rig::*;
 
 pub const DRIVER_LABEL: &str = "mountwarden-csi";
 
-/// With the chart, in the place of whatever was installed.
+/// Installs the chart, replacing whatever was installed.
 pub fn install(values: Value, flags: &str) -> Cluster {
     let cluster = Cluster::empty();
     helm("install", values, flags).succeeds();
@@ -25,7 +25,7 @@ pub fn apply_example(file: &str, edits: &[(&str, &str)]) -> Pod {
     Pod::of(&get(&format!("/api/v1/namespaces/default/pods/{name}")))
 }
 
-/// The same for an example that has a bucket.
+/// Like `apply_example`, for an example that has a bucket.
 pub fn apply_bucket(file: &str, endpoint: &str, edits: &[(&str, &str)]) -> Pod {
     let own = [
         ("YOUR_ACCESS_KEY_ID", S3::KEY_ID),
@@ -50,7 +50,7 @@ pub fn with_claim(script: &str, fs_group: u32) -> Value {
     spec
 }
 
-/// The same, with an inline volume.
+/// A pod that is not root, with an inline volume at /data.
 pub fn with_inline(attributes: Value) -> Value {
     let mut spec = with_claim("sleep 100000", 2000);
     spec["volumes"] =
@@ -59,7 +59,7 @@ pub fn with_inline(attributes: Value) -> Value {
 }
 
 impl Pod {
-    /// Where the node has its one CSI volume.
+    /// The target of the node's only CSI volume.
     pub fn target(&self) -> String {
         let folder = format!("{}/pods/{}/volumes/kubernetes.io~csi", Node::ROOT, self.uid);
         format!("{folder}/{}/mount", names(&folder).concat())

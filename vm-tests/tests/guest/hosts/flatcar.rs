@@ -1,4 +1,4 @@
-//! The sysext, under real systemd.
+//! The Flatcar sysext, under real systemd.
 
 use super::machined::yaml;
 use super::workload::*;
@@ -36,7 +36,7 @@ fn supervisor() -> u32 {
 #[test]
 fn the_sysext_starts_by_itself_outlasts_systemd_and_its_own_update_and_drains_at_shutdown() {
     let node = Node::of_host();
-    // The guest's other services and its login prompts stay off.
+    // Keep the guest's other services and its login prompts from starting.
     sh("rm -r /etc/systemd/system/multi-user.target.wants; systemctl mask getty.target; modprobe -a loop overlay squashfs
         mkdir /sys/fs/cgroup/kubepods.slice /etc/extensions");
     sh(&format!(
@@ -49,7 +49,7 @@ fn the_sysext_starts_by_itself_outlasts_systemd_and_its_own_update_and_drains_at
     assert_eq!(node.cli("info -o json").json()["memory_budget_bytes"], 1 << 30);
     sh("systemd-analyze verify mountwarden.service mountwarden-drain.service");
 
-    // Through systemd, because it removes an empty slice that it does not know.
+    // Create the slice through systemd, which removes an empty slice that it does not know.
     sh("systemd-run --slice kubepods.slice sleep infinity");
     let workload = Workload::mount(&node, "/kubepods.slice/mountwarden");
     workload.assert_heals();
@@ -65,7 +65,7 @@ fn the_sysext_starts_by_itself_outlasts_systemd_and_its_own_update_and_drains_at
         wait_until("its end", || !is_alive(killed));
     });
 
-    // Debian's systemd has no sysupdate, so this does what the example tells that to.
+    // Debian's systemd has no sysupdate, so do by hand what the example configures sysupdate to do.
     let transfer = read("/etc/sysupdate.mountwarden.d/mountwarden.conf");
     let target = |key: &str| transfer.lines().rev().find_map(|line| line.strip_prefix(key)).unwrap();
     let name = target("MatchPattern=").replace("@v", "99.0.0").replace("%a", "x86-64");
@@ -78,7 +78,7 @@ fn the_sysext_starts_by_itself_outlasts_systemd_and_its_own_update_and_drains_at
     workload.assert_heals();
     assert_eq!(assert_self_test_passes(node.cli("self-test -o json")), "");
 
-    // All that a power-off does to services, without the power-off.
+    // This target stops services as a power-off does, but leaves the guest running.
     let target = "[Unit]\nDefaultDependencies=no\nRequires=shutdown.target\nAfter=shutdown.target\n";
     fs::write("/etc/systemd/system/almost-off.target", target).unwrap();
     let keeper = node.keeper_pid();

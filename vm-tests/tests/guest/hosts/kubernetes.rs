@@ -29,7 +29,7 @@ fn on_bottlerocket_a_mount_lives_its_whole_life_and_nothing_denied_leads_to_an_u
     sh(&format!("mount --bind -o ro {subtree} {subtree}"));
     let denied = node.cli("run denied -- sleep 987654");
     unmount(&subtree);
-    // Until now its clean-up was denied too.
+    // The read-only mount blocked the unit's clean-up too, so the unit fails only now.
     node.wait_state("denied", v1::State::Failed);
     let denied = denied.fails(Code::FailedPrecondition);
     ["cannot write", &subtree, "Read-only"].iter().for_each(|part| assert_contains(&denied, part));

@@ -1,6 +1,6 @@
-//! What Talos does with an extension: the rules for its files, how it runs the service, and its shutdown.
+//! Simulates how Talos handles an extension: the rules for its files, how the service is run, and the shutdown.
 //!
-//! Talos ignores a key that it does not know, so a misspelt one would go unnoticed. These types refuse it.
+//! Talos ignores unknown keys, so a misspelt key would go unnoticed. The types here refuse unknown keys.
 
 use crate::rig::*;
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_remount};
@@ -68,13 +68,13 @@ pub fn unpack(archive: &str, folder: &str) {
 
 /// A node with a read-only root, no shell, and /var on a disk.
 pub struct Machine {
-    /// As an ExtensionServiceConfig gives it.
+    /// The variables that an ExtensionServiceConfig would set.
     pub environment: Vec<String>,
     running: Option<Process>,
 }
 
 impl Machine {
-    /// `image` is one of /payload, whose `rootfs/usr/local` becomes the node's.
+    /// `image` names an image in /payload. Its `rootfs/usr/local` becomes the node's /usr/local.
     pub fn boot(image: &str) -> Self {
         if !exists("/system") {
             mount_remount("/", MountFlags::empty(), "").unwrap();
@@ -115,7 +115,7 @@ impl Machine {
             let mut command = Command::new(&container.entrypoint);
             command.args(&container.args).env_clear();
             command.envs(environment.iter().map(|variable| variable.split_once('=').unwrap()));
-            // A child is born in its parent's cgroup.
+            // Join the service's cgroup for a moment, because a child starts in its parent's cgroup.
             fs::write(format!("{SERVICE_CGROUP}/cgroup.procs"), "0").unwrap();
             self.run(&mut command);
             return fs::write("/sys/fs/cgroup/cgroup.procs", "0").unwrap();
@@ -139,7 +139,7 @@ impl Machine {
         self.run_container(&spec);
     }
 
-    /// The agent's image, as the DaemonSet runs it: privileged, with the host's PID namespace.
+    /// Runs the agent's image as the DaemonSet does: privileged, in the host's PID namespace.
     pub fn start_pod(&mut self) {
         let mut spec = containerds_spec("/system/image", &["/usr/bin/mountwarden".into(), "serve".into()]);
         spec["linux"]["namespaces"].as_array_mut().unwrap().retain(|namespace| namespace["type"] != "pid");
@@ -147,7 +147,7 @@ impl Machine {
         spec["linux"]["cgroupsPath"] = json!("/kubepods/burstable/podagent/agent");
         spec["process"]["env"] =
             json!([&self.environment[..], &["MOUNTWARDEN_ENTER_HOST=true".into()]].concat());
-        // To look at PID 1, it needs every capability that this has.
+        // To inspect PID 1, the pod needs every capability that PID 1 has.
         for set in ["bounding", "effective", "permitted"] {
             let set = spec["process"]["capabilities"][set].as_array_mut().unwrap();
             set.extend(WITHHELD.map(Value::from));
@@ -174,7 +174,7 @@ impl Machine {
         self.running = Some(process);
     }
 
-    /// Signals only the first process, which runc stands for. Talos would kill it after 10 s.
+    /// Signals only the service's first process, for which runc stands in. Talos would kill it after 10 s.
     pub fn stop_service(&mut self) {
         let (mut process, began) = (self.running.take().unwrap(), Instant::now());
         signal(process.pid(), Signal::TERM);
@@ -195,7 +195,8 @@ impl Machine {
         Ran::of(Command::new(hook.entrypoint).args(hook.args).env_clear()).succeeds();
     }
 
-    /// Each mount is opened and synced, with no time limit, and then gets one plain unmount. After that the disk must be free.
+    /// Unmounts as Talos does. Each mount is opened and synced with no time limit, and then gets one plain unmount. The
+    /// disk must be free afterwards.
     pub fn unmount_var(&self) {
         let mut points: Vec<String> = mounts().into_iter().map(|mount| mount.point).collect();
         points.retain(|point| point.starts_with("/var/"));
@@ -232,7 +233,7 @@ impl Drop for Machine {
 
 const WITHHELD: [&str; 2] = ["CAP_SYS_BOOT", "CAP_SYS_MODULE"];
 
-/// containerd's own defaults and seccomp profile, for the capabilities and devices that Talos grants.
+/// An OCI spec with containerd's defaults and seccomp profile, for the capabilities and devices that Talos grants.
 fn containerds_spec(root: &str, argv: &[String]) -> Value {
     let (state, socket) = ("/system/containerd", "/system/containerd.sock");
     let ctr = || {

@@ -1,4 +1,4 @@
-//! The agent in each host's own form. No such host is booted: a guest rebuilds its conditions.
+//! The agent as it is packaged for each host OS. None of these hosts is booted: a guest reproduces their conditions.
 
 mod arm64;
 mod flatcar;

@@ -7,7 +7,7 @@ use crate::shutdown::PodRuntime;
 
 const SUBTREE: &str = "/kubepods/mountwarden";
 
-/// The node must go before the machine, which has its disk.
+/// The `Node` must be dropped before the `Machine`, which owns the node's disk.
 fn boot(image: &str) -> (Machine, Node) {
     (Machine::boot(image), Node::stopped(""))
 }
@@ -22,7 +22,7 @@ fn budget(node: &Node) -> Value {
     node.cli("info -o json").json()["memory_budget_bytes"].clone()
 }
 
-/// It has no daemon, and holds the disk from the target that the agent chooses. Returns its bind.
+/// Mounts a unit with no daemon, and returns its bind. The target that the agent chooses keeps the disk busy.
 fn mount_local_directory(node: &Node) -> String {
     let (source, bind) = ("/var/mnt/kubernetes-local", node.directory("local"));
     fs::create_dir_all(source).unwrap();
@@ -30,7 +30,7 @@ fn mount_local_directory(node: &Node) -> String {
     bind
 }
 
-/// `doctor` as the docs have an operator with no shell run it.
+/// Runs `doctor` as the docs tell an operator with no shell to run it.
 fn doctor(node: &Node) -> String {
     node.cli("run doctor -- /proc/self/exe doctor").succeeds();
     node.cli("logs --follow doctor").succeeds()
@@ -72,7 +72,7 @@ fn both_extensions_follow_talos_rules_on_both_architectures() {
 
         let service: Service = yaml(&format!("{folder}/rootfs/usr/local/etc/containers/mountwarden.yaml"));
         assert_eq!((&*service.name, &*service.restart), ("mountwarden", "always"));
-        // One that waited for a configuration would keep a node without it from booting.
+        // A service that waited for a configuration would keep a node without that configuration from booting.
         assert_eq!(service.depends, [json!({ "service": "cri" })]);
         let program = fs::read(format!("{folder}/rootfs{root}{}", service.container.entrypoint)).unwrap();
         assert_eq!(program[18], elf_machine);
@@ -113,7 +113,7 @@ fn in_host_mode_mounts_survive_the_service_and_the_hook_frees_var() {
 
     workload.assert_drained_by(|| machine.run_shutdown_hook());
     machine.stop_service();
-    // Not even with no agent may it fail.
+    // The hook must succeed even when no agent is running.
     machine.run_shutdown_hook();
     machine.unmount_var();
 }
@@ -128,7 +128,7 @@ fn with_the_daemon_set_live_mounts_do_not_keep_var_busy() {
     let daemon = workload.daemon();
     machine.stop_service();
 
-    // Other mounts come and go while the agent is away, and that ends nothing.
+    // Unrelated mounts and unmounts while the agent is down must not stop any unit.
     mount_tmpfs("/var/scratch/other", c"");
     unmount("/var/scratch/other");
     machine.start_pod();
@@ -222,13 +222,13 @@ fn in_container_mode_a_restart_of_the_service_restores_every_unit_and_bind() {
         run
     };
 
-    // The consumer holds the mount, so the daemon has to be signalled in the time that Talos gives.
+    // The consumer holds the mount, so the daemon must be signalled before Talos' stop timeout.
     machine.stop_service();
     workload.consumer = None;
     assert_eq!((mounts_at(&workload.bind), node.run_cgroups()), (vec![], vec![]));
     assert!(is_immutable(&workload.bind) && is_immutable(&gone));
     machine.environment = example_settings();
-    // Its first tries fail, as they would while its store is away.
+    // Make the daemon's first starts fail, as they would while its store is unreachable.
     let program =
         format!("/var/lib/mountwarden/runtimes/{}/testfs", names("/var/lib/mountwarden/runtimes")[0]);
     fs::rename(&program, "/var/scratch/away").unwrap();

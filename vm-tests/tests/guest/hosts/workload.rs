@@ -1,4 +1,4 @@
-//! The life cycle that every host must give a mount: a daemon from a runtime, under limits, with a consumer.
+//! The life cycle that must work on every host: a daemon from a runtime, under limits, with a consumer.
 
 use crate::rig::*;
 
@@ -11,7 +11,7 @@ pub struct Workload<'a> {
 impl<'a> Workload<'a> {
     const NAME: &'static str = "workload";
 
-    /// Its files are in its cache, so the daemon holds the disk in every way that a real one does.
+    /// The daemon's files are in its cache, so it keeps the disk busy in every way that a real daemon does.
     pub fn mount(node: &'a Node, subtree: &str) -> Self {
         let mut runtime = tar::Builder::new(fs::File::create("/var/scratch/testfs.tar").unwrap());
         runtime.append_path_with_name("/payload/testfs", "testfs").unwrap();
@@ -51,7 +51,7 @@ impl<'a> Workload<'a> {
         assert_eq!(volumes.collect::<Vec<_>>(), []);
     }
 
-    /// Has the daemon overrun its limit, and returns what the next run repaired.
+    /// Makes the daemon exceed its limit, and returns what the next run repaired.
     pub fn overrun(&self) -> v1::Repair {
         let run = self.node.unit(Self::NAME).run;
         fs::metadata(format!("{}/!eat", self.bind)).unwrap_err();
@@ -65,7 +65,7 @@ impl<'a> Workload<'a> {
         self.assert_works();
     }
 
-    /// No write fails, and the daemon stays the same.
+    /// Checks that no write fails and that the daemon is not restarted.
     pub fn assert_survives(&self, disturbance: impl FnOnce()) {
         let (daemon, records) = (self.daemon(), format!("{}/records", self.bind));
         let writer = Writer::begin(&records);
@@ -77,7 +77,7 @@ impl<'a> Workload<'a> {
         self.assert_works();
     }
 
-    /// Its consumer ends first, as a pod would.
+    /// The consumer exits before the drain, as a pod would.
     pub fn assert_drained_by(mut self, drain: impl FnOnce()) {
         let (daemon, cgroup) = (self.daemon(), cgroup_of(self.daemon()));
         self.consumer = None;

@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 pub struct Container(Process);
 
 impl Container {
-    /// See programs/container.rs for how a volume is written.
+    /// See programs/container.rs for the syntax of a volume.
     pub fn with(volumes: &[String]) -> Self {
         Self::run(Command::new("/payload/container").args(volumes))
     }
@@ -30,7 +30,7 @@ impl Container {
         Self(process)
     }
 
-    /// One that has `source` at /data, with default propagation.
+    /// A container that has `source` at /data, with default propagation.
     pub fn of(source: &str) -> Self {
         Self::with(&[format!("{source}:/data")])
     }
@@ -39,7 +39,7 @@ impl Container {
         self.0.pid()
     }
 
-    /// Where the test finds a path of the container's.
+    /// Translates a path in the container to a path that the test can open.
     pub fn path(&self, path: &str) -> String {
         format!("/proc/{}/root{path}", self.pid())
     }

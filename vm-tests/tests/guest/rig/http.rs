@@ -31,7 +31,7 @@ impl Metrics {
         Self { text, series }
     }
 
-    /// A series as it is written, less the common prefix.
+    /// Returns a series' value. `series` is written as in the metrics output, without the common prefix.
     pub fn get(&self, series: &str) -> Option<f64> {
         self.series.get(series).copied()
     }

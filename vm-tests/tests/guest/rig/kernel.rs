@@ -1,4 +1,4 @@
-//! What the kernel shows: mounts, cgroups and processes.
+//! Reads the kernel's state: mounts, cgroups and processes.
 
 use super::{Signal, fs, wait_until};
 use rustix::fs::{IFlags, ioctl_getflags};
@@ -54,7 +54,7 @@ pub fn the_mount_at(point: &str) -> Mount {
 }
 
 pub fn unmount(point: &str) {
-    // A probe holds the mount for an instant.
+    // Retry, because a probe can keep the mount busy for an instant.
     wait_until("the unmount", || rustix::mount::unmount(point, rustix::mount::UnmountFlags::empty()).is_ok());
 }
 
@@ -97,7 +97,7 @@ pub fn names(folder: &str) -> Vec<String> {
     names_if_any(folder)
 }
 
-/// The same for a folder that may be missing.
+/// Like `names`, for a folder that may be missing.
 pub fn names_if_any(folder: &str) -> Vec<String> {
     let mut names: Vec<_> = fs::read_dir(folder)
         .into_iter()
@@ -175,7 +175,7 @@ pub fn cpu_ticks(pid: u32) -> u64 {
         .sum()
 }
 
-/// A zombie is not.
+/// A zombie does not count as alive.
 pub fn is_alive(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|status| !status.contains("State:\tZ"))
 }
@@ -204,7 +204,7 @@ pub fn remove_cgroup(cgroup: &str) {
     let _ = fs::remove_dir(cgroup);
 }
 
-/// Not at its usual place, so that it goes when the test ends.
+/// Mounts fusectl away from its usual path, so that it is unmounted when the test ends.
 pub fn mount_fusectl() {
     fs::create_dir("/var/scratch/fusectl").unwrap();
     rustix::mount::mount("none", "/var/scratch/fusectl", "fusectl", rustix::mount::MountFlags::empty(), None)

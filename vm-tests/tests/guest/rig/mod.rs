@@ -1,4 +1,4 @@
-//! What the tests share: an agent of their own, containers, servers, and views of the kernel.
+//! The fixtures that the tests share: an agent for each test, containers, servers, and views of the kernel.
 
 mod container;
 mod http;
@@ -26,7 +26,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Child;
 pub use std::process::{Command, Stdio};
 
-/// Only ever reached by a test that is about to fail.
+/// The timeout for waits. Only a failing test reaches it.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
 #[track_caller]
@@ -74,14 +74,14 @@ pub fn sh(script: &str) -> String {
     Ran::of(Command::new("sh").args(["-ec", script])).succeeds()
 }
 
-/// The agent under that name.
+/// A command that runs the agent's binary as `systemd-run`.
 pub fn systemd_run(words: &str) -> Command {
     let mut command = Command::new(AGENT);
     command.arg0("systemd-run").args(words.split_whitespace());
     command
 }
 
-/// Sends one message on a SEQPACKET socket, and returns the first reply, which is empty if it was closed.
+/// Sends one message on a SEQPACKET socket, and returns the first reply. The reply is empty if the peer hung up.
 pub fn exchange(socket: &str, message: &[u8]) -> String {
     use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType};
     let connection = rustix::net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
@@ -100,7 +100,7 @@ pub fn squash_image() -> &'static str {
     "/var/scratch/image"
 }
 
-/// Has neither capabilities nor a way to gain any.
+/// Checks that the process has no capabilities and cannot gain any.
 #[track_caller]
 pub fn assert_unprivileged(pid: u32, user: u64) {
     let status = format!("/proc/{pid}/status");
@@ -142,7 +142,7 @@ impl Process {
         Self(command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}")))
     }
 
-    /// Its output waits for `finish`.
+    /// Spawns the command and captures its output for `finish`.
     pub fn capture(command: &mut Command) -> Self {
         Self::spawn(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()))
     }
@@ -169,7 +169,7 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.0.kill();
-        // One that waits for a frozen daemon cannot be reaped yet.
+        // A process that is blocked on a frozen daemon cannot be reaped yet.
         if !std::thread::panicking() {
             let _ = self.0.wait();
         }

@@ -1,4 +1,4 @@
-//! An agent with its default folders, which are cleared when the test ends.
+//! The agent under test. It uses its default folders, which are cleared when the test ends.
 
 use super::*;
 use mountwarden_api::Client;
@@ -13,7 +13,7 @@ pub struct Node {
     pub flags: Vec<String>,
     pub supervisor: Option<Process>,
     pub runtime: tokio::runtime::Runtime,
-    /// False for an agent that a cluster or a host runs, which the test only calls.
+    /// False if a cluster or a host runs the agent, and the test only calls it.
     is_own: bool,
     _watchdog: mpsc::Sender<()>,
 }
@@ -44,7 +44,7 @@ impl Ran {
         serde_json::from_str(&self.succeeds()).unwrap()
     }
 
-    /// The command line exits with the call's code.
+    /// The command line's exit status is the call's gRPC code.
     #[track_caller]
     pub fn fails(self, code: Code) -> String {
         assert_eq!(self.code, Some(code as i32), "{self:#?}");
@@ -57,7 +57,7 @@ impl Node {
     pub const SCRATCH: &str = "/var/scratch";
     pub const STATE: &str = "/run/mountwarden/state";
     pub const SUBTREE: &str = "/sys/fs/cgroup/mountwarden";
-    /// It is made for the first guard.
+    /// The journal of guards. The agent creates this folder for the first guard.
     pub const GUARDS: &str = "/var/lib/mountwarden/guards";
     pub const LOG: &str = "/var/scratch/agent.log";
 
@@ -71,7 +71,7 @@ impl Node {
         node
     }
 
-    /// One whose agent has not been started.
+    /// A node whose agent has not been started.
     pub fn stopped(flags: &str) -> Self {
         Self::prepare(flags, true)
     }
@@ -97,7 +97,7 @@ impl Node {
         }
     }
 
-    /// For a test that takes longer than the others.
+    /// Sets the watchdog's timeout, for a test that takes longer than the others.
     pub fn watch_for(&mut self, time: Duration) {
         self._watchdog = watchdog(time);
     }
@@ -157,7 +157,7 @@ impl Node {
         self.keeper_cgroups().iter().flat_map(|cgroup| members(cgroup)).collect()
     }
 
-    /// Only a keeper leads its own session.
+    /// The keeper differs from its helpers in that it leads its own session.
     pub fn keeper_pid(&self) -> u32 {
         let leads = |pid: &u32| {
             fs::read_to_string(format!("/proc/{pid}/status"))
@@ -166,7 +166,7 @@ impl Node {
         wait_for("the keeper", || self.keeper_family().into_iter().find(leads))
     }
 
-    /// Of the supervisor and the keeper. A helper would share their pages, and so hide some.
+    /// The PSS of the supervisor and the keeper. A running helper would share their pages and lower the figures.
     pub fn pss_kibibytes(&self) -> [u64; 2] {
         wait_for("a moment with no helper", || {
             let sizes = [self.supervisor_pid(), self.keeper_pid()]
@@ -175,7 +175,7 @@ impl Node {
         })
     }
 
-    /// A command line whose words hold no spaces.
+    /// Builds an agent command. `words` is split at spaces, so no argument may contain one.
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(AGENT);
         command.args(words.split_whitespace());
@@ -190,12 +190,12 @@ impl Node {
         Process::capture(&mut self.command(words))
     }
 
-    /// Calls the socket of an owner of the policy.
+    /// Runs a command against the socket of an owner in the policy.
     pub fn cli_as(&self, owner: &str, words: &str) -> Ran {
         self.cli(&format!("--socket /run/mountwarden/owners/{owner}/v1.sock {words}"))
     }
 
-    /// Loses all that a reboot would, and starts the agent again.
+    /// Discards everything that a reboot would lose, and starts the agent again.
     pub fn reboot(&mut self) {
         self.kill_agent();
         kill_cgroup(Self::SUBTREE);
@@ -280,7 +280,7 @@ impl Node {
         assert_eq!(self.stop(name), ("clean".to_owned(), String::new()));
     }
 
-    /// No mount, cgroup, pin or guard of any unit.
+    /// Checks that no mount, cgroup, pin or guard of any unit is left.
     #[track_caller]
     pub fn assert_nothing_runs(&self) {
         let is_units = |mount: &Mount| {
@@ -295,7 +295,7 @@ impl Node {
         assert_eq!(names_if_any(Self::GUARDS), [""; 0]);
     }
 
-    /// No record, log or helper either.
+    /// Also checks that no record, log or helper is left.
     #[track_caller]
     pub fn assert_empty(&self) {
         self.assert_nothing_runs();
@@ -306,7 +306,7 @@ impl Node {
     }
 }
 
-/// A test that hangs on a mount cannot be failed from inside, so it ends the whole run.
+/// A test that hangs on a mount cannot fail by itself, so the watchdog ends the whole run.
 fn watchdog(patience: Duration) -> mpsc::Sender<()> {
     let (test, (alive, ended)) = (std::thread::current(), mpsc::channel());
     std::thread::spawn(move || {

@@ -18,14 +18,15 @@ impl S3 {
     pub const KEY_ID: &str = "made-up-id";
     pub const KEY: &str = "made-up-key";
     pub const CA: &str = "/var/scratch/ca.pem";
-    /// Tests change the bucket's folder behind the server. With 0s, it can spin on a whole core after an upload.
+    /// Keeps the directory cache short, because tests change the bucket's folder directly. With 0s, the server can spin
+    /// on a whole core after an upload.
     pub const FRESH_LISTINGS: &str = "--dir-cache-time=20ms";
 
     pub fn start() -> Self {
         Self::start_at(free_address(), [Self::KEY_ID, Self::KEY], "")
     }
 
-    /// Under this name, with a certificate from `CA`.
+    /// Starts the server under the host name `name`, with a certificate from `CA`.
     pub fn start_with_tls(name: &str) -> Self {
         let key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
         sh(&format!(
@@ -56,7 +57,7 @@ impl S3 {
         self.server = None;
     }
 
-    /// Restarts it with another pair of keys.
+    /// Restarts the server with another pair of keys.
     pub fn accept_only(&mut self, keys: [&str; 2]) {
         self.go_down();
         *self = Self::start_at(self.address.clone(), keys, "");
@@ -79,8 +80,8 @@ impl S3 {
         format!("-o url={},use_path_request_style,nocopyapi", self.url())
     }
 
-    /// From now on clients reach it through a link that uploads this many bytes a second. While the lock
-    /// that it returns is held for writing, only small requests pass.
+    /// Routes clients through a proxy that limits uploads to `bytes_per_second`. While the returned lock is held for
+    /// writing, only small requests pass.
     pub fn slow_down(&mut self, bytes_per_second: u32) -> Arc<RwLock<()>> {
         let gate = Arc::<RwLock<()>>::default();
         let links_gate = Arc::clone(&gate);
@@ -152,7 +153,7 @@ impl Nfs {
 
 impl Drop for Nfs {
     fn drop(&mut self) {
-        // A client whose server has gone could not be unmounted.
+        // Unmount the clients first. They cannot be unmounted once the server is gone.
         for mount in mounts().iter().rev().filter(|mount| matches!(mount.kind.as_str(), "nfs" | "nfs4")) {
             let _ = rustix::mount::unmount(&mount.point, rustix::mount::UnmountFlags::DETACH);
         }
@@ -179,7 +180,7 @@ impl Sshd {
     }
 }
 
-/// A DNS server on `address` that knows one name, as loopback.
+/// A DNS server on `address` that resolves one name, to loopback.
 pub fn resolver(address: &str, name: &str) -> Process {
     let flags = format!(
         "-k -C /dev/null --no-resolv --bind-interfaces --listen-address {address} --local /#/ --host-record {name},127.0.0.1"

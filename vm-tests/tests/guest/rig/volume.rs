@@ -1,4 +1,4 @@
-//! A target with a store behind it, for the test daemon, and a workload that writes there.
+//! A volume for the test daemon (a target and its backing store), and a workload that writes to it.
 
 use super::*;
 use std::fs::File;
@@ -11,12 +11,12 @@ pub struct Volume {
     pub name: String,
     pub target: String,
     pub store: String,
-    /// A file that does not exist until `open_gate`, for the daemon to wait for.
+    /// A file for the daemon to wait for. `open_gate` creates it.
     pub gate: String,
 }
 
 impl Node {
-    /// Its store has one file, `name`, which holds the name.
+    /// Creates a volume whose store has one file, called `name`, that contains the volume's name.
     pub fn volume(&self, name: &str) -> Volume {
         let [target, store] = [Self::ROOT, Self::SCRATCH].map(|folder| format!("{folder}/{name}"));
         [&target, &store].iter().for_each(|folder| _ = fs::create_dir(folder));
@@ -46,7 +46,7 @@ impl Node {
         volume
     }
 
-    /// Crashes such a daemon, and returns while its target is bare.
+    /// Crashes a daemon from `mount_gated`, and returns while its target is bare.
     pub fn hold_in_restart(&self, volume: &Volume) {
         volume.tell("exit=1");
         wait_until("the next run", || {
@@ -71,12 +71,12 @@ impl Volume {
         format!("/payload/testfs {} {} {}", self.target, self.store, flags.replace("GATE", &self.gate))
     }
 
-    /// The agent's command line that mounts it.
+    /// The agent's command line that mounts this volume.
     pub fn words(&self, options: &str, daemon_flags: &str) -> String {
         format!("{} -- {}", self.mount_words(options), self.daemon(daemon_flags))
     }
 
-    /// The same, on a target of the agent's choice. `options` must name a bind.
+    /// Like `words`, but the agent chooses the target. `options` must name a bind.
     pub fn shared_words(&self, options: &str, daemon_flags: &str) -> String {
         let daemon = self.daemon(daemon_flags).replacen(&self.target, "$(MOUNTWARDEN_TARGET)", 1);
         format!("mount {} --expand {options} -- {daemon}", self.name)
@@ -98,7 +98,7 @@ impl Volume {
         format!("{}/{name}", self.target)
     }
 
-    /// Gives the daemon one of the orders in its `faults`.
+    /// Triggers one of the faults in the test daemon's module `faults`.
     pub fn tell(&self, order: &str) {
         fs::metadata(self.path(&format!("!{order}"))).unwrap_err();
     }
@@ -117,7 +117,7 @@ impl Volume {
         assert_eq!(read(self.path("name")), self.name);
     }
 
-    /// No mount, and a directory that is empty and can be removed.
+    /// Checks that the target has no mount, is empty, and can be removed.
     #[track_caller]
     pub fn assert_bare(&self) {
         assert_eq!(mounts_at(&self.target), []);

@@ -1,4 +1,4 @@
-//! Units come and go in every way, while the supervisor, the keeper and daemons are killed at random.
+//! Starts and ends units in every way, while the supervisor, the keeper and daemons are killed at random.
 
 use crate::rig::*;
 use mountwarden_api::Client;
@@ -7,16 +7,16 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use tokio::runtime::Handle;
 
 const WORKERS: u64 = 3;
-/// After this, the cycles that are left are not made, and the test fails.
+/// After this time, the remaining cycles are skipped and the test fails.
 const TIME_LIMIT: Duration = Duration::from_secs(45 * 60);
-/// What the allocator may still add late in the run, in KiB.
+/// How much the heap may still grow late in the run, in KiB.
 const SLACK: u64 = 256;
 
 fn setting(name: &str) -> u64 {
     std::env::var(name).unwrap().parse().unwrap()
 }
 
-/// The same seed gives each cycle the same kind. When a kill lands is up to the scheduler.
+/// The same seed gives each cycle the same kind. The timing of the kills still depends on the scheduler.
 fn draw(step: u64, bound: u64) -> u64 {
     use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
     BuildHasherDefault::<DefaultHasher>::new().hash_one((setting("MOUNTWARDEN_SEED"), step, bound)) % bound
@@ -24,9 +24,9 @@ fn draw(step: u64, bound: u64) -> u64 {
 
 struct Worker {
     volume: Volume,
-    /// Whether its daemon was killed in this cycle.
+    /// Whether the unit's daemon was killed in this cycle.
     was_hit: Mutex<bool>,
-    /// Starts that ended otherwise than their kind does, which a kill may cause.
+    /// Starts whose outcome is not the expected one for their kind. A kill can cause that.
     surprises: AtomicU64,
     /// Runs that the agent reported as out of memory.
     ooms: AtomicU64,
@@ -35,7 +35,7 @@ struct Worker {
 }
 
 impl Worker {
-    /// Repeats a call until the agent itself has given its last word, as kubelet does.
+    /// Retries a call, as kubelet does, until the agent itself gives a final answer.
     fn insist<T>(
         &self,
         call: impl AsyncFn(Client) -> Result<tonic::Response<T>, tonic::Status>,
@@ -110,7 +110,7 @@ impl Worker {
             "cycle {number}, of kind {kind}, lost a write"
         );
         [stored, format!("{cache}/file")].iter().for_each(|file| _ = fs::remove_file(file));
-        // It could not be removed with a write on it, or a mount, or a guard.
+        // Removing the target fails if it has a stray write, a mount or a guard.
         fs::remove_dir(&volume.target)
             .unwrap_or_else(|error| panic!("cycle {number}, of kind {kind}: {error}"));
         fs::create_dir(&volume.target).unwrap();
@@ -128,7 +128,7 @@ impl Worker {
     }
 }
 
-/// All that must be the same afterwards.
+/// Lists everything that must be unchanged after the cycles.
 fn census(node: &Node) -> Vec<(&'static str, String)> {
     let agent = [node.supervisor_pid(), node.keeper_pid()];
     let count = |folder| format!("{:?}", agent.map(|pid| names(&format!("/proc/{pid}/{folder}")).len()));
@@ -185,7 +185,8 @@ fn no_acknowledged_write_is_lost_and_nothing_is_left_behind() {
         let threads: Vec<_> = workers.iter().map(|worker| scope.spawn(move || work(worker))).collect();
         for step in (0..).take_while(|_| threads.iter().all(|thread| !thread.is_finished())) {
             std::thread::sleep(Duration::from_millis(draw(step, 1500)));
-            // A new supervisor or keeper would hide a leak, so the last ones serve two fifths of the cycles.
+            // Restarting the supervisor or keeper would hide a leak, so neither is killed in the last two fifths of the
+            // cycles.
             let (done, victim) = (next.load(SeqCst), usize::try_from(draw(step, 3)).unwrap());
             heap = heap.or((done > cycles * 4 / 5).then(|| heap_now(&node)));
             match victim {
@@ -204,7 +205,7 @@ fn no_acknowledged_write_is_lost_and_nothing_is_left_behind() {
     let surprises: u64 = workers.iter().map(|worker| worker.surprises.load(SeqCst)).sum();
     let ooms: u64 = workers.into_iter().map(|worker| worker.ooms.into_inner()).sum();
     println!("{surprises} starts were upset by a kill, and {ooms} runs ended out of memory");
-    // A sixth of the cycles eat memory, and a kill may come first.
+    // A sixth of the cycles run out of memory, but a kill may end the daemon first.
     assert!(surprises <= kills.iter().sum() && ooms > cycles / 12);
     assert!(began.elapsed() < TIME_LIMIT, "only {} cycles were made in time", next.load(SeqCst));
 

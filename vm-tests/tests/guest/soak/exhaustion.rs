@@ -1,10 +1,10 @@
-//! The node runs out of something. No running mount is harmed, the outcome is reported, and a stop still works.
+//! The node runs out of a resource. No running mount is harmed, the outcome is reported, and a stop still works.
 
 use crate::rig::*;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
 
-/// Writes through one mount for as long as `strain` takes, and then stops it with what that returns still held.
+/// Writes through one mount while `strain` runs. Then stops the unit while the result of `strain` is still held.
 fn assert_unharmed<T>(node: &Node, options: &str, strain: impl FnOnce() -> T) {
     let volume = node.mount("kept", options, "");
     let (writer, agent) =
@@ -103,7 +103,7 @@ fn when_the_node_runs_out_of_memory_the_agent_and_the_mounts_within_their_reques
     mount_tmpfs("/var/scratch/memory", c"size=100%");
     assert_unharmed(&node, "--memory 32Mi", || {
         fs::write("/proc/self/oom_score_adj", "-1000").unwrap();
-        // The pages are its file's, so by its own size it is the last that the kernel would choose.
+        // The pages belong to the hog's file, so by its own size the hog is the OOM killer's last choice.
         let hog = "echo 0 >/proc/self/oom_score_adj; cd /var/scratch/memory; exec >file; rm file; exec cat /dev/zero";
         let ended = Command::new("sh").args(["-c", hog]).status().unwrap();
         fs::write("/proc/self/oom_score_adj", "0").unwrap();

@@ -1,4 +1,4 @@
-//! Long runs under faults, which `make soak` makes and `make test-all` makes briefly.
+//! Long runs under faults. `make soak` runs them in full, and `make test-all` runs them briefly.
 
 mod cycles;
 mod exhaustion;
