@@ -1,8 +1,8 @@
-//! Feeds the parsers that we wrote with mutations of real input, for a bounded time. None may panic, and
-//! what is accepted must pass through the checks that follow it.
+//! Fuzzes our own parsers with mutations of real input, for a bounded time. No parser may panic, nor may the checks
+//! that run on accepted input.
 //!
-//! `MOUNTWARDEN_FUZZ_SECONDS` gives each more time, and `MOUNTWARDEN_SEED` other input. Keep a failure's
-//! input as a sample.
+//! `MOUNTWARDEN_FUZZ_SECONDS` sets the time for each test, and `MOUNTWARDEN_SEED` varies the input. Add the input of
+//! a failure to the samples.
 
 use crate::commands::systemd_run;
 use crate::front::systemd::draft::Draft;
@@ -39,19 +39,20 @@ const PROPERTIES: [&str; 14] = [
 fn fuzz(samples: &[impl AsRef<[u8]>], parse: impl Fn(&[u8])) {
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
     let seed = setting("MOUNTWARDEN_SEED", 1).to_le_bytes().repeat(4);
-    let (mut random, began) = (TestRng::from_seed(RngAlgorithm::ChaCha, &seed), Instant::now());
-    let mut below = |bound: usize| usize::try_from(random.next_u32()).unwrap() % bound;
+    let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &seed);
+    let began = Instant::now();
+    let mut random_below = |bound: usize| usize::try_from(random.next_u32()).unwrap() % bound;
     let pieces: Vec<&[u8]> = PIECES.split(' ').chain([" "]).map(str::as_bytes).collect();
     while began.elapsed() < Duration::from_secs(setting("MOUNTWARDEN_FUZZ_SECONDS", 1)) {
-        let mut input = samples[below(samples.len())].as_ref().to_vec();
-        for _ in 0..below(5) {
-            let start = below(input.len() + 1);
-            let other = samples[below(samples.len())].as_ref();
-            let (cut, added) = match below(5) {
-                0 => (below(8), Vec::new()),
-                1 => (1, vec![u8::try_from(below(256)).unwrap()]),
-                2 => (0, other[below(other.len())..].to_vec()),
-                _ => (below(2), pieces[below(pieces.len())].to_vec()),
+        let mut input = samples[random_below(samples.len())].as_ref().to_vec();
+        for _ in 0..random_below(5) {
+            let start = random_below(input.len() + 1);
+            let other = samples[random_below(samples.len())].as_ref();
+            let (cut, added) = match random_below(5) {
+                0 => (random_below(8), Vec::new()),
+                1 => (1, vec![u8::try_from(random_below(256)).unwrap()]),
+                2 => (0, other[random_below(other.len())..].to_vec()),
+                _ => (random_below(2), pieces[random_below(pieces.len())].to_vec()),
             };
             input.splice(start..input.len().min(start + cut), added);
         }
@@ -112,7 +113,8 @@ fn typed_properties() {
     let message = Message::method_call("/", "Start").build(&given).unwrap();
     fuzz(&[message.data().to_vec()], |input| {
         let Ok(message) = Message::from_parts(input.to_vec(), &mut Vec::new()) else { return };
-        let (body, mut draft) = (message.body(), Draft::default());
+        let body = message.body();
+        let mut draft = Draft::default();
         for (name, value) in body.deserialize::<Vec<(&str, Variant<'_>)>>().unwrap_or_default() {
             let _ = dbus::apply_property(&mut draft, name, value);
         }
@@ -121,7 +123,7 @@ fn typed_properties() {
 }
 
 #[test]
-fn variables_which_escaping_always_protects() {
+fn escaping_always_prevents_variable_expansion() {
     fuzz(&["/bin/a $A ${A}x $$ ${A:-b} a$ ${"], |input| {
         let text = String::from_utf8_lossy(input);
         let argv: Vec<String> = text.split(' ').map(String::from).collect();

@@ -1,15 +1,15 @@
-//! The agent's own log. A reader that lags, as a container runtime that is down does, loses lines
-//! and never holds up the supervisor.
+//! The agent's own log. If its reader lags, as when the container runtime is down, lines are dropped so that the
+//! supervisor is not blocked.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::io::{self, Write};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-/// A pipe that is writable at all takes this much without blocking.
+/// A writable pipe accepts this many bytes without blocking.
 const PIPE_BUF: usize = 4096;
-/// How much of each second may go to waiting for the reader.
-const PATIENCE: Duration = Duration::from_millis(250);
+/// The longest time in each second that is spent waiting for the reader.
+const MAX_WAIT_PER_SECOND: Duration = Duration::from_millis(250);
 
 pub fn open() {
     tracing_subscriber::fmt()
@@ -30,14 +30,15 @@ struct Console {
 }
 
 impl Console {
-    fn offer_patiently(&mut self, bytes: &[u8]) -> bool {
+    fn write_within_budget(&mut self, bytes: &[u8]) -> bool {
         let began = Instant::now();
         if began - self.second_began >= Duration::from_secs(1) {
             (self.second_began, self.waited) = (began, Duration::ZERO);
         }
-        let was_taken = offer(bytes, &PATIENCE.saturating_sub(self.waited).try_into().unwrap_or_default());
+        let was_written =
+            try_write(bytes, &MAX_WAIT_PER_SECOND.saturating_sub(self.waited).try_into().unwrap_or_default());
         self.waited += began.elapsed();
-        was_taken
+        was_written
     }
 }
 
@@ -45,11 +46,11 @@ impl Write for Console {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         if self.lost_lines > 0 {
             let notice = format!("\n{} lines were lost, because no one read this log\n", self.lost_lines);
-            if offer(notice.as_bytes(), &Timespec::default()) {
+            if try_write(notice.as_bytes(), &Timespec::default()) {
                 self.lost_lines = 0;
             }
         }
-        if self.lost_lines > 0 || !line.chunks(PIPE_BUF).all(|chunk| self.offer_patiently(chunk)) {
+        if self.lost_lines > 0 || !line.chunks(PIPE_BUF).all(|chunk| self.write_within_budget(chunk)) {
             self.lost_lines += 1;
         }
         Ok(line.len())
@@ -60,9 +61,9 @@ impl Write for Console {
     }
 }
 
-/// The descriptor is shared with other processes, so it cannot be made non-blocking.
-fn offer(bytes: &[u8], patience: &Timespec) -> bool {
+/// Polls first, because the descriptor is shared with other processes and cannot be made non-blocking.
+fn try_write(bytes: &[u8], timeout: &Timespec) -> bool {
     let mut stderr = io::stderr();
-    poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], Some(patience)) == Ok(1)
+    poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], Some(timeout)) == Ok(1)
         && stderr.write_all(bytes).is_ok()
 }

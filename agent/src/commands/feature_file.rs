@@ -1,5 +1,5 @@
-//! The feature file for Node Feature Discovery. It expires unless a healthy agent keeps renewing it, so
-//! a node's labels cannot long outlive its agent, and yet last through an upgrade.
+//! The feature file for Node Feature Discovery (NFD). The file expires unless a healthy agent renews it. So a node's
+//! labels last through an upgrade, but disappear soon after the agent does.
 
 use crate::linux::{files, host};
 use crate::supervisor::Supervisor;
@@ -34,10 +34,10 @@ fn write(path: &Path, expiry: SystemTime) -> Result<()> {
     let text = format!("# +expiry-time={}\n", humantime::format_rfc3339_seconds(expiry))
         + &features.map(|(name, value)| format!("{PREFIX}/{name}={value}\n")).concat();
     // NFD ignores names that begin with a dot, and does not run as root.
-    let draft = files::hidden_draft(path);
+    let temporary = files::hidden_draft(path);
     files::make_folder(path.parent().context("the file has no folder")?, 0o755)?;
-    std::fs::write(&draft, text)
-        .and_then(|()| std::fs::set_permissions(&draft, PermissionsExt::from_mode(0o644)))
-        .and_then(|()| std::fs::rename(&draft, path))
+    std::fs::write(&temporary, text)
+        .and_then(|()| std::fs::set_permissions(&temporary, PermissionsExt::from_mode(0o644)))
+        .and_then(|()| std::fs::rename(&temporary, path))
         .with_context(|| format!("cannot write {path:?}"))
 }

@@ -1,7 +1,7 @@
 //! `fusermount` and `fusermount3`, for daemons whose FUSE library runs one.
 //!
-//! It mounts with the caller's own privileges, or else asks the agent to, and passes the connection back
-//! over the socket that `_FUSE_COMMFD` names. It needs no other variable, because go-fuse passes none.
+//! It mounts with the caller's own privileges, or else asks the agent to mount. It passes the FUSE connection back
+//! over the socket that `_FUSE_COMMFD` names. It reads no other variable, because go-fuse passes none.
 
 use super::sidecar;
 use crate::linux::{descriptors, fuse, sys};
@@ -51,14 +51,14 @@ pub fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// `auto_unmount` is accepted and does nothing. The agent removes a dead mount itself, and must find
-/// it in place to keep writes off the bare directory and to repair its consumers.
+/// `auto_unmount` is accepted and ignored, because the agent removes a dead mount itself. Until then the dead mount
+/// must stay, to keep writes off the bare directory and to allow the repair of consumers.
 fn run(arguments: &Arguments) -> Result<()> {
-    // A trailing slash would have a dead mount asked whether it is a directory.
+    // Strips a trailing slash, which would make the kernel ask a dead mount whether it is a directory.
     let mountpoint: PathBuf = arguments.mountpoint.components().collect();
     let may_mount = caps::has_cap(None, caps::CapSet::Effective, caps::Capability::CAP_SYS_ADMIN)?;
-    let asks = !may_mount && sidecar::has_agent();
-    if arguments.unmount && asks {
+    let uses_agent = !may_mount && sidecar::has_agent();
+    if arguments.unmount && uses_agent {
         return sidecar::ask(&FuseRequest::Unmount { mountpoint: std::path::absolute(mountpoint)? })
             .map(drop);
     }
@@ -72,7 +72,7 @@ fn run(arguments: &Arguments) -> Result<()> {
         arguments.comm_fd.context("_FUSE_COMMFD is not set; a FUSE library runs this program, not a user")?;
     let socket = sys::inherited_descriptor(socket).context("_FUSE_COMMFD names no open descriptor")?;
     let options = arguments.options.join(",");
-    if !asks {
+    if !uses_agent {
         return mount_fuse(&mountpoint, FuseOptions::parse(&options).map_err(|why| anyhow!(why))?, &socket);
     }
     let device = sidecar::ask(&FuseRequest::Mount { mountpoint: std::path::absolute(mountpoint)?, options })?;
@@ -84,14 +84,14 @@ fn pass_back(socket: &OwnedFd, device: impl AsFd) -> Result<()> {
 }
 
 fn mount_fuse(mountpoint: &Path, mut options: FuseOptions, socket: &OwnedFd) -> Result<()> {
-    let kind_of_root =
+    let root_mode =
         std::fs::metadata(mountpoint).with_context(|| format!("cannot mount on {mountpoint:?}"))?.mode()
             & libc::S_IFMT;
     let device = fuse::open_device()?;
     let (user, group) = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
     options
         .data
-        .push(format!("fd={},rootmode={kind_of_root:o},user_id={user},group_id={group}", device.as_raw_fd()));
+        .push(format!("fd={},rootmode={root_mode:o},user_id={user},group_id={group}", device.as_raw_fd()));
     let data = options.data.join(",");
     let kind = options.subtype.as_ref().map_or("fuse".to_owned(), |subtype| format!("fuse.{subtype}"));
     let source = options.source.or(options.subtype).unwrap_or_else(|| fuse::DEVICE.to_owned());

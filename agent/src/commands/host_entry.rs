@@ -1,8 +1,8 @@
-//! `--enter-host`: from a privileged container with the host's PID namespace, into its other namespaces.
+//! `--enter-host`: enters the host's other namespaces from a privileged container that shares its PID namespace.
 //!
-//! The container's first process stays behind, because `kubectl exec` takes its namespaces. It copies
-//! the binary to the host and runs the same command from there, so that nothing which outlives the
-//! container holds its image or its mounts.
+//! The container's first process stays in the container, because `kubectl exec` joins that process's namespaces. It
+//! copies the binary to the host and runs the same command from there. So no process that outlives the container
+//! holds the container's image or mounts.
 
 use crate::linux::host::OWN_BINARY;
 use crate::linux::namespace::{self, Host, Namespace};
@@ -17,14 +17,17 @@ use std::process::{Child, Command, ExitCode};
 /// Runs `work` on the host, here or in a child. No thread may have been started yet.
 pub fn run(mut settings: Settings, work: impl FnOnce(Settings) -> Result<()>) -> Result<ExitCode> {
     if settings.host.enter_host {
-        let (here, hosts) = (Host::here()?, hosts_namespace()?);
-        if !here.is(&hosts) {
+        let here = Host::here()?;
+        let host_namespace = hosts_namespace()?;
+        if !here.is(&host_namespace) {
             let binary = std::fs::read(OWN_BINARY).context("cannot read the agent's own binary")?;
-            return stand_by(here.visit(&hosts, || spawn(&install_binary(&settings.run_dir, &binary)?))?);
+            return wait_for_child(
+                here.visit(&host_namespace, || spawn(&install_binary(&settings.run_dir, &binary)?))?,
+            );
         }
         set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?;
         ["cgroup", "ipc", "uts"].into_iter().try_for_each(namespace::join_hosts)?;
-        // The policy is a file of the container's.
+        // The policy file is in the container, so it is read through the parent process.
         if let (Some(policy), Some(parent)) = (&mut settings.policy, getppid()) {
             let (top, path) =
                 policy.strip_prefix("/").map_or(("cwd", policy.as_path()), |path| ("root", path));
@@ -34,7 +37,7 @@ pub fn run(mut settings: Settings, work: impl FnOnce(Settings) -> Result<()>) ->
     work(settings).map(|()| ExitCode::SUCCESS)
 }
 
-/// For a command that leaves nothing running.
+/// Runs `work` in the host's mount namespace. Only for a command that leaves nothing running.
 pub fn visit<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     Host::here()?.visit(&hosts_namespace()?, work)
 }
@@ -53,8 +56,8 @@ fn spawn(binary: &Path) -> Result<Child> {
     command.spawn().with_context(|| format!("cannot execute {binary:?}"))
 }
 
-/// Passes signals on to the child, and ends as it does.
-fn stand_by(mut child: Child) -> Result<ExitCode> {
+/// Forwards signals to the child, and returns the child's exit code.
+fn wait_for_child(mut child: Child) -> Result<ExitCode> {
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGCHLD]);
     signals.thread_block()?;
     loop {

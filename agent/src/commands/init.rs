@@ -1,7 +1,7 @@
 //! `serve` as the first process of a PID namespace, as in a Talos extension's container.
 //!
-//! When that process ends, the kernel kills every daemon. So it does nothing that can fail: it reaps
-//! orphans, and runs the same command as its child, again whenever that has crashed.
+//! When PID 1 ends, the kernel kills every daemon. So PID 1 does nothing that can fail. It reaps orphans, runs the
+//! same command as its child, and restarts that child after a crash.
 
 use crate::linux::host::OWN_BINARY;
 use anyhow::{Context, Result};
@@ -18,7 +18,8 @@ const RESPAWN_DELAY: Duration = Duration::from_millis(500);
 pub fn run() -> Result<ExitCode> {
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGCHLD]);
     signals.thread_block()?;
-    let (mut supervisor, mut is_ending) = (spawn()?, false);
+    let mut supervisor = spawn()?;
+    let mut is_ending = false;
     loop {
         match signals.wait() {
             Ok(Signal::SIGCHLD) | Err(Errno::EINTR) => {}
@@ -27,9 +28,9 @@ pub fn run() -> Result<ExitCode> {
                 let _ = kill(supervisor, signal?);
             }
         }
-        let (Some(status), has_orphans) = reap(supervisor) else { continue };
+        let Reaped { supervisor_status: Some(status), has_children } = reap(supervisor) else { continue };
         // A supervisor that refuses its settings would refuse them again.
-        if is_ending || !has_orphans && status.exit_status().is_some_and(|code| code != 0) {
+        if is_ending || !has_children && status.exit_status().is_some_and(|code| code != 0) {
             let code = status.exit_status().and_then(|code| u8::try_from(code).ok());
             return Ok(code.map_or(ExitCode::FAILURE, ExitCode::from));
         }
@@ -37,14 +38,20 @@ pub fn run() -> Result<ExitCode> {
     }
 }
 
-/// Returns the supervisor's status if it has ended, and whether any child is left.
-fn reap(supervisor: Pid) -> (Option<WaitStatus>, bool) {
+struct Reaped {
+    /// `None` unless the supervisor has just ended.
+    supervisor_status: Option<WaitStatus>,
+    has_children: bool,
+}
+
+/// Reaps every child that has exited.
+fn reap(supervisor: Pid) -> Reaped {
     let mut ended = None;
     loop {
         match wait(WaitOptions::NOHANG) {
             Ok(Some((pid, status))) if pid.as_raw_pid() == supervisor.as_raw() => ended = Some(status),
             Ok(Some(_)) => {}
-            none => return (ended, none.is_ok()),
+            none => return Reaped { supervisor_status: ended, has_children: none.is_ok() },
         }
     }
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 /// Looking this name up makes the daemon take more memory than its limit.
 const FATAL_NAME: &str = "overrun";
 pub const MEMORY_LIMIT: u32 = 32 << 20;
-const REPAIR_PATIENCE: Duration = Duration::from_secs(30);
+const REPAIR_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Subcommand)]
 pub enum Role {
@@ -26,9 +26,9 @@ pub fn run(role: Role) -> Result<()> {
     }
 }
 
-struct Empty;
+struct EmptyFilesystem;
 
-impl Filesystem for Empty {
+impl Filesystem for EmptyFilesystem {
     fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
         if name == FATAL_NAME {
             std::hint::black_box(vec![1_u8; 2 * MEMORY_LIMIT as usize]);
@@ -40,10 +40,10 @@ impl Filesystem for Empty {
 fn serve(target: &Path) -> Result<()> {
     let device = fuse::open_device()?;
     fuse::new_mount(&device)?.attach(&PathFd::open(target)?)?;
-    Ok(Session::from_fd(Empty, device.into(), SessionACL::All, Config::default())?.run()?)
+    Ok(Session::from_fd(EmptyFilesystem, device.into(), SessionACL::All, Config::default())?.run()?)
 }
 
-/// It holds a private copy of the mount, as a container does, so only a repair can give it the new one.
+/// The consumer holds a private copy of the mount, as a container does. So only a repair can give it the new mount.
 fn consume(target: &Path) -> Result<()> {
     let (volume, root) = (PathFd::open(target)?.clone_mount()?, PathFd::new_mount("tmpfs", [])?);
     namespace::leave_hosts_mounts()?;
@@ -62,7 +62,7 @@ fn consume(target: &Path) -> Result<()> {
     ensure!(crash.err() != Some(std::io::ErrorKind::NotFound), "the daemon outlived twice its memory limit");
     let crashed = Instant::now();
     while !answers() {
-        ensure!(crashed.elapsed() < REPAIR_PATIENCE, "the mount was not repaired");
+        ensure!(crashed.elapsed() < REPAIR_TIMEOUT, "the mount was not repaired");
         std::thread::sleep(Duration::from_millis(50));
     }
     Ok(())

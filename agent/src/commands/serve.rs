@@ -12,7 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 pub async fn serve(settings: Settings) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    // The parent may have blocked them.
+    // The parent may have blocked these signals.
     SigSet::empty().thread_set_mask()?;
     let mut signalled = async || tokio::select! { _ = terminate.recv() => {} _ = interrupt.recv() => {} };
     let supervisor = tokio::select! {
@@ -27,7 +27,7 @@ pub async fn serve(settings: Settings) -> Result<()> {
         tracing::info!("exiting; the daemons cannot outlive this container, and come back with it");
         requests::drain_for_exit(&supervisor).await;
     } else {
-        // There is nothing to wind down: an exit is no worse than the kill that the agent must survive.
+        // No cleanup is needed: the agent must survive being killed at any point anyway.
         tracing::info!("exiting; the units go on, and `mountwarden drain` is what stops them");
     }
     Ok(())
@@ -41,7 +41,8 @@ async fn run(supervisor: Arc<Supervisor>) -> Result<()> {
     if let Some(path) = settings.feature_file.clone() {
         tokio::spawn(feature_file::renew(Arc::clone(&supervisor), path));
     }
-    // An owner may have left the policy. Its folder stays, since a driver may have it mounted.
+    // Removes old sockets, since an owner may have left the policy. The folders stay, since drivers may have mounted
+    // them.
     let owners = files::list(&supervisor.env().run_dir().owners());
     owners.iter().flat_map(|folder| files::list(folder)).try_for_each(|socket| files::remove(&socket))?;
     fuse_socket::open(&supervisor)?;

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 /// Long enough for the agent to be replaced.
-const PATIENCE: Duration = Duration::from_secs(60);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 pub fn run(argv: &[OsString]) -> Result<()> {
@@ -25,14 +25,15 @@ pub fn run(argv: &[OsString]) -> Result<()> {
     Err(error).with_context(|| format!("cannot execute {program:?}"))
 }
 
-/// Whether there is an agent to ask, now or once it is back.
+/// Whether an agent's socket exists. The agent itself may be restarting.
 pub fn has_agent() -> bool {
     sockets().iter().any(|socket| socket.exists())
 }
 
 pub fn ask(request: &FuseRequest) -> Result<Option<OwnedFd>> {
-    let (began, sockets) = (Instant::now(), sockets());
-    while began.elapsed() < PATIENCE {
+    let began = Instant::now();
+    let sockets = sockets();
+    while began.elapsed() < AGENT_TIMEOUT {
         let socket = sockets.iter().find(|socket| socket.exists());
         if let Some(Ok(connection)) = socket.map(|socket| packets::connect(socket, SocketFlags::empty())) {
             // A refusal may come before the request is read.
@@ -51,7 +52,7 @@ pub fn ask(request: &FuseRequest) -> Result<Option<OwnedFd>> {
     )
 }
 
-/// First beside this program as it was called, since go-fuse passes no variable on.
+/// The socket beside the path that this program was run by comes first, since go-fuse passes on no variables.
 fn sockets() -> [PathBuf; 2] {
     let called = Path::new(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes()));
     [called.with_file_name(FUSE_SOCKET), Path::new(inside::BIN).join(FUSE_SOCKET)]

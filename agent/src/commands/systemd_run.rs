@@ -78,7 +78,8 @@ pub fn main() -> ExitCode {
 fn run(arguments: &Arguments) -> Result<ExitCode> {
     let program = locate(&arguments.command[0])?;
     let request = arguments.request(&program)?;
-    let (name, kind) = (&request.name, if request.scope { "scope" } else { "service" });
+    let name = &request.name;
+    let kind = if request.scope { "scope" } else { "service" };
     let socket = default_socket().with_file_name(SYSTEMD_RUN_SOCKET);
     let agent = packets::connect(&socket, SocketFlags::empty()).with_context(|| {
         format!("Failed to reach the agent at {socket:?}; check that `mountwarden serve` is running, and that you are root")
@@ -88,7 +89,7 @@ fn run(arguments: &Arguments) -> Result<ExitCode> {
         // A refusal may have closed the connection.
         let _ = packets::send(&agent, &[0, 1, 2], &[stdin(), stdout(), stderr()]);
     }
-    let say = |message: String| {
+    let print_unless_quiet = |message: String| {
         if !arguments.quiet {
             print_error(&message);
         }
@@ -100,20 +101,20 @@ fn run(arguments: &Arguments) -> Result<ExitCode> {
             Reply::Refused(why) => bail!("Failed to start transient {kind} unit: {why}"),
             Reply::Failed(why) => bail!("Job for {name} failed: {why}"),
             Reply::Started if request.scope => {
-                say(format!("Running scope as unit: {name}"));
+                print_unless_quiet(format!("Running scope as unit: {name}"));
                 let mut command = Command::new(&program);
                 let error = command.args(&arguments.command[1..]).envs(arguments.variables()?).exec();
                 bail!("Failed to execute {program:?}: {error}");
             }
             Reply::Started => {
-                say(format!("Running as unit: {name}"));
+                print_unless_quiet(format!("Running as unit: {name}"));
                 if !request.wait {
                     return Ok(ExitCode::SUCCESS);
                 }
             }
             Reply::Ended { result, code } => {
                 if arguments.wait {
-                    say(format!("Finished with result: {result}"));
+                    print_unless_quiet(format!("Finished with result: {result}"));
                 }
                 return Ok(ExitCode::from(code));
             }
@@ -135,8 +136,8 @@ impl Arguments {
     pub fn request(&self, program: &Path) -> Result<Request> {
         let words =
             || [program.as_os_str()].into_iter().chain(self.command.iter().skip(1).map(OsString::as_os_str));
-        let is_text = words().all(|word| word.to_str().is_some());
-        ensure!(is_text || self.scope, "An argument is not UTF-8, which only --scope supports");
+        let is_utf8 = words().all(|word| word.to_str().is_some());
+        ensure!(is_utf8 || self.scope, "An argument is not UTF-8, which only --scope supports");
         ensure!(
             !(self.remain_after_exit && self.wait),
             "--wait may not be combined with --remain-after-exit"
@@ -148,7 +149,7 @@ impl Arguments {
             self.collect.then(|| "CollectMode=inactive-or-failed".to_owned()),
             self.remain_after_exit.then(|| "RemainAfterExit=yes".to_owned()),
         ];
-        // With its caller's variables and directory, the agent can start a scope's daemon again.
+        // The agent needs the caller's variables and directory to restart a scope's daemon.
         let inherited = std::env::vars_os().filter(|_| self.scope).filter_map(|(name, value)| {
             Some((
                 name.into_string().ok().filter(|name| variables::is_name(name))?,
@@ -157,8 +158,8 @@ impl Arguments {
         });
         let inherited: Vec<_> = inherited.collect();
         let bytes: usize = inherited.iter().map(|(name, value)| name.len() + value.len()).sum();
-        let is_repeatable = self.scope && is_text && bytes <= MAX_INHERITED_BYTES;
-        let inherited = inherited.into_iter().filter(|_| is_repeatable);
+        let is_restartable = self.scope && is_utf8 && bytes <= MAX_INHERITED_BYTES;
+        let inherited = inherited.into_iter().filter(|_| is_restartable);
         Ok(Request {
             name: self.name(),
             scope: self.scope,
@@ -170,7 +171,7 @@ impl Arguments {
                 .collect(),
             directory: std::env::current_dir()
                 .ok()
-                .filter(|directory| is_repeatable && directory.to_str().is_some()),
+                .filter(|directory| is_restartable && directory.to_str().is_some()),
             pipe: self.pipe,
             wait: self.wait || self.pipe,
         })
@@ -191,7 +192,7 @@ impl Arguments {
         self.setenv.iter().map(variable).collect()
     }
 
-    /// As systemd does, it adds the suffix and escapes what a name cannot hold.
+    /// The unit's name. As in systemd, the suffix is added and invalid characters are escaped.
     fn name(&self) -> String {
         let suffix = if self.scope { ".scope" } else { ".service" };
         let given = self.unit.clone().unwrap_or_else(|| format!("run-r{}", UnitId::generate()));

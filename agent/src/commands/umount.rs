@@ -1,4 +1,4 @@
-//! `umount`, which a service gets in place of the host's where that has none.
+//! `umount`, for services on a host that has no such program.
 
 use clap::Parser;
 use rustix::io::Errno;
@@ -6,7 +6,7 @@ use rustix::mount::{UnmountFlags, unmount};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-/// What util-linux exits with when the kernel refuses.
+/// The exit code of util-linux's `umount` when the kernel refuses.
 const FAILURE: u8 = 32;
 
 /// Unmounts directories
@@ -27,12 +27,13 @@ struct Arguments {
 }
 
 pub fn main() -> ExitCode {
-    let (arguments, mut code) = (Arguments::parse(), ExitCode::SUCCESS);
+    let arguments = Arguments::parse();
+    let mut code = ExitCode::SUCCESS;
     let mut flags = UnmountFlags::empty();
     flags.set(UnmountFlags::FORCE, arguments.force);
     flags.set(UnmountFlags::DETACH, arguments.lazy);
     for directory in &arguments.directories {
-        // A trailing slash would have a dead mount asked whether it is a directory.
+        // Strips a trailing slash, which would make the kernel ask a dead mount whether it is a directory.
         let why = match unmount(directory.components().collect::<PathBuf>(), flags) {
             Ok(()) => continue,
             Err(Errno::INVAL) => "not mounted".to_owned(),

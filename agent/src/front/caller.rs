@@ -1,4 +1,4 @@
-//! Who is calling, and the log of what each caller changes.
+//! Identifies the caller on a socket, and logs the changes that it requests.
 
 use crate::linux::files;
 use crate::unit::{Grant, Labels, Owner, Refusal};
@@ -13,24 +13,24 @@ use tonic::{Request, Status};
 
 /// A request is logged before it is checked, so its text may be of any length.
 const MAX_LOGGED_CHARS: usize = 4096;
-/// Of one process, so that a driver which leaks them leaves the agent's descriptors to the others.
+/// The limit for each process, so that a driver which leaks connections cannot use up the agent's descriptors.
 const MAX_CONNECTIONS: usize = 512;
 
 static CONNECTIONS: Mutex<BTreeMap<(Owner, u32, i32), Weak<()>>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone)]
 pub struct Caller {
-    /// That of the socket which it called.
+    /// The grant of the socket that the caller connected to.
     pub grant: Arc<Grant>,
     pub uid: u32,
-    /// 0 if it is outside the agent's PID namespace.
+    /// 0 if the caller is outside the agent's PID namespace.
     pub pid: i32,
-    _connection: Arc<Counted>,
+    _connection: Arc<ConnectionToken>,
 }
 
-/// One of a process's open connections, however often its caller is cloned.
-struct Counted {
-    _all: Arc<()>,
+/// Counts as one open connection, however often its `Caller` is cloned.
+struct ConnectionToken {
+    _counter: Arc<()>,
 }
 
 impl Caller {
@@ -39,7 +39,7 @@ impl Caller {
         let (uid, pid) = (peer.uid(), peer.pid());
         let mut all = CONNECTIONS.lock().unwrap_or_else(PoisonError::into_inner);
         all.retain(|_, connections| connections.strong_count() > 0);
-        // All callers from outside the agent's PID namespace have one pid.
+        // All callers from outside the agent's PID namespace share pid 0.
         let process = (grant.owner.clone(), uid, pid);
         let connections = all.get(&process).and_then(Weak::upgrade).unwrap_or_default();
         if Arc::strong_count(&connections) > MAX_CONNECTIONS {
@@ -47,7 +47,12 @@ impl Caller {
             anyhow::bail!("this process has too many connections open");
         }
         all.insert(process, Arc::downgrade(&connections));
-        Ok(Self { grant: Arc::clone(grant), uid, pid, _connection: Arc::new(Counted { _all: connections }) })
+        Ok(Self {
+            grant: Arc::clone(grant),
+            uid,
+            pid,
+            _connection: Arc::new(ConnectionToken { _counter: connections }),
+        })
     }
 
     pub fn check(&self) -> Result<(), Refusal> {
@@ -67,13 +72,13 @@ impl Caller {
         Ok((caller, request.into_inner()))
     }
 
-    /// For a change that cannot be refused.
+    /// Logs a change that cannot be refused.
     pub fn note(&self, what: &str) {
         let (owner, uid, pid) = (&self.grant.owner, self.uid, self.pid);
         tracing::info!(%owner, uid, pid, "{what}");
     }
 
-    /// Logs a change when it is asked for, since the caller may not wait for it, and again if it is refused.
+    /// Logs a change as it is requested, since the caller may not wait for the result. A refusal is logged too.
     pub async fn change<T>(
         &self,
         call: &str,
@@ -90,7 +95,7 @@ impl Caller {
     }
 }
 
-/// Makes a socket for a grant's callers, in the place of an earlier agent's.
+/// Creates the socket for a grant's callers, replacing that of an earlier agent.
 pub fn listen<T>(
     path: &Path,
     grant: &Grant,
@@ -98,11 +103,12 @@ pub fn listen<T>(
 ) -> anyhow::Result<T> {
     files::make_folder(path.parent().context("the socket has no folder")?, 0o755)?;
     files::remove(path)?;
-    // Not `chmod`, which would follow a link that a driver has swapped in. Callers are checked in any case.
-    let usual =
+    // Uses the umask, because `chmod` would follow a link that a driver has swapped in. Callers are checked in any
+    // case.
+    let previous_umask =
         umask(Mode::from_raw_mode(if grant.uids.iter().any(|uid| *uid != 0) { 0o111 } else { 0o077 }));
     let listener = bind(path).with_context(|| format!("cannot listen on {path:?}"));
-    umask(usual);
+    umask(previous_umask);
     listener
 }
 

@@ -1,5 +1,5 @@
-//! The socket on which `fusermount` asks the agent to mount for a unit that runs as an ordinary user.
-//! Anyone may connect, and only a unit's own processes are listened to.
+//! The socket on which `fusermount` asks the agent to mount for a unit that runs as an ordinary user. Anyone may
+//! connect, but only a unit's own processes are served.
 
 use super::caller::Caller;
 use crate::layout::FUSE_SOCKET;
@@ -24,18 +24,19 @@ pub fn open(supervisor: &Arc<Supervisor>) -> Result<()> {
 }
 
 async fn serve(supervisor: Arc<Supervisor>, listener: Socket) {
-    let mut served: Vec<Weak<Key>> = Vec::new();
+    let mut in_progress: Vec<Weak<Key>> = Vec::new();
     loop {
         let socket = packets::accept(&listener).await;
-        served.retain(|key| key.strong_count() > 0);
+        in_progress.retain(|key| key.strong_count() > 0);
         match identify(&supervisor, &socket) {
-            // One call at a time, so that no unit can use up the agent's descriptors.
-            Ok(key) if served.iter().filter_map(Weak::upgrade).any(|busy| *busy == key) => {
+            // One call at a time for each unit, so that no unit can use up the agent's descriptors.
+            Ok(key) if in_progress.iter().filter_map(Weak::upgrade).any(|busy| *busy == key) => {
                 let _ = packets::send(&socket, &FuseReply::AskAgain, &[]);
             }
             Ok(key) => {
-                let (supervisor, key) = (Arc::clone(&supervisor), Arc::new(key));
-                served.push(Arc::downgrade(&key));
+                let supervisor = Arc::clone(&supervisor);
+                let key = Arc::new(key);
+                in_progress.push(Arc::downgrade(&key));
                 tokio::spawn(async move {
                     let answer = async {
                         requests::serve_daemon(&supervisor, &key, packets::await_request(&socket).await?)
@@ -55,9 +56,9 @@ fn identify(supervisor: &Supervisor, socket: &Socket) -> Result<Key> {
     let caller = Caller::on(socket, supervisor.env().operator())?;
     let key = requests::unit_of_daemon(
         supervisor,
-        Pid::from_raw(caller.pid).context("the agent cannot see its caller")?,
+        Pid::from_raw(caller.pid).context("the caller is outside the agent's PID namespace")?,
     )?;
-    // The pid may have been a stranger's when it connected.
+    // The pid may have been reused since the caller connected.
     ensure!(
         supervisor.units().get(&key)?.spec.user().is_some_and(|user| user.uid == caller.uid),
         "it is another's unit"

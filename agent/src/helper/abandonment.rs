@@ -7,7 +7,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
-/// A helper that was abandoned while it waited must not mount anything when it wakes.
+/// Fails if the supervisor has hung up. A helper that was abandoned while blocked must not mount anything later.
 pub fn ensure_wanted(supervisor: &UnixStream) -> Result<()> {
     let hung_up = poll(&mut [PollFd::new(supervisor, PollFlags::RDHUP)], Some(&Timespec::default()))?;
     ensure!(hung_up == 0, "the supervisor stopped waiting");
@@ -24,8 +24,8 @@ pub fn killably<T>(supervisor: &UnixStream, work: impl FnOnce() -> Result<T>) ->
     result
 }
 
-/// Puts that off until `work` is done. Call it only from within `killably`.
-pub fn to_the_end<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Defers the kill until `work` is done. Call it only from within `killably`.
+pub fn uninterruptibly<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     hangup().thread_block()?;
     let result = work();
     hangup().thread_unblock()?;

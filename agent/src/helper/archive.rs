@@ -1,4 +1,4 @@
-//! Reads an archive that comes from outside: it is hashed, decompressed, and held to limits as it is read.
+//! Readers that hash, decompress and limit an untrusted archive.
 
 use flate2::bufread::GzDecoder;
 use sha2::{Digest as _, Sha256};
@@ -52,7 +52,7 @@ impl<R: BufRead> Read for Gunzip<R> {
     }
 }
 
-/// Limits a reader that the tar library has taken. That library keeps an entry's headers in memory, however large.
+/// Limits a reader that the tar library owns. The library keeps an entry's headers in memory, however large they are.
 pub struct Meter {
     max_bytes: u64,
     read: Cell<u64>,
@@ -92,7 +92,8 @@ struct Metered<'a, R> {
 
 impl<R: Read> Read for Metered<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (meter, length) = (self.meter, self.input.read(buffer)?);
+        let meter = self.meter;
+        let length = self.input.read(buffer)?;
         meter.read.update(|read| read + length as u64);
         meter.saw_end.update(|saw| saw || length == 0 && !buffer.is_empty());
         if meter.read.get() > meter.limit.get() {

@@ -1,4 +1,4 @@
-//! The work on cache folders: making, limiting, measuring and emptying them.
+//! Creates, limits, measures and empties cache folders.
 
 use super::trees;
 use crate::layout::{CacheDir, CacheLabel, SET_ASIDE, inside};
@@ -16,7 +16,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// A daemon that starts on a full cache needs room to put its files in order.
-const START_ROOM: u64 = 64 << 20;
+const START_HEADROOM: u64 = 64 << 20;
 /// Empty files take up the disk too, so their number is limited with the size.
 const BYTES_PER_FILE: u64 = 16 << 10;
 const MIN_FILES: u64 = 4096;
@@ -24,7 +24,7 @@ const MIN_FILES: u64 = 4096;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CacheUsage {
     pub used_bytes: u64,
-    /// Of every kind but directories, and with those that are set aside.
+    /// Counts every entry but directories, including set-aside files.
     pub files: u64,
     pub set_aside_files: u64,
     /// The limit that the file system enforces.
@@ -43,41 +43,42 @@ pub struct CacheSetup {
 
 /// Makes the folder for a run that is about to start.
 pub fn prepare(&CacheSetup { ref cache, ref label, user, size }: &CacheSetup) -> Result<()> {
-    // A daemon that is not root passes through these.
+    // A daemon that is not root must be able to traverse these folders.
     let mut parents = cache.0.parent().into_iter().chain([&*cache.0]);
     parents.try_for_each(|folder| files::make_folder(folder, 0o711))?;
     let stored = cache.read_label()?;
     if stored.as_ref() != Some(label) {
         let written = cache.write_label(label);
-        // A full disk must not keep a daemon from uploading what has filled it.
+        // Only a first label is required: a full disk must not keep a daemon from uploading the files that filled it.
         if stored.is_none() {
             written?;
         }
     }
     files::make_folder(&cache.files(), 0o700)?;
     let top = open_files(cache)?;
-    give_to(&cache.files(), &top, user).context("cannot give the cache to the daemon's user")?;
+    change_owner(&cache.files(), &top, user).context("cannot give the cache to the daemon's user")?;
     match size {
         Some(size) => Project::create(&top)?.map_or(Ok(()), |project| {
-            let room = project.used_bytes().saturating_add(START_ROOM);
+            let room = project.used_bytes().saturating_add(START_HEADROOM);
             project.set_limits(Some(capped(&cache.0, size)?.max(room)), None)
         }),
         None => lift_quota(cache),
     }
 }
 
-/// The cache may be from a daemon of another user. The top comes last, so that the work can be cut short.
-/// 0.1.0 gave away only the top.
-fn give_to(folder: &Path, top: &File, user: Option<User>) -> Result<()> {
+/// Changes the owner of a cache, which another user's daemon may have written. The top directory comes last, so that
+/// an interrupted walk is repeated. Its entries are checked too, because 0.1.0 changed only the top directory.
+fn change_owner(folder: &Path, top: &File, user: Option<User>) -> Result<()> {
     let User { uid, gid } = user.unwrap_or(User { uid: 0, gid: 0 });
-    let is_anothers = |path: &PathBuf| path.symlink_metadata().is_ok_and(|found| found.uid() != uid);
-    if top.metadata()?.uid() != uid || user.is_some() && files::try_list(folder)?.iter().any(is_anothers) {
+    let has_other_owner = |path: &PathBuf| path.symlink_metadata().is_ok_and(|found| found.uid() != uid);
+    if top.metadata()?.uid() != uid || user.is_some() && files::try_list(folder)?.iter().any(has_other_owner)
+    {
         tree::walk(top, |entry| entry.chown(uid, gid))?;
     }
     Ok(std::os::unix::fs::fchown(top, Some(uid), Some(gid))?)
 }
 
-/// Takes away the room that `prepare` gave to the start.
+/// Removes the extra room that `prepare` allowed for the start.
 pub fn enforce_size(cache: &CacheDir, size: u64) -> Result<()> {
     let top = open_files(cache)?;
     let Some(project) = Project::of(&top) else { return Ok(()) };
@@ -98,7 +99,8 @@ fn capped(outside_project: &Path, size: u64) -> Result<u64> {
 }
 
 pub fn measure(cache: &CacheDir, run: Option<&Cgroup>) -> Result<CacheUsage> {
-    let (mut usage, mut hasher) = (CacheUsage::default(), DefaultHasher::new());
+    let mut usage = CacheUsage::default();
+    let mut hasher = DefaultHasher::new();
     let Some(top) = trees::open(&cache.files())? else { return Ok(usage) };
     let changed = |stat: &rustix::fs::Stat| (stat.st_ino, stat.st_size, stat.st_ctime, stat.st_ctime_nsec);
     changed(&rustix::fs::fstat(&top)?).hash(&mut hasher);
@@ -114,9 +116,9 @@ pub fn measure(cache: &CacheDir, run: Option<&Cgroup>) -> Result<CacheUsage> {
     Ok(CacheUsage { quota_bytes, fingerprint: hasher.finish(), ..usage })
 }
 
-/// The bytes of temporary files that have no name, which are all that s3fs keeps.
+/// The size of the run's deleted but open files in the cache. s3fs keeps only such files.
 fn deleted_but_open(cache: &CacheDir, run: &Cgroup) -> Result<u64> {
-    // By path first, since a file elsewhere may be on a mount that hangs.
+    // Filters by path before `stat`, since a file elsewhere may be on a mount that hangs.
     let is_in_cache = |descriptor: &PathBuf| {
         descriptor
             .read_link()

@@ -1,6 +1,6 @@
 //! Finds the mount namespaces that hold a mount, and the volumes that are nested inside it there.
 
-use super::nested::{MAX_MOUNTS, family_of};
+use super::nested::{MAX_MOUNTS, mount_subtree};
 use super::pins::{Held, Pins};
 use crate::linux::fuse::Connection;
 use crate::linux::mount::PathFd;
@@ -10,35 +10,38 @@ use anyhow::{Result, ensure};
 use std::collections::BTreeSet;
 use std::path::Path;
 
-/// Names each namespace that has a FUSE mount of `device`, or a mount of it if it is a disk. A disk
-/// that the host still has is in use by others, whose mounts cannot be told from the unit's.
+/// Names each namespace that has a mount of `device`. Only FUSE mounts count, unless the device is a disk. Returns
+/// nothing for a disk that the host still mounts: its other users' mounts look the same as the unit's.
 pub fn holders(device: u64) -> Result<Vec<String>> {
     let is_disk = rustix::fs::major(device) != 0;
     if is_disk && mount_table::read()?.iter().any(|entry| entry.device == device) {
         return Ok(Vec::new());
     }
-    let (host, mut holders) = (Host::here()?, Vec::new());
-    let is_its = |entry: &Entry| entry.device == device && (is_disk || entry.is_fuse());
+    let host = Host::here()?;
+    let mut holders = Vec::new();
+    let is_match = |entry: &Entry| entry.device == device && (is_disk || entry.is_fuse());
     host.for_each_namespace(|namespace| {
-        let table = host.table_of(namespace, is_its).unwrap_or_default();
-        holders.extend(table.into_iter().find(is_its).map(|entry| describe(&namespace.label, &entry.point)));
+        let table = host.table_of(namespace, is_match).unwrap_or_default();
+        holders
+            .extend(table.into_iter().find(is_match).map(|entry| describe(&namespace.label, &entry.point)));
     })?;
     Ok(holders)
 }
 
-/// A tenant chooses the path, and its length.
+/// Truncates the path, because a tenant chooses its length.
 pub fn describe(label: &str, point: &Path) -> String {
     format!("{label} at {}", format!("{point:?}").chars().take(300).collect::<String>())
 }
 
 /// Pins the mount of a connection that only consumers still hold.
 pub fn pin_from_consumer(pins: &Pins<'_>, device: u64, connection: &Connection) -> Result<()> {
-    let (host, mut found) = (Host::here()?, None);
-    // The second way may hang.
+    let host = Host::here()?;
+    let mut found = None;
+    // The cached lookup comes first, because a full lookup may hang.
     for open in [PathFd::open_cached, PathFd::open] {
         let clone = |entry: &Entry| {
-            let place = open(&entry.point).ok()?;
-            (place.stat().ok()?.device == device).then(|| place.clone_mount().ok())?
+            let mount_fd = open(&entry.point).ok()?;
+            (mount_fd.stat().ok()?.device == device).then(|| mount_fd.clone_mount().ok())?
         };
         host.for_each_namespace(|namespace| {
             if found.is_none() {
@@ -48,18 +51,21 @@ pub fn pin_from_consumer(pins: &Pins<'_>, device: u64, connection: &Connection) 
             }
         })?;
     }
-    // While the connection lasts, its number cannot be another's.
+    // While the connection is held, its device number cannot have been reused.
     match found {
         Some(clone) if connection.is_held()? => {
-            pins.pin_copy(device, &clone).and_then(|()| survey(pins, None))
+            pins.pin_copy(device, &clone).and_then(|()| record_nested_mounts(pins, None))
         }
         _ => Ok(()),
     }
 }
 
-/// Which pinned mounts some consumer holds. One whose table cannot be read may hold any.
+/// Finds the pinned mounts that consumers hold. A consumer whose mount table is unreadable counts as holding all of
+/// them.
 pub fn held(pins: &Pins<'_>) -> Result<Held> {
-    let (host, dead, mut held) = (Host::here()?, pins.devices()?, Held::default());
+    let host = Host::here()?;
+    let dead = pins.devices()?;
+    let mut held = Held::default();
     if dead.is_empty() {
         return Ok(held);
     }
@@ -75,30 +81,35 @@ pub fn held(pins: &Pins<'_>) -> Result<Held> {
     Ok(held)
 }
 
-/// Notes what the kernel will soon forget about the mounts of the pins and of `cover`: all that is nested
-/// in them, and which are slaves, since a slave turns private when its master goes. A slave is given as
-/// nested in itself. One consumer's trouble leaves only that consumer out.
-pub fn survey(pins: &Pins<'_>, cover: Option<u64>) -> Result<()> {
-    let (host, host_table, mut dead) = (Host::here()?, mount_table::read()?, pins.devices()?);
-    dead.extend(cover);
+/// Records what the kernel will soon forget about the copies of the pinned mounts and of `blocking_device`. That is
+/// their nested mounts, and which copies are slaves, since a slave turns private when its master is unmounted. A
+/// slave is listed with an empty relative path, to record its propagation. An error in one consumer affects only that
+/// consumer.
+pub fn record_nested_mounts(pins: &Pins<'_>, blocking_device: Option<u64>) -> Result<()> {
+    let host = Host::here()?;
+    let host_table = mount_table::read()?;
+    let mut dead = pins.devices()?;
+    dead.extend(blocking_device);
     let is_dead = |entry: &Entry| dead.contains(&entry.device) && !pins.is_pin(&entry.point);
     let note = |namespace: &Namespace| {
         let table = host.table_of(namespace, is_dead)?;
-        let (children, mut seen) = (mount_table::children(&table), Vec::new());
+        let children = mount_table::children(&table);
+        let mut seen = Vec::new();
         for entry in table.iter().filter(|entry| is_dead(entry)) {
-            let family = family_of(entry, namespace.inode, &children, &host_table)?;
+            let subtree = mount_subtree(entry, namespace.inode, &children, &host_table)?;
             seen.extend(
-                family.into_iter().skip(usize::from(entry.settings.propagation != Propagation::Slave)),
+                subtree.into_iter().skip(usize::from(entry.settings.propagation != Propagation::Slave)),
             );
-            ensure!(seen.len() <= 4 * MAX_MOUNTS, "there are too many");
+            ensure!(seen.len() <= 4 * MAX_MOUNTS, "the consumer has too many mounts");
         }
         let has_nested = seen.iter().any(|nested| nested.id != nested.under.0);
-        pins.remember(namespace.inode, seen).or_else(|error| if has_nested { Err(error) } else { Ok(()) })
+        pins.record_nested(namespace.inode, seen)
+            .or_else(|error| if has_nested { Err(error) } else { Ok(()) })
     };
     let mut result = Ok(());
     host.for_each_namespace(|namespace| match note(namespace) {
         Err(error) if crate::linux::shortage::is_shortage(&error) => result = Err(error),
-        Err(error) => _ = pins.give_up_on(namespace.inode, &error),
+        Err(error) => _ = pins.mark_unrepairable(namespace.inode, &error),
         Ok(()) => {}
     })?;
     result

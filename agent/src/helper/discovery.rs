@@ -1,6 +1,6 @@
 //! Finds where a service has mounted, among the directories that its arguments name.
 
-use super::probe::{ProbeResult, ask, top};
+use super::probe::{ProbeResult, query_daemon, top};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{fuse, mount_table};
 use crate::unit::MountId;
@@ -26,23 +26,23 @@ pub fn discover(
     let table = std::fs::File::open(mount_table::OWN)?;
     loop {
         for target in candidates {
-            let Ok(Some((mount, place))) = top(target) else { continue };
-            // Through a clone, so that its driver never finds the mount busy while the daemon is asked.
-            let Ok(aside) = place.clone_mount() else { continue };
-            drop(place);
+            let Ok(Some((mount, mount_fd))) = top(target) else { continue };
+            // Probes a clone, so that the driver's unmount never finds the mount busy.
+            let Ok(clone) = mount_fd.clone_mount() else { continue };
+            drop(mount_fd);
             let is_fuse = || {
-                rustix::fs::fstatfs(&aside)
+                rustix::fs::fstatfs(&clone)
                     .map_or(true, |found| u32::try_from(found.f_type) == Ok(fuse::MAGIC))
             };
-            // `mount --bind` makes a FUSE mount too, of another's daemon.
+            // `mount --bind` can show another daemon's FUSE mount, so the run must also have the FUSE device open.
             if is_fuse()
-                && matches!(ask(&aside, mount)?, ProbeResult::Alive(_))
+                && matches!(query_daemon(&clone, mount)?, ProbeResult::Alive(_))
                 && run
                     .open_files()?
                     .any(|file| file.read_link().is_ok_and(|file| file.as_os_str() == fuse::DEVICE))
-                && let Some((_, place)) = top(target)?.filter(|(still, _)| *still == mount)
+                && let Some((_, mount_fd)) = top(target)?.filter(|(still, _)| *still == mount)
             {
-                place.restrict(flags)?;
+                mount_fd.restrict(flags)?;
                 return Ok(Some(DiscoveredMount { target: target.clone(), mount }));
             }
         }

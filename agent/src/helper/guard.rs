@@ -15,10 +15,10 @@ use std::path::{Path, PathBuf};
 
 #[derive(Serialize, Deserialize)]
 struct Entry {
-    /// `None` if the agent set no flag. One that was set already is the operator's, and must stay.
+    /// `None` if the agent set no flag. A flag that was already set is the operator's, and must stay.
     directory: Option<PathBuf>,
-    /// Where its file system is mounted. At boot the agent may be up before that is. To an agent in
-    /// another namespace it may be no mount point, so it counts only while the flag cannot be found.
+    /// Where the directory's file system is mounted. At boot, the agent may start before that mount exists. In
+    /// another agent's namespace this path may not be a mount point, so it is checked only if the flag is not found.
     mount_point: PathBuf,
 }
 
@@ -35,7 +35,7 @@ pub fn raise(target: &Path, journal: &Path) -> Result<()> {
             let mount = target
                 .parent()
                 .and_then(|parent| mount_table::holding(&table, parent))
-                .context("it is on no mount")?;
+                .context("no mount holds its parent directory")?;
             let directory = (!flags.contains(IFlags::IMMUTABLE)).then(|| target.to_owned());
             files::replace_durably(
                 journal,
@@ -77,7 +77,7 @@ pub fn lift(journal: &Path) -> Result<Lifted> {
     files::remove(journal).map(|()| Lifted::Done)
 }
 
-/// Opens the directory under whatever is mounted on it, through a clone of its parent alone.
+/// Opens the directory under any mount on `target`, through a non-recursive clone of its parent.
 fn bare_directory(target: &Path) -> Result<Option<File>> {
     let (Some(parent), Some(name)) = (target.parent(), target.file_name()) else { return Ok(None) };
     let parent = match PathFd::open(parent) {

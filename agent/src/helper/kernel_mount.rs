@@ -1,6 +1,6 @@
 //! The mounts that the agent makes itself: tmpfs, NFS, a block device, a local directory.
 //!
-//! Each is made whole while attached nowhere, so that one which hangs has changed nothing.
+//! Each mount is fully set up before it is attached, so that an attempt which hangs has changed nothing.
 
 use super::probe::top;
 use super::{nfs_mount, ownership};
@@ -23,11 +23,11 @@ pub fn mount(
     timeout: Duration,
     supervisor: &UnixStream,
 ) -> Result<MountId> {
-    // An agent was killed after it had mounted.
+    // An earlier agent mounted this, and was then killed.
     if let Some((mount, _)) = top(target)? {
         return Ok(mount);
     }
-    // The kernel would go on calling a silent server long after the start has failed.
+    // Without the alarm, the kernel would retry a silent server long after the start has failed.
     nix::unistd::alarm::set(u32::try_from(timeout.as_secs())?.saturating_add(1));
     let mount = match source {
         Source::Kernel(mount) => make(mount)?,
@@ -48,7 +48,7 @@ fn clone(path: &Path, require_mount_point: bool) -> Result<PathFd> {
         "the source {path:?} is not a mount point; mount its disk first"
     );
     let clone = directory.clone_tree()?;
-    // Otherwise unmounting it would also unmount what is below the source.
+    // Otherwise unmounting the clone would also unmount what is below the source.
     clone.set_propagation(Propagation::Private)?;
     Ok(clone)
 }
@@ -71,13 +71,14 @@ fn make(mount: &KernelMount) -> Result<PathFd> {
     made.restrict(options.flags).map(|()| made)
 }
 
-/// A type that takes no device, such as `proc`, would ignore its source and so the source roots.
+/// Requires a block device and a type that uses one. A type such as `proc` ignores its source, and would bypass the
+/// source roots.
 fn check_device(mount: &KernelMount) -> Result<()> {
     let source = &mount.source;
     let device =
         PathFd::open(source.as_ref()).with_context(|| format!("cannot open the source {source:?}"))?;
     ensure!(device.kind()? == FileType::BlockDevice, "the source {source:?} is not a block device");
-    // This has the kernel load the module, and list it.
+    // Makes the kernel load the type's module, so that /proc/filesystems lists the type.
     let _ = rustix::mount::fsopen(&mount.kind, rustix::mount::FsOpenFlags::FSOPEN_CLOEXEC);
     let is_listed =
         files::read("/proc/filesystems")?.lines().any(|line| line.strip_prefix('\t') == Some(&mount.kind));

@@ -1,7 +1,7 @@
 //! Helpers: forks of the keeper that each do one job that could block for long, or for ever.
 //! The supervisor can abandon a helper, which it could not do with a thread of its own.
 //!
-//! `jobs` lists what a helper can be asked. The other modules do the work.
+//! `jobs` lists the jobs. The other modules do the work.
 
 mod abandonment;
 mod archive;

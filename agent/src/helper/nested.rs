@@ -15,9 +15,10 @@ pub const MAX_MOUNTS: usize = 256;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Nested {
     pub namespace: u64,
-    /// The mount ID and device of that copy, and the path from it. The kernel reuses the other two
-    /// numbers at once, but the device is pinned.
+    /// The mount ID and device of that copy. The kernel reuses namespace inodes and mount IDs at once, but the device
+    /// is pinned.
     pub under: (u64, u64),
+    /// Relative to that copy.
     #[serde(with = "path_bytes")]
     pub path: PathBuf,
     pub id: u64,
@@ -28,8 +29,7 @@ pub struct Nested {
     pub origin: Option<Origin>,
 }
 
-/// Where the host shows the same files. No path leads through a dead mount, so a nested volume is
-/// fetched from here.
+/// Where the host shows the same files. Lookups inside a dead mount fail, so a nested volume is cloned from here.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
     #[serde(with = "path_bytes")]
@@ -40,17 +40,17 @@ pub struct Origin {
 }
 
 /// `outer` and the mounts below it, parents first.
-pub fn family_of(
+pub fn mount_subtree(
     outer: &Entry,
     namespace: u64,
     children: &HashMap<u64, Vec<&Entry>>,
     host_table: &[Entry],
 ) -> Result<Vec<Nested>> {
-    let mut family = vec![outer];
+    let mut subtree = vec![outer];
     let mut next = 0;
-    while let Some(&parent) = family.get(next) {
-        family.extend(children.get(&parent.id).into_iter().flatten());
-        ensure!(family.len() <= MAX_MOUNTS + 1, "more than {MAX_MOUNTS} mounts are nested in it");
+    while let Some(&parent) = subtree.get(next) {
+        subtree.extend(children.get(&parent.id).into_iter().flatten());
+        ensure!(subtree.len() <= MAX_MOUNTS + 1, "more than {MAX_MOUNTS} mounts are nested in it");
         next += 1;
     }
     let describe = |entry: &Entry| Nested {
@@ -64,22 +64,22 @@ pub fn family_of(
         origin: host_table
             .iter()
             .filter(|origin| origin.device == entry.device && entry.root.starts_with(&origin.root))
-            .filter(|origin| family.iter().all(|member| member.id != origin.id))
+            .filter(|origin| subtree.iter().all(|member| member.id != origin.id))
             .max_by_key(|origin| origin.root.as_os_str().len())
             .map(|origin| Origin { point: origin.point.clone(), id: origin.id, root: origin.root.clone() }),
     };
-    Ok(family.iter().copied().map(describe).collect())
+    Ok(subtree.iter().copied().map(describe).collect())
 }
 
 impl Nested {
-    /// Opens its files on the host, if the mount that showed them there is still the same.
+    /// Opens the volume's files on the host, if the mount that showed them there is still the same.
     pub fn open_origin(&self) -> Result<PathFd> {
         let origin = self.origin.as_ref().context("the host does not show it")?;
         ensure!(!self.settings.is_id_mapped(), "it has an ID map, which a new mount would lack");
         let mount = PathFd::open(&origin.point)?;
-        let place = mount.beneath(self.root.strip_prefix(&origin.root).unwrap_or(Path::new("")))?;
-        let stat = place.stat()?;
+        let path_fd = mount.beneath(self.root.strip_prefix(&origin.root).unwrap_or(Path::new("")))?;
+        let stat = path_fd.stat()?;
         ensure!(stat.mount_id == origin.id && stat.device == self.device, "the host no longer shows it");
-        Ok(place)
+        Ok(path_fd)
     }
 }

@@ -1,4 +1,4 @@
-//! Makes an NFS mount as mount.nfs(8) does: by the server's name, and in the newest version that it serves.
+//! Makes an NFS mount as mount.nfs(8) does: resolves the server's name, and tries the newest version first.
 
 use crate::linux::mount::PathFd;
 use crate::unit::KernelMount;
@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::io::Errno;
 use std::net::{IpAddr, ToSocketAddrs};
 
-/// What servers and kernels answer when they lack a version, or the export is not in that version's tree.
-const OF_VERSION: [Errno; 7] = [
+/// The errors that mean that the server or kernel lacks a version, or that the version does not have the export.
+const VERSION_ERRORS: [Errno; 7] = [
     Errno::PROTONOSUPPORT,
     Errno::INVAL,
     Errno::ACCESS,
@@ -18,7 +18,7 @@ const OF_VERSION: [Errno; 7] = [
     Errno::CONNREFUSED,
     Errno::OPNOTSUPP,
 ];
-const OF_ADDRESS: [Errno; 3] = [Errno::HOSTUNREACH, Errno::NETUNREACH, Errno::TIMEDOUT];
+const ADDRESS_ERRORS: [Errno; 3] = [Errno::HOSTUNREACH, Errno::NETUNREACH, Errno::TIMEDOUT];
 
 /// `common` are the parameters that every kernel mount has.
 pub fn make(mount: &KernelMount, common: &[(&str, Option<&str>)], given: Vec<Parameter>) -> Result<PathFd> {
@@ -49,7 +49,8 @@ pub fn make(mount: &KernelMount, common: &[(&str, Option<&str>)], given: Vec<Par
                 Err(error) => error,
             };
             let code = error.downcast_ref::<Errno>().copied();
-            let Some(code) = code.filter(|code| OF_VERSION.contains(code) || OF_ADDRESS.contains(code))
+            let Some(code) =
+                code.filter(|code| VERSION_ERRORS.contains(code) || ADDRESS_ERRORS.contains(code))
             else {
                 return Err(error);
             };
@@ -62,7 +63,7 @@ pub fn make(mount: &KernelMount, common: &[(&str, Option<&str>)], given: Vec<Par
             if failures.iter().all(|(known, _)| *known != code) || !hint.is_empty() {
                 failures.push((code, format!("version {version} at {address}: {error:#}{hint}")));
             }
-            if OF_ADDRESS.contains(&code) {
+            if ADDRESS_ERRORS.contains(&code) {
                 break;
             }
         }

@@ -8,35 +8,35 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 
 const READ_AND_WRITE: u32 = 0o660;
 /// With set-group-ID, so that new files get the group too.
-const FOR_DIRECTORIES: u32 = 0o2770;
+const DIRECTORY_BITS: u32 = 0o2770;
 
-/// The top directory comes last, so a tree whose top has been given needs no walk.
+/// The top directory is changed last, so a tree whose top is already correct needs no walk.
 pub fn give_to_group(mount: &PathFd, gid: u32) -> Result<()> {
     let top = tree::open(mount, ".".as_ref())?.context("the source is gone")?;
-    if is_given(&top, gid)? {
+    if has_group_access(&top, gid)? {
         return Ok(());
     }
     tree::walk(&top, |entry| {
-        let given = entry.open()?.map_or(Ok(()), |file| give(&file, gid));
-        given.with_context(|| format!("cannot give {:?} to the group {gid}", entry.path))
+        let granted = entry.open()?.map_or(Ok(()), |file| grant_group_access(&file, gid));
+        granted.with_context(|| format!("cannot give {:?} to the group {gid}", entry.path))
     })?;
-    give(&top, gid).with_context(|| format!("cannot give the source to the group {gid}"))
+    grant_group_access(&top, gid).with_context(|| format!("cannot give the source to the group {gid}"))
 }
 
-fn is_given(file: &File, gid: u32) -> Result<bool> {
+fn has_group_access(file: &File, gid: u32) -> Result<bool> {
     let found = file.metadata()?;
-    Ok(found.gid() == gid && found.mode() == widened(&found))
+    Ok(found.gid() == gid && found.mode() == mode_with_group_access(&found))
 }
 
-fn give(file: &File, gid: u32) -> Result<()> {
-    if !is_given(file, gid)? {
+fn grant_group_access(file: &File, gid: u32) -> Result<()> {
+    if !has_group_access(file, gid)? {
         fchown(file, None, Some(gid))?;
         // Read again, because chown has cleared a program's set-ID bits.
-        file.set_permissions(Permissions::from_mode(widened(&file.metadata()?)))?;
+        file.set_permissions(Permissions::from_mode(mode_with_group_access(&file.metadata()?)))?;
     }
     Ok(())
 }
 
-fn widened(found: &std::fs::Metadata) -> u32 {
-    found.mode() | if found.is_dir() { FOR_DIRECTORIES } else { READ_AND_WRITE }
+fn mode_with_group_access(found: &std::fs::Metadata) -> u32 {
+    found.mode() | if found.is_dir() { DIRECTORY_BITS } else { READ_AND_WRITE }
 }

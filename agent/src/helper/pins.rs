@@ -1,8 +1,8 @@
-//! Pins: private binds that keep a unit's dead mounts in being until their consumers are repaired.
+//! Pins: private binds that keep a unit's dead mounts from being freed until their consumers are repaired.
 //!
-//! The kernel reuses a device number at once. While a pin holds the number, every mount on the node
-//! that has it is a copy of the unit's dead mount, and no other tenant's volume can be taken for one.
-//! A live mount is never pinned: that would keep its daemon from leaving.
+//! The kernel reuses a device number at once. While a pin holds the number, every mount with that number is a copy of
+//! the unit's dead mount. So another tenant's volume cannot be mistaken for a copy. A live mount is never pinned,
+//! because the pin would keep its daemon from exiting.
 
 use super::nested::Nested;
 use super::probe::top;
@@ -15,9 +15,10 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-/// Ends the name of a pin that was taken from a bind or a consumer, and so may show only a part.
-const COPY: &str = "copy";
-/// What the notes on one consumer may take of the tmpfs.
+/// The file extension of a pin that was cloned from a bind or a consumer. Such a pin may show only part of the
+/// volume.
+const COPY_EXTENSION: &str = "copy";
+/// The most space on the tmpfs that a note on one consumer may take.
 const MAX_NOTE_BYTES: usize = 1 << 20;
 /// 0.1.0 kept the nested mounts of all consumers in one note.
 const SHARED_NESTED_NOTE: &str = "nested.json";
@@ -32,6 +33,12 @@ pub struct Held {
     pub namespaces: BTreeSet<u64>,
 }
 
+struct OpenPin {
+    path: PathBuf,
+    device: u64,
+    mount_fd: PathFd,
+}
+
 impl<'a> Pins<'a> {
     pub fn at(folder: &'a Path) -> Self {
         Self(folder)
@@ -43,7 +50,7 @@ impl<'a> Pins<'a> {
 
     /// Pins a clone of a bind, or of a consumer's mount.
     pub fn pin_copy(&self, device: u64, clone: &PathFd) -> Result<()> {
-        self.attach(device, COPY, clone)
+        self.attach(device, COPY_EXTENSION, clone)
     }
 
     fn attach(&self, device: u64, extension: &str, clone: &PathFd) -> Result<()> {
@@ -55,21 +62,21 @@ impl<'a> Pins<'a> {
     }
 
     pub fn devices(&self) -> Result<BTreeSet<u64>> {
-        Ok(self.open()?.into_iter().map(|(_, device, _)| device).collect())
+        Ok(self.open()?.into_iter().map(|pin| pin.device).collect())
     }
 
     /// A pin that shows all of its volume, as the target did.
     pub fn any_whole(&self) -> Result<Option<PathFd>> {
-        Ok(self.open()?.into_iter().find(|(path, ..)| path.extension().is_none()).map(|(.., place)| place))
+        Ok(self.open()?.into_iter().find(|pin| pin.path.extension().is_none()).map(|pin| pin.mount_fd))
     }
 
-    fn open(&self) -> Result<Vec<(PathBuf, u64, PathFd)>> {
+    fn open(&self) -> Result<Vec<OpenPin>> {
         let mut pins = Vec::new();
         for path in files::try_list(self.0)? {
             if let Some(device) = device_of(&path)
-                && let Some((_, place)) = top(&path)?.filter(|(pin, _)| pin.device == device)
+                && let Some((_, mount_fd)) = top(&path)?.filter(|(pin, _)| pin.device == device)
             {
-                pins.push((path, device, place));
+                pins.push(OpenPin { path, device, mount_fd });
             }
         }
         Ok(pins)
@@ -80,10 +87,10 @@ impl<'a> Pins<'a> {
         self.0.parent().is_some_and(|all| point.starts_with(all))
     }
 
-    /// An empty place, out of everyone's sight, on which to put a consumer's new mounts together.
+    /// A private, empty directory on which to assemble a consumer's new mounts.
     pub fn make_assembly_point(&self, namespace: u64) -> Result<(PathBuf, PathFd)> {
         let path = self.note("assembly", namespace);
-        self.make_point(&path).map(|place| (path, place))
+        self.make_point(&path).map(|point| (path, point))
     }
 
     fn make_point(&self, path: &Path) -> Result<PathFd> {
@@ -93,17 +100,17 @@ impl<'a> Pins<'a> {
         PathFd::open(path).with_context(|| format!("cannot open {path:?}"))
     }
 
-    /// Noted before the placeholder is attached, so that the next helper knows it for the unit's.
+    /// Call this before attaching the placeholder, so that the next helper recognizes the mount as the unit's.
     pub fn note_placeholder(&self, mount: MountId) -> Result<()> {
-        self.write_short(&self.placeholder_note(), &serde_json::to_string(&mount)?)
+        self.write_as_link(&self.placeholder_note(), &serde_json::to_string(&mount)?)
     }
 
     pub fn placeholder(&self) -> Option<MountId> {
         serde_json::from_str(std::fs::read_link(self.placeholder_note()).ok()?.to_str()?).ok()
     }
 
-    /// Runs a swap that leaves its place bare for an instant. If the helper is killed then, the next
-    /// finds the note. A swap is still worth making when there is no room for one.
+    /// Runs a swap that leaves its mount point bare for an instant. If the helper is killed then, the next helper
+    /// finds the note. The swap runs even if there is no room for the note.
     pub fn during_swap(
         &self,
         namespace: Option<u64>,
@@ -114,21 +121,21 @@ impl<'a> Pins<'a> {
         swap().and_then(|()| self.end_swap(namespace))
     }
 
-    /// The swap of a bind has no namespace.
+    /// `namespace` is `None` for the swap of a bind.
     pub fn interrupted_swap<T: DeserializeOwned>(&self, namespace: Option<u64>) -> Result<Option<T>> {
         files::read_json(&self.swap_note(namespace))
     }
 
     pub fn end_swap(&self, namespace: Option<u64>) -> Result<()> {
         files::remove(&self.swap_note(namespace))?;
-        // Unless it holds pins.
+        // Fails harmlessly if the folder still holds pins.
         let _ = files::remove_folder(self.0);
         Ok(())
     }
 
-    /// Adds to what is known of a consumer's nested mounts. What was seen earlier is not forgotten.
-    pub fn remember(&self, namespace: u64, seen: Vec<Nested>) -> Result<()> {
-        let mut known = self.remembered(namespace)?;
+    /// Adds to the recorded nested mounts of a consumer. Earlier entries are kept.
+    pub fn record_nested(&self, namespace: u64, seen: Vec<Nested>) -> Result<()> {
+        let mut known = self.recorded_nested(namespace)?;
         let new: Vec<Nested> = seen.into_iter().filter(|nested| !known.contains(nested)).collect();
         if new.is_empty() {
             return Ok(());
@@ -137,13 +144,13 @@ impl<'a> Pins<'a> {
         self.write(&self.note("nested", namespace), &known)
     }
 
-    /// A consumer whose nested mounts are not all known must be left alone: one of them may hide something.
-    pub fn give_up_on(&self, namespace: u64, why: &anyhow::Error) -> Result<()> {
+    /// A consumer with unknown nested mounts must not be repaired, because one of those mounts may hide files.
+    pub fn mark_unrepairable(&self, namespace: u64, why: &anyhow::Error) -> Result<()> {
         let why: String = why.root_cause().to_string().chars().take(100).collect();
-        self.write_short(&self.note("unknown", namespace), &why)
+        self.write_as_link(&self.note("unknown", namespace), &why)
     }
 
-    pub fn remembered(&self, namespace: u64) -> Result<Vec<Nested>> {
+    pub fn recorded_nested(&self, namespace: u64) -> Result<Vec<Nested>> {
         if let Ok(why) = std::fs::read_link(self.note("unknown", namespace)) {
             anyhow::bail!("the mounts that are nested in it could not be noted: {}", why.display());
         }
@@ -165,21 +172,22 @@ impl<'a> Pins<'a> {
             Some(device) => held.devices.contains(&device),
             None => notes.contains(path) || !notes.is_empty() && path.ends_with(SHARED_NESTED_NOTE),
         };
-        let (needed, spent): (Vec<PathBuf>, _) =
+        let (needed, unneeded): (Vec<PathBuf>, _) =
             files::try_list(self.0)?.into_iter().partition(|path| is_needed(path));
-        spent.iter().try_for_each(|path| remove(path))?;
+        unneeded.iter().try_for_each(|path| remove(path))?;
         if needed.is_empty() { files::remove_folder(self.0) } else { Ok(()) }
     }
 
     fn write(&self, path: &Path, note: &impl Serialize) -> Result<()> {
         let bytes = serde_json::to_vec(note)?;
-        ensure!(bytes.len() <= MAX_NOTE_BYTES, "their names are too long");
+        ensure!(bytes.len() <= MAX_NOTE_BYTES, "the mount paths are too long to record");
         files::make_folder(self.0, 0o700)?;
         files::replace(path, &bytes)
     }
 
-    /// A short link takes no page, so this works while a flood of logs fills the file system.
-    fn write_short(&self, path: &Path, text: &str) -> Result<()> {
+    /// Stores `text` as a symbolic link. A short link needs no page, so this works even when logs have filled the
+    /// tmpfs.
+    fn write_as_link(&self, path: &Path, text: &str) -> Result<()> {
         files::make_folder(self.0, 0o700)?;
         remove(path)?;
         Ok(std::os::unix::fs::symlink(text, path)?)

@@ -20,9 +20,9 @@ use std::time::{Duration, Instant};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Presence {
-    /// It is what the target shows.
+    /// The target shows the mount.
     OnTop,
-    /// It is mounted, but under someone else's mount.
+    /// The mount exists, but another mount hides it.
     Hidden,
     Gone,
 }
@@ -33,7 +33,7 @@ pub enum ProbeResult {
     Alive(Option<Statistics>),
     Dead,
     Gone,
-    /// It could not be asked, for this reason.
+    /// The daemon could not be probed, for this reason.
     Obstructed(String),
     /// The supervisor stopped waiting for the helper.
     TimedOut,
@@ -50,12 +50,12 @@ pub struct Statistics {
 
 /// The mount that the target shows, if it is a mount point.
 pub fn top(target: &Path) -> Result<Option<(MountId, PathFd)>> {
-    let place = match PathFd::open(target) {
+    let mount_fd = match PathFd::open(target) {
         Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NOTCONN) => return Ok(None),
         opened => opened.with_context(|| format!("cannot open {target:?}"))?,
     };
-    let stat = place.stat()?;
-    Ok(stat.is_mount_root.then(|| (stat.into(), place)))
+    let stat = mount_fd.stat()?;
+    Ok(stat.is_mount_root.then(|| (stat.into(), mount_fd)))
 }
 
 pub struct Located {
@@ -65,11 +65,13 @@ pub struct Located {
 }
 
 pub fn locate(target: &Path, mount: MountId) -> Result<Located> {
-    let on_top = |place| Ok(Located { presence: Presence::OnTop, top: Some(place) });
+    let on_top = |mount_fd| Ok(Located { presence: Presence::OnTop, top: Some(mount_fd) });
     let presence = match top(target)? {
-        Some((found, place)) if found == mount => return on_top(place),
-        Some((found, place)) if found == (MountId { unique: None, ..mount }) && place.stat()?.is_damaged => {
-            return on_top(place);
+        Some((found, mount_fd)) if found == mount => return on_top(mount_fd),
+        Some((found, mount_fd))
+            if found == (MountId { unique: None, ..mount }) && mount_fd.stat()?.is_damaged =>
+        {
+            return on_top(mount_fd);
         }
         // The kernel has given the ID to another mount.
         Some((found, _)) if found.id == mount.id => Presence::Gone,
@@ -84,10 +86,12 @@ pub fn locate(target: &Path, mount: MountId) -> Result<Located> {
 }
 
 pub fn probe(target: &Path, mount: MountId, caller_may_unmount: bool) -> Result<ProbeResult> {
-    let answer =
-        locate(target, mount)?.top.map(|place| ask(&aside(place, caller_may_unmount), mount)).transpose()?;
-    Ok(match (locate(target, mount)?.presence, answer) {
-        (Presence::OnTop, Some(answer)) => answer,
+    let outcome = locate(target, mount)?
+        .top
+        .map(|mount_fd| query_daemon(&clone_if_caller_may_unmount(mount_fd, caller_may_unmount), mount))
+        .transpose()?;
+    Ok(match (locate(target, mount)?.presence, outcome) {
+        (Presence::OnTop, Some(outcome)) => outcome,
         (Presence::Gone, _) => ProbeResult::Gone,
         _ => ProbeResult::Obstructed("another mount hides it; unmount that one".to_owned()),
     })
@@ -117,16 +121,16 @@ pub fn probe_batch(items: &[BatchProbeItem], time: Duration, locks: BorrowedFd<'
     let mut suspects = Vec::new();
     let began = Instant::now();
     for (index, BatchProbeItem { target, mount, caller_may_unmount, lock }) in items.iter().enumerate() {
-        let asked = Instant::now();
-        if index > 0 && asked - began > time {
+        let probe_began = Instant::now();
+        if index > 0 && probe_began - began > time {
             return Ok(BatchResult { suspects, probed: index });
         }
         let probe = || {
-            let place = top(target).ok()?.filter(|(found, _)| found == mount)?.1;
-            ask(&aside(place, *caller_may_unmount), *mount).ok()
+            let mount_fd = top(target).ok()?.filter(|(found, _)| found == mount)?.1;
+            query_daemon(&clone_if_caller_may_unmount(mount_fd, *caller_may_unmount), *mount).ok()
         };
         let is_alive = lock.try_lock(locks)? && matches!(probe(), Some(ProbeResult::Alive(_)));
-        if !is_alive || asked.elapsed() > SLOW_PROBE {
+        if !is_alive || probe_began.elapsed() > SLOW_PROBE {
             suspects.push(index);
         }
         lock.unlock(locks)?;
@@ -134,9 +138,9 @@ pub fn probe_batch(items: &[BatchProbeItem], time: Duration, locks: BorrowedFd<'
     Ok(BatchResult { suspects, probed: items.len() })
 }
 
-/// A driver's own mount is asked through a clone, so that its unmount never finds it busy.
-fn aside(place: PathFd, caller_may_unmount: bool) -> PathFd {
-    if caller_may_unmount { place.clone_mount().unwrap_or(place) } else { place }
+/// Clones a mount that its driver may unmount, so that the probe never makes that unmount fail as busy.
+fn clone_if_caller_may_unmount(mount_fd: PathFd, caller_may_unmount: bool) -> PathFd {
+    if caller_may_unmount { mount_fd.clone_mount().unwrap_or(mount_fd) } else { mount_fd }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -147,8 +151,8 @@ pub enum MountOutcome {
     Missing,
 }
 
-/// Waits, for as long as the supervisor listens, until a mount answers or is dead. That is a FUSE
-/// mount, unless the program that mounts has `finished`: then it is whatever is there.
+/// Waits until a mount answers or is dead, or until the supervisor hangs up. Only a FUSE mount counts, unless the
+/// program that mounts has `finished`.
 pub fn await_mount(
     target: &Path,
     finished: bool,
@@ -157,21 +161,21 @@ pub fn await_mount(
 ) -> Result<MountOutcome> {
     let table = std::fs::File::open(mount_table::OWN)?;
     loop {
-        if let Some((mount, place)) = top(target)? {
-            // It fails if the mount has just gone, which the check below tells apart.
-            let restricted = place.restrict(flags);
-            let answer = match fstatfs(&place) {
+        if let Some((mount, mount_fd)) = top(target)? {
+            // This fails if the mount has just been removed, so the error counts only after the check below.
+            let restricted = mount_fd.restrict(flags);
+            let outcome = match fstatfs(&mount_fd) {
                 Ok(found) if !finished && u32::try_from(found.f_type) != Ok(fuse::MAGIC) => None,
                 // The daemon refused the kernel's first request.
                 Err(Errno::CONNREFUSED) => Some(ProbeResult::Dead),
-                result => Some(interpret(result, &place, mount)?),
+                result => Some(interpret(result, &mount_fd, mount)?),
             };
-            drop(place);
+            drop(mount_fd);
             // A daemon that gives up, as s3fs does on a wrong key, may have unmounted by now.
-            if let Some(answer) = answer
+            if let Some(outcome) = outcome
                 && locate(target, mount)?.presence == Presence::OnTop
             {
-                let is_alive = matches!(answer, ProbeResult::Alive(_));
+                let is_alive = matches!(outcome, ProbeResult::Alive(_));
                 return restricted
                     .map(|()| if is_alive { MountOutcome::Alive(mount) } else { MountOutcome::Dead });
             }
@@ -183,20 +187,24 @@ pub fn await_mount(
     }
 }
 
-pub fn ask(place: &PathFd, mount: MountId) -> Result<ProbeResult> {
-    interpret(fstatfs(place), place, mount)
+pub fn query_daemon(mount_fd: &PathFd, mount: MountId) -> Result<ProbeResult> {
+    interpret(fstatfs(mount_fd), mount_fd, mount)
 }
 
-fn interpret(mut result: rustix::io::Result<StatFs>, place: &PathFd, mount: MountId) -> Result<ProbeResult> {
-    // Without `allow_other`, the kernel gives others than the mount's user zeros, and asks no daemon.
+fn interpret(
+    mut result: rustix::io::Result<StatFs>,
+    mount_fd: &PathFd,
+    mount: MountId,
+) -> Result<ProbeResult> {
+    // Without `allow_other`, the kernel returns zeros to all but the mount's user, and does not ask the daemon.
     if result.is_ok_and(|found| found.f_bsize == 0 && found.f_namelen == 0) {
-        result = as_user_of(mount, || fstatfs(place))?;
+        result = as_user_of(mount, || fstatfs(mount_fd))?;
     }
-    let is_cut_off = |error: Errno| matches!(error, Errno::NOTCONN | Errno::CONNABORTED);
+    let is_disconnected = |error: Errno| matches!(error, Errno::NOTCONN | Errno::CONNABORTED);
     // A daemon may pass such an error on from its backend, so a second kind of request must fail too.
-    let getattr = || statx(place, "", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, StatxFlags::TYPE);
+    let getattr = || statx(mount_fd, "", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, StatxFlags::TYPE);
     Ok(match result {
-        Err(error) if is_cut_off(error) && getattr().is_err() => ProbeResult::Dead,
+        Err(error) if is_disconnected(error) && getattr().is_err() => ProbeResult::Dead,
         // An error of the daemon's own choosing is an answer too.
         result => ProbeResult::Alive(result.ok().map(|found| {
             let bytes = |blocks: u64| blocks.saturating_mul(found.f_frsize.unsigned_abs());
@@ -211,7 +219,8 @@ fn interpret(mut result: rustix::io::Result<StatFs>, place: &PathFd, mount: Moun
     })
 }
 
-/// FUSE compares the real, effective and saved IDs, so only capabilities can keep the way back open.
+/// Runs `work` as the mount's user. FUSE compares the real, effective and saved IDs, so all three change. The
+/// capabilities are kept, to switch back.
 fn as_user_of<T>(mount: MountId, work: impl FnOnce() -> T) -> Result<T> {
     let entry = mount_table::find(mount.id)?;
     let id = |name| entry.as_ref().and_then(|entry| entry.super_option(name)?.parse().ok()).unwrap_or(0);

@@ -1,15 +1,15 @@
 //! Swaps a unit's new mount into one namespace that still holds a dead one.
 //!
-//! A remount on the host does not reach a running container. So for each stale mount a replacement
-//! is built on the host, with the same subdirectory, flags, locks and nested volumes, and is then put in
-//! its place from inside the container's namespace. A mount is replaced whole or left as it is.
+//! A remount on the host does not reach a running container. So a replacement for each stale mount is built on the
+//! host, with the same subdirectory, flags, locks and nested volumes. The helper then enters the container's
+//! namespace and swaps the two. A mount is replaced whole or not at all.
 //!
-//! The way to a stale mount may lead through another volume that hangs. While the helper is on that way it
-//! holds neither the namespace nor the new mount, so that both can end.
+//! The path to a stale mount may cross another volume that hangs. During that lookup the helper holds neither the
+//! namespace nor the new mount, so that both can be freed.
 
-use super::abandonment::to_the_end;
+use super::abandonment::uninterruptibly;
 use super::consumers::describe;
-use super::nested::{MAX_MOUNTS, Nested, family_of};
+use super::nested::{MAX_MOUNTS, Nested, mount_subtree};
 use super::pins::Pins;
 use super::probe::locate;
 use super::stale::{NewMount, Staleness, Swap, interrupted_swap};
@@ -27,7 +27,7 @@ use std::path::Path;
 #[derive(Debug, Serialize, Deserialize)]
 pub enum RepairOutcome {
     Repaired,
-    /// It has ended, or propagation has repaired it.
+    /// The consumer has exited, or mount propagation has repaired it.
     Untouched,
     Failed(String),
 }
@@ -61,9 +61,11 @@ impl Repair<'_> {
     /// Tries each stale mount once, and returns how many there were or the first failure. The table is
     /// read anew each time, because a swap takes nested mounts with it and may propagate.
     fn swap_all(&self) -> Result<usize> {
-        let (label, mut tried, mut result) = (&self.consumer.label, Vec::new(), Ok(()));
+        let label = &self.consumer.label;
+        let mut tried = Vec::new();
+        let mut result = Ok(());
         if let Some(stale) = interrupted_swap(&self.pins, self.consumer)? {
-            result = self.finish(&stale).with_context(|| describe(label, &stale.point));
+            result = self.finish_interrupted_swap(&stale).with_context(|| describe(label, &stale.point));
             tried.push(stale);
         }
         while let Some((stale, table)) = self.next_stale(&tried).with_context(|| label.clone())? {
@@ -73,11 +75,12 @@ impl Repair<'_> {
         result.map(|()| tried.len())
     }
 
-    /// Those come first that can be reached with no question to any daemon.
+    /// Prefers a mount whose path is cached, because its lookup needs no daemon.
     fn next_stale(&self, tried: &[Entry]) -> Result<Option<(Entry, Vec<Entry>)>> {
-        let (namespace, staleness) = (self.namespace()?, Staleness::now(&self.pins, self.new_mount)?);
+        let namespace = self.namespace()?;
+        let staleness = Staleness::now(&self.pins, self.new_mount)?;
         let table = self.host.table_of(&namespace, |entry| staleness.is_stale(entry))?;
-        let mut stale = staleness.in_sight(&table);
+        let mut stale = staleness.visible_stale_mounts(&table);
         ensure!(
             self.host.is(&namespace) || stale.len() <= MAX_MOUNTS && tried.len() <= 2 * MAX_MOUNTS,
             "it has more than {MAX_MOUNTS} mounts of the volume"
@@ -90,7 +93,7 @@ impl Repair<'_> {
     }
 
     fn swap(&self, stale: &Entry, table: &[Entry]) -> Result<()> {
-        let old = self.reach(&stale.point)?;
+        let old = self.open_in_consumer(&stale.point)?;
         let stat = old.stat()?;
         ensure!((stat.mount_id, stat.device) == (stale.id, stale.device), "another mount hides it");
         // A helper that was killed in mid-swap has left the replacement in place, underneath.
@@ -105,29 +108,30 @@ impl Repair<'_> {
         }
         let children = mount_table::children(table);
         let host_table = if children.contains_key(&stale.id) { mount_table::read()? } else { Vec::new() };
-        let nested = family_of(stale, self.consumer.inode, &children, &host_table)?.split_off(1);
+        let nested = mount_subtree(stale, self.consumer.inode, &children, &host_table)?.split_off(1);
         let replacement = self.replacement(stale, nested.clone())?;
-        to_the_end(|| {
+        uninterruptibly(|| {
             if is_locked {
                 return self.visit(|| replacement.attach(&old));
             }
             if self.visit(|| Ok(replacement.attach_beneath(&old)))? {
                 return self.visit(|| old.detach());
             }
-            // What is nested in it goes with it.
+            // Unmounting the stale mount also removes its nested mounts, so they are recorded first.
             let inode = self.consumer.inode;
-            let _ = self.pins.remember(inode, nested);
+            let _ = self.pins.record_nested(inode, nested);
             let note = Swap { namespace: (inode, self.consumer.label.clone()), stale: stale.clone() };
             self.pins
                 .during_swap(Some(inode), &note, || self.visit(|| replacement.replace(old, &stale.point)))
         })
     }
 
-    /// Mounts the replacement where a helper that was killed had only taken the stale mount away.
-    fn finish(&self, stale: &Entry) -> Result<()> {
+    /// Finishes the swap of a helper that was killed after it had unmounted the stale mount.
+    fn finish_interrupted_swap(&self, stale: &Entry) -> Result<()> {
         let table = self.host.table_of(&self.namespace()?, |_| true)?;
         if !table.iter().any(|entry| entry.parent == stale.parent && entry.point == stale.point) {
-            let (point, replacement) = (self.reach(&stale.point)?, self.replacement(stale, Vec::new())?);
+            let point = self.open_in_consumer(&stale.point)?;
+            let replacement = self.replacement(stale, Vec::new())?;
             self.visit(|| replacement.attach(&point))?;
         }
         self.pins.end_swap(Some(self.consumer.inode))
@@ -136,11 +140,12 @@ impl Repair<'_> {
     fn replacement(&self, stale: &Entry, mut nested: Vec<Nested>) -> Result<PathFd> {
         let staleness = Staleness::now(&self.pins, self.new_mount)?;
         let subpath = staleness.subpath(stale.device, &stale.root).context("it is not stale")?;
-        let mut remembered = self.pins.remembered(self.consumer.inode)?;
-        remembered.retain(|seen| seen.under == (stale.id, stale.device));
-        let (itself, mut earlier): (Vec<Nested>, Vec<Nested>) =
-            remembered.into_iter().partition(|seen| seen.id == stale.id);
-        // The kernel drops a mount that is nested in a dead one as soon as anyone looks for it.
+        let mut recorded = self.pins.recorded_nested(self.consumer.inode)?;
+        recorded.retain(|seen| seen.under == (stale.id, stale.device));
+        let (own_entries, mut earlier): (Vec<Nested>, Vec<Nested>) =
+            recorded.into_iter().partition(|seen| seen.id == stale.id);
+        // Adds the recorded mounts, because the first lookup inside a dead mount detaches a mount that is nested
+        // there.
         earlier.retain(|seen| nested.iter().all(|now| now.path != seen.path));
         nested.extend(earlier);
         nested.sort_by_key(|nested| nested.path.components().count());
@@ -152,14 +157,14 @@ impl Repair<'_> {
             clone.with_context(|| cannot_keep(nested))
         };
         let clones: Vec<PathFd> = nested.iter().map(clone).collect::<Result<_>>()?;
-        let propagation = itself.first().map_or(&stale.settings, |seen| &seen.settings).propagation;
+        let propagation = own_entries.first().map_or(&stale.settings, |seen| &seen.settings).propagation;
         let top = self.clone_new_mount(subpath, &Settings { propagation, ..stale.settings.clone() })?;
         let needs_locks = self.host.is_foreign(&self.namespace()?)?;
         if nested.is_empty() && !needs_locks {
             return Ok(top);
         }
-        // Before Linux 6.15 nothing can be mounted on a clone that is attached nowhere.
-        to_the_end(|| {
+        // Before Linux 6.15, nothing can be mounted on a detached clone.
+        uninterruptibly(|| {
             let (path, point) = self.pins.make_assembly_point(self.consumer.inode)?;
             top.attach(&point)?;
             let assembled = nested.iter().zip(clones).try_for_each(|(nested, clone)| {
@@ -171,7 +176,7 @@ impl Repair<'_> {
                 true => namespace::clone_locked(&path).context("cannot lock its flags"),
                 false => top.clone_tree(),
             });
-            // Were it still shared, unmounting what is nested in it would reach its peers.
+            // If the mount stayed shared, unmounting its nested mounts would propagate to its peers.
             top.set_propagation(Propagation::Private)?;
             top.detach()?;
             tree
@@ -186,9 +191,9 @@ impl Repair<'_> {
 
     fn clone_nested(&self, stale: &Entry, nested: &Nested) -> Result<PathFd> {
         let in_place = self.visit(|| {
-            let place = PathFd::open_cached(&stale.point.join(&nested.path))?;
-            ensure!(place.stat()?.mount_id == nested.id, "it is gone");
-            place.clone_mount()
+            let mount_fd = PathFd::open_cached(&stale.point.join(&nested.path))?;
+            ensure!(mount_fd.stat()?.mount_id == nested.id, "it is gone");
+            mount_fd.clone_mount()
         });
         self.configure(in_place.or_else(|_| nested.open_origin()?.clone_mount())?, &nested.settings)
     }
@@ -208,7 +213,7 @@ impl Repair<'_> {
         Ok(clone)
     }
 
-    fn reach(&self, point: &Path) -> Result<PathFd> {
+    fn open_in_consumer(&self, point: &Path) -> Result<PathFd> {
         self.visit(|| Ok(PathFd::open(Path::new("/"))?))?.beneath(point).context("cannot reach it")
     }
 

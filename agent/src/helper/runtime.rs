@@ -1,4 +1,4 @@
-//! Unpacks a runtime's archive into a new folder, which the supervisor names only once it is whole.
+//! Unpacks a runtime's archive into a new folder. The supervisor gives the folder its final name once it is complete.
 
 use super::archive::{Hashing, Meter, decompress};
 use crate::layout::inside::{FILES, FOLDERS};
@@ -15,7 +15,7 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 const MAX_PATH_BYTES: usize = 4096;
 const DAMAGED: &str = "it is damaged, or is neither a tar nor a gzip of one";
 
-/// All but the first are the archive's fault.
+/// `TooLarge` and `Refused` are the archive's fault.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Unpacked {
     Whole(Digest),
@@ -23,7 +23,7 @@ pub enum Unpacked {
     Refused(String),
 }
 
-/// `max_bytes` is of the tar, once it is decompressed. An error is the host's fault.
+/// `max_bytes` limits the decompressed tar. An `Err` means a problem on the host, not in the archive.
 pub fn unpack(
     archive: impl Read,
     folder: &Path,
@@ -32,12 +32,13 @@ pub fn unpack(
 ) -> Result<Unpacked> {
     files::make_folder(folder.parent().context("the folder has no parent")?, 0o700)?;
     files::make_folder(folder, 0o755)?;
-    // With this as the root, not even a flaw in the checks could lead outside.
+    // After the chroot, not even a flaw in the checks could write outside the folder.
     rustix::process::chroot(folder).with_context(|| format!("cannot enter {folder:?}"))?;
     std::env::set_current_dir("/")?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
 
-    let (mut input, meter) = (Hashing::new(archive), Meter::new(max_bytes));
+    let mut input = Hashing::new(archive);
+    let meter = Meter::new(max_bytes);
     let extracted = extract(meter.wrap(decompress(BufReader::new(&mut input))?), &meter);
     let unpacked = extracted.and_then(|()| {
         io::copy(&mut input, &mut io::sink())?;
@@ -50,7 +51,7 @@ pub fn unpack(
     });
     match unpacked {
         Err(_) if meter.is_exceeded() => Ok(Unpacked::TooLarge),
-        Err(error) if error.chain().any(is_hosts_fault) => Err(error),
+        Err(error) if error.chain().any(is_host_error) => Err(error),
         Err(error) => Ok(Unpacked::Refused(format!("{error:#}"))),
         Ok(digest) => Ok(rustix::fs::syncfs(std::fs::File::open("/")?).map(|()| Unpacked::Whole(digest))?),
     }
@@ -58,7 +59,8 @@ pub fn unpack(
 
 fn extract(input: impl Read, meter: &Meter) -> Result<()> {
     let mut archive = tar::Archive::new(input);
-    let (mut entries, mut count) = (archive.entries()?, 0);
+    let mut entries = archive.entries()?;
+    let mut count = 0;
     let oversized = || format!("an entry has more than {} MiB of headers", MAX_HEADER_BYTES >> 20);
     while let Some(entry) = meter.within(MAX_HEADER_BYTES, || entries.next()).with_context(oversized)? {
         let entry = entry.ok().context(DAMAGED)?;
@@ -81,7 +83,7 @@ fn extract(input: impl Read, meter: &Meter) -> Result<()> {
     Ok(())
 }
 
-/// They are made with the entry, and take no room in the archive.
+/// Counts the directories that unpacking `path` would create. They take no room in the archive.
 fn missing_parents(path: &Path) -> usize {
     let parents =
         path.ancestors().skip(1).filter(|parent| (1..MAX_PATH_BYTES).contains(&parent.as_os_str().len()));
@@ -89,7 +91,8 @@ fn missing_parents(path: &Path) -> usize {
 }
 
 fn extract_entry(mut entry: tar::Entry<'_, impl Read>) -> Result<()> {
-    let (path, kind) = (entry.path()?.into_owned(), entry.header().entry_type());
+    let path = entry.path()?.into_owned();
+    let kind = entry.header().entry_type();
     let linked = entry.link_name()?.map(|linked| linked.into_owned());
     ensure!(
         linked.iter().chain([&path]).all(|path| path.as_os_str().len() < MAX_PATH_BYTES),
@@ -110,7 +113,7 @@ fn extract_entry(mut entry: tar::Entry<'_, impl Read>) -> Result<()> {
     entry.unpack_in("/").map(drop).with_context(|| format!("cannot unpack {path:?}"))
 }
 
-/// A link on the way may be followed if it is relative and has no `..`, as `lib` to `usr/lib` is.
+/// A symbolic link in the path is allowed if it is relative and has no `..`, like `lib` to `usr/lib`.
 fn stays_inside(path: &Path) -> bool {
     let descends =
         |path: &Path| path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
@@ -118,7 +121,7 @@ fn stays_inside(path: &Path) -> bool {
         && path.ancestors().skip(1).all(|parent| parent.read_link().map_or(true, |link| descends(&link)))
 }
 
-/// The root is read-only when it is used, so what the agent mounts on must be there already.
+/// A runtime is mounted read-only, so the agent's mount points must already exist in it.
 fn add_mount_points() -> Result<()> {
     for folder in FOLDERS.map(Path::new) {
         ensure!(
@@ -138,7 +141,7 @@ fn add_mount_points() -> Result<()> {
     Ok(())
 }
 
-fn is_hosts_fault(error: &(dyn std::error::Error + 'static)) -> bool {
+fn is_host_error(error: &(dyn std::error::Error + 'static)) -> bool {
     let kinds = [
         ErrorKind::StorageFull,
         ErrorKind::QuotaExceeded,

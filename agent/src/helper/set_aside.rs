@@ -14,7 +14,7 @@ use std::path::Path;
 
 /// A reply must stay below the 4 MiB that gRPC clients take.
 const MAX_LISTED_BYTES: usize = 2 << 20;
-/// What a listed file takes besides its path and its unit's name.
+/// The size of a listed file in the reply, without its path and its unit's name.
 const ENTRY_BYTES: usize = 100;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -35,12 +35,13 @@ pub struct SetAsideFile {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum CacheSelection {
     One(Key, CacheDir),
-    /// One that cannot be read is reported, and does not fail the call.
+    /// A cache that cannot be read is reported, and does not fail the call.
     All(Vec<(Key, CacheDir)>),
 }
 
 pub fn list(caches: &CacheSelection) -> Result<Listing> {
-    let (mut listing, mut listed_bytes) = (Listing::default(), 0);
+    let mut listing = Listing::default();
+    let mut listed_bytes = 0;
     let problems = for_each_file(caches, false, |unit, entry| {
         let path = entry.path.strip_prefix(SET_ASIDE)?.to_string_lossy().into_owned();
         listed_bytes += ENTRY_BYTES + path.len() + unit.name.to_string().len();
@@ -59,12 +60,13 @@ pub fn list(caches: &CacheSelection) -> Result<Listing> {
     Ok(Listing { problems, ..listing })
 }
 
-/// Returns the problems of the caches that it had to pass over.
+/// Returns a problem for each cache that could not be read.
 pub fn export(caches: &CacheSelection, whole_cache: bool, output: impl Write) -> Result<Vec<String>> {
     let mut archive = tar::Builder::new(BufWriter::new(output));
     let problems = for_each_file(caches, whole_cache, |unit, entry| {
         let Some(file) = entry.open()? else { return Ok(()) };
-        let (metadata, mut header) = (file.metadata()?, tar::Header::new_gnu());
+        let metadata = file.metadata()?;
+        let mut header = tar::Header::new_gnu();
         header.set_metadata(&metadata);
         // A file that changes meanwhile must still have the length that its header gives.
         let data = file.chain(std::io::repeat(0)).take(metadata.len());
@@ -82,7 +84,7 @@ fn for_each_file(
     whole_cache: bool,
     mut visit: impl FnMut(&Key, &tree::Entry<'_>) -> Result<()>,
 ) -> Result<Vec<String>> {
-    // A failure of `visit` is the outer error, and one of the cache the inner.
+    // The outer error is a failure of `visit`. The inner error is a failure to read the cache.
     let mut walk = |unit: &Key, cache: &CacheDir| {
         let mut visit_failed = false;
         let visit = |entry: &tree::Entry<'_>| {

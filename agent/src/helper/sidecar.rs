@@ -1,6 +1,6 @@
-//! Mounts for a daemon that may not, and answers a sidecar that asks for its connection.
+//! Mounts for an unprivileged daemon, and hands a sidecar its FUSE connection.
 //!
-//! A sidecar is a tenant's, and so is the folder of its socket. Only a helper touches either.
+//! A tenant controls the sidecar and the folder of its socket, so only a helper touches either.
 
 use super::probe::top;
 use crate::layout::{FUSE_SOCKET, FUSERMOUNT_NAMES, SIDECAR_PROGRAM};
@@ -21,11 +21,17 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-/// kubelet may mount a tmpfs on the folder after the socket was made, and the pod may delete the socket.
-const LOOK_INTERVAL: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
+/// How often the socket is checked. kubelet may mount a tmpfs over the folder, and the pod may delete the socket.
+const CHECK_INTERVAL: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 const REQUEST_TIMEOUT: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
-/// So that a flood of bad requests costs the node little.
+/// Limits what a flood of bad requests costs the node.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct FileId {
+    device: u64,
+    inode: u64,
+}
 
 pub fn mount_fuse(target: &Path, device: impl AsFd, options: &str, user: Option<User>) -> Result<MountId> {
     let options = FuseOptions::parse_safe(options).map_err(|why| anyhow!(why))?;
@@ -38,9 +44,9 @@ pub fn mount_fuse(target: &Path, device: impl AsFd, options: &str, user: Option<
 
 #[derive(Serialize, Deserialize)]
 pub enum SidecarMount {
-    /// The given descriptor is its connection.
+    /// The given descriptor is the mount's connection.
     New(MountId),
-    /// An earlier agent made it.
+    /// An earlier agent made the mount.
     Existing(MountId),
 }
 
@@ -77,31 +83,33 @@ pub fn serve_socket(
     supervisor: &UnixStream,
 ) -> Result<()> {
     let granted = FuseOptions::parse_safe(&sidecar.options).map_err(|why| anyhow!(why))?;
-    let mut socket: Option<(OwnedFd, (u64, u64))> = None;
+    let mut socket: Option<(OwnedFd, FileId)> = None;
     let mut installed_in = None;
     loop {
-        // The agent pays for each copy, so a pod must not be able to ask for more. It cannot replace the folder.
-        let folder = identify(&sidecar.folder, ".").filter(|_| until == ServeUntil::FirstMount);
+        // Installs again only if the folder was replaced, which a pod cannot do. Each copy is charged to the agent,
+        // so a pod must not be able to cause more.
+        let folder = file_id(&sidecar.folder, ".");
+        let folder = if until == ServeUntil::FirstMount { folder } else { None };
         if std::mem::replace(&mut installed_in, folder) != folder {
             let _ = install_client(&sidecar.folder);
         }
-        if socket.as_ref().is_none_or(|(_, known)| identify(&sidecar.folder, FUSE_SOCKET) != Some(*known)) {
+        if socket.as_ref().is_none_or(|(_, known)| file_id(&sidecar.folder, FUSE_SOCKET) != Some(*known)) {
             socket = listen(&sidecar.folder).ok();
         }
         let mut waits = vec![PollFd::new(supervisor, PollFlags::RDHUP)];
         waits.extend(socket.as_ref().map(|(listener, _)| PollFd::new(listener, PollFlags::IN)));
-        retry_on_intr(|| poll(&mut waits, Some(&LOOK_INTERVAL)))?;
+        retry_on_intr(|| poll(&mut waits, Some(&CHECK_INTERVAL)))?;
         super::abandonment::ensure_wanted(supervisor)?;
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let Some(caller) = socket.as_ref().and_then(|(listener, _)| accept_with(listener, flags).ok()) else {
             continue;
         };
-        // One who is hung up on asks again, whereas a refusal is final.
+        // Hangs up without a reply: the client then retries, whereas a refusal is final.
         if retry_on_intr(|| poll(&mut [PollFd::new(&caller, PollFlags::IN)], Some(&REQUEST_TIMEOUT)))? == 0 {
             continue;
         }
 
-        // The mount point is the pod's own business, and never looked at.
+        // The request's mount point is inside the pod, and is ignored.
         let wants_mount =
             packets::read_request(&caller).map_err(|error| format!("{error:#}")).and_then(|request| {
                 match request {
@@ -125,7 +133,7 @@ pub fn serve_socket(
 }
 
 /// Runs `work` with the folder as the working directory, which also keeps the socket's path short.
-fn within<T>(folder: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
+fn in_folder<T>(folder: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
     PathFd::open(folder)
         .and_then(rustix::process::fchdir)
         .with_context(|| format!("cannot open {folder:?}"))?;
@@ -137,16 +145,16 @@ fn within<T>(folder: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// Puts the programs in the folder, so that the sidecar's image needs none of ours. No link is followed.
 fn install_client(folder: &Path) -> Result<()> {
-    within(folder, || {
+    in_folder(folder, || {
         if fs::symlink_metadata(SIDECAR_PROGRAM).is_err() {
-            // No one listens yet. It tells the programs where to ask.
+            // Nothing listens yet. The socket file tells the programs where to connect.
             packets::listen(FUSE_SOCKET.as_ref())?;
-            let draft = ".mountwarden.draft";
-            let _ = fs::remove_file(draft);
-            let mut copy = File::options().write(true).create_new(true).mode(0o755).open(draft)?;
+            let temporary = ".mountwarden.draft";
+            let _ = fs::remove_file(temporary);
+            let mut copy = File::options().write(true).create_new(true).mode(0o755).open(temporary)?;
             std::io::copy(&mut File::open(host::OWN_BINARY)?, &mut copy)?;
             drop(copy);
-            fs::rename(draft, SIDECAR_PROGRAM)?;
+            fs::rename(temporary, SIDECAR_PROGRAM)?;
         }
         FUSERMOUNT_NAMES.iter().for_each(|name| _ = std::os::unix::fs::symlink(SIDECAR_PROGRAM, name));
         Ok(())
@@ -154,11 +162,13 @@ fn install_client(folder: &Path) -> Result<()> {
     .with_context(|| format!("cannot put the sidecar's programs in {folder:?}"))
 }
 
-fn listen(folder: &Path) -> Result<(OwnedFd, (u64, u64))> {
-    let listener = within(folder, || packets::listen(FUSE_SOCKET.as_ref()))?;
-    Ok((listener, identify(folder, FUSE_SOCKET).context("the socket has gone")?))
+fn listen(folder: &Path) -> Result<(OwnedFd, FileId)> {
+    let listener = in_folder(folder, || packets::listen(FUSE_SOCKET.as_ref()))?;
+    Ok((listener, file_id(folder, FUSE_SOCKET).context("the socket has gone")?))
 }
 
-fn identify(folder: &Path, name: &str) -> Option<(u64, u64)> {
-    within(folder, || Ok(fs::symlink_metadata(name)?)).ok().map(|found| (found.dev(), found.ino()))
+fn file_id(folder: &Path, name: &str) -> Option<FileId> {
+    in_folder(folder, || Ok(fs::symlink_metadata(name)?))
+        .ok()
+        .map(|found| FileId { device: found.dev(), inode: found.ino() })
 }

@@ -1,4 +1,4 @@
-//! Tells which mounts a repair must replace, and finds the consumers that have them.
+//! Decides which mounts a repair must replace, and finds the consumers that have them.
 
 use super::consumers;
 use super::nested::MAX_MOUNTS;
@@ -21,14 +21,15 @@ const REVIEWED_DESCRIPTORS: usize = 1024;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NewMount {
     pub mount: MountId,
-    /// The device and path of the directory under it, which a container that started during the
-    /// restart holds instead of the volume.
+    /// The device and path of the directory under the mount. A container that started during the restart holds this
+    /// directory instead of the volume.
     bare_device: u64,
     #[serde(with = "path_bytes")]
     bare_path: PathBuf,
 }
 
-/// A swap that is under way. The kernel reuses a namespace's inode at once, but not its first pid.
+/// A swap in progress. The namespace is named by its inode and its label. The kernel reuses the inode at once, but
+/// not the first pid, which is in the label.
 #[derive(Serialize, Deserialize)]
 pub struct Swap {
     pub namespace: (u64, String),
@@ -39,14 +40,14 @@ pub struct Swap {
 pub struct Consumers {
     pub new_mount: NewMount,
     pub host: Option<Consumer>,
-    /// The way to a consumer's mount may lead through another that hangs, so such consumers come last.
+    /// Consumers with uncached paths come last, because a lookup may cross another mount that hangs.
     pub others: Vec<Consumer>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Review {
     pub held: Held,
-    /// Those that reach the volume through a descriptor, which no swap changes.
+    /// The consumers that use the volume through an open descriptor, which a swap cannot change.
     pub unreached: Vec<Consumer>,
 }
 
@@ -62,36 +63,43 @@ impl<'a> Staleness<'a> {
         Ok(Self { pins, new_mount, dead: pins.devices()? })
     }
 
-    /// The part of the volume that a mount was meant to show, if it is a stale one.
+    /// The subdirectory of the volume that a stale mount should show. `None` if the mount is not stale.
     pub fn subpath<'p>(&self, device: u64, root: &'p Path) -> Option<&'p Path> {
         if self.dead.contains(&device) {
             return Some(root);
         }
-        root.strip_prefix(&self.new_mount.bare_path).ok().filter(|_| device == self.new_mount.bare_device)
+        if device == self.new_mount.bare_device {
+            root.strip_prefix(&self.new_mount.bare_path).ok()
+        } else {
+            None
+        }
     }
 
     pub fn is_stale(&self, entry: &Entry) -> bool {
         self.subpath(entry.device, &entry.root).is_some() && !self.pins.is_pin(&entry.point)
     }
 
-    /// The stale mounts, outermost first, but for those that a later mount of the volume covers.
-    pub fn in_sight<'t>(&self, table: &'t [Entry]) -> Vec<&'t Entry> {
+    /// The stale mounts, outermost first. Mounts that a later mount of the volume hides are left out.
+    pub fn visible_stale_mounts<'t>(&self, table: &'t [Entry]) -> Vec<&'t Entry> {
         let children = mount_table::children(table);
-        let on = |entry: &Entry| children.get(&entry.id).into_iter().flatten().copied();
-        let covers = |top: &Entry, under: &Entry| {
+        let children_of = |entry: &Entry| children.get(&entry.id).into_iter().flatten().copied();
+        let hides = |top: &Entry, under: &Entry| {
             top.point == under.point && (top.device == self.new_mount.mount.device || self.is_stale(top))
         };
         let mut stale: Vec<&Entry> = table.iter().filter(|entry| self.is_stale(entry)).collect();
-        let (mut buried, mut below) = (HashSet::new(), Vec::new());
-        for covered in stale.iter().filter(|entry| on(entry).any(|top| covers(top, entry))) {
-            below.extend(on(covered).filter(|child| !covers(child, covered)));
+        let mut below_hidden = HashSet::new();
+        let mut to_visit = Vec::new();
+        for hidden in stale.iter().filter(|entry| children_of(entry).any(|top| hides(top, entry))) {
+            to_visit.extend(children_of(hidden).filter(|child| !hides(child, hidden)));
         }
-        while let Some(entry) = below.pop() {
-            if buried.insert(entry.id) {
-                below.extend(on(entry));
+        while let Some(entry) = to_visit.pop() {
+            if below_hidden.insert(entry.id) {
+                to_visit.extend(children_of(entry));
             }
         }
-        stale.retain(|entry| !buried.contains(&entry.id) && !on(entry).any(|top| covers(top, entry)));
+        stale.retain(|entry| {
+            !below_hidden.contains(&entry.id) && !children_of(entry).any(|top| hides(top, entry))
+        });
         stale.sort_by_key(|entry| entry.point.as_os_str().len());
         stale
     }
@@ -100,32 +108,34 @@ impl<'a> Staleness<'a> {
 /// The swap that a killed helper left half done. 0.1.0 noted it without a namespace.
 pub fn interrupted_swap(pins: &Pins<'_>, consumer: &Consumer) -> Result<Option<Entry>> {
     let notes = [pins.interrupted_swap::<Swap>(Some(consumer.inode))?, pins.interrupted_swap(None)?];
-    let is_its =
+    let is_for_consumer =
         |Swap { namespace: (inode, label), .. }: &Swap| (*inode, label) == (consumer.inode, &consumer.label);
-    Ok(notes.into_iter().flatten().find(is_its).map(|swap| swap.stale))
+    Ok(notes.into_iter().flatten().find(is_for_consumer).map(|swap| swap.stale))
 }
 
 pub fn find(pins: &Pins<'_>, mount: MountId) -> Result<Consumers> {
     let new_mount = directory_under(mount, &mount_table::read()?).context("the new mount is gone")?;
-    let (host, staleness) = (Host::here()?, Staleness::now(pins, &new_mount)?);
+    let host = Host::here()?;
+    let staleness = Staleness::now(pins, &new_mount)?;
     // `None` for a namespace that is no consumer.
-    let is_within_reach = |namespace: &Namespace| {
+    let has_cached_paths = |namespace: &Namespace| {
         let table = host.table_of(namespace, |entry| staleness.is_stale(entry))?;
-        let stale = staleness.in_sight(&table);
+        let stale = staleness.visible_stale_mounts(&table);
         if stale.is_empty() && interrupted_swap(pins, &namespace.consumer())?.is_none() {
             return Ok(None);
         }
         let is_cached = |entry: &&Entry| PathFd::open_cached(&entry.point).is_ok();
         host.visit(namespace, || Ok(Some(stale.iter().take(MAX_MOUNTS).all(is_cached))))
     };
-    let (mut own, mut others) = (None, Vec::new());
-    // A table that cannot be read is for the consumer's own repair to report.
-    host.for_each_namespace(|namespace| match is_within_reach(namespace).unwrap_or(Some(false)) {
+    let mut own = None;
+    let mut others = Vec::new();
+    // A consumer whose mount table is unreadable is kept, so that its own repair reports the error.
+    host.for_each_namespace(|namespace| match has_cached_paths(namespace).unwrap_or(Some(false)) {
         Some(_) if host.is(namespace) => own = Some(namespace.consumer()),
-        Some(is_near) => others.push((!is_near, namespace.consumer())),
+        Some(is_cached) => others.push((!is_cached, namespace.consumer())),
         None => {}
     })?;
-    others.sort_by_key(|(is_far, _)| *is_far);
+    others.sort_by_key(|(may_hang, _)| *may_hang);
     Ok(Consumers { host: own, others: others.into_iter().map(|(_, consumer)| consumer).collect(), new_mount })
 }
 
@@ -136,12 +146,14 @@ fn directory_under(mount: MountId, table: &[Entry]) -> Option<NewMount> {
     Some(NewMount { mount, bare_device: parent.device, bare_path })
 }
 
-/// Looks at what the swaps have left. gVisor's and Kata's file servers hold a volume's root open, and
-/// serve their sandbox from that.
+/// Finds the dead mounts that are still held after the swaps. gVisor's and Kata's file servers hold a volume's root
+/// open, and serve their sandbox from that descriptor.
 pub fn review(pins: &Pins<'_>) -> Result<Review> {
-    let (dead, mut held, mut unreached) = (pins.devices()?, consumers::held(pins)?, Vec::new());
+    let dead = pins.devices()?;
+    let mut held = consumers::held(pins)?;
+    let mut unreached = Vec::new();
     let dead_root = |link: PathBuf| {
-        // The root of an unmounted mount is named so. Any other file may be on a mount that hangs.
+        // The root of a detached mount has one of these names. Any other file may be on a mount that hangs.
         link.read_link().ok().filter(|name| matches!(name.to_str(), Some("/" | "/ (deleted)")))?;
         Some(PathFd::of_link(&link).ok()?.stat().ok()?.device).filter(|device| dead.contains(device))
     };

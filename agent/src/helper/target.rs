@@ -1,7 +1,7 @@
-//! What is done to a unit's target, from making it to clearing it. Every step can be repeated.
+//! Creates, blocks, clears and cleans up a unit's target. Every step is idempotent.
 //!
-//! Between runs a dead mount covers the target. Some daemons refuse to mount on a mount point, so
-//! during a restart the directory is bare, and guarded instead.
+//! Between runs a dead mount blocks the target, so that writes fail. Some daemons refuse to mount on a mount point.
+//! So during a restart the directory is bare, and the immutable flag guards it instead.
 
 use super::pins::{Held, Pins};
 use super::probe::{Located, Presence, locate, top};
@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
-/// A target, and where the agent keeps what belongs to it.
+/// A target, and the paths of its pins and its guard's journal entry.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TargetPaths {
     pub target: PathBuf,
@@ -92,7 +92,7 @@ pub fn unmount(target: &Path, mount: MountId) -> Result<Presence> {
     Ok(presence)
 }
 
-/// Someone may have moved a mount, or renamed a folder above it. Only its unique ID can tell.
+/// Unmounts a mount that was moved, or whose parent folder was renamed. Only its unique ID can identify it then.
 pub fn unmount_if_moved(mount: MountId) -> Result<()> {
     let is_mounted = || mount.unique.and_then(sys::is_mounted) == Some(true);
     if is_mounted()
@@ -110,20 +110,20 @@ pub fn unmount_if_moved(mount: MountId) -> Result<()> {
 
 impl TargetPaths {
     pub fn make(&self) -> Result<()> {
-        self.made().into_iter().rev().try_for_each(make_directory)?;
-        match self.group.filter(|_| self.is_chosen()) {
-            // What is mounted there already is its daemon's.
-            Some(group) if top(&self.target)?.is_none() => {
+        self.created_paths().into_iter().rev().try_for_each(make_directory)?;
+        match self.group {
+            // If the target is already mounted, its permissions are the daemon's to set.
+            Some(group) if self.is_chosen() && top(&self.target)?.is_none() => {
                 // `fusermount` and libfuse refuse a mount point that their user may not write to.
-                let mut folders = self.made().into_iter().zip([0o770, 0o750]);
+                let mut folders = self.created_paths().into_iter().zip([0o770, 0o750]);
                 folders.try_for_each(|(folder, mode)| files::open_to_group(folder, group, mode))
             }
             _ => Ok(()),
         }
     }
 
-    /// The innermost comes first.
-    fn made(&self) -> Vec<&Path> {
+    /// The directories that the agent creates, innermost first.
+    fn created_paths(&self) -> Vec<&Path> {
         let count = match self.created_dirs {
             CreatedDirs::Nothing => 0,
             CreatedDirs::Target => 1,
@@ -132,7 +132,7 @@ impl TargetPaths {
         self.target.ancestors().take(count).collect()
     }
 
-    /// Leaves a dead mount on the target: the run's own, or else a new one. If the run's is gone from the
+    /// Leaves a dead mount on the target: the run's own, or else a placeholder. If the run's mount is gone from the
     /// target, one of `binds` may still hold it.
     pub fn block(
         &self,
@@ -141,13 +141,13 @@ impl TargetPaths {
         caller_may_unmount: bool,
     ) -> Result<BlockOutcome> {
         let pins = Pins::at(&self.pins);
-        let cover = match (mount, top(&self.target)?) {
+        let blocking_mount = match (mount, top(&self.target)?) {
             (Some(mount), Some((found, _))) if found == mount => mount,
             (Some(mount), Some(_)) if locate(&self.target, mount)?.presence == Presence::Hidden => mount,
-            // An agent was killed after it had made this one.
+            // An earlier agent attached this placeholder, and was then killed.
             (_, Some((found, _))) if pins.placeholder() == Some(found) => found,
             (_, Some(_)) => return Ok(BlockOutcome::TakenAway),
-            // However its daemon ended, its driver may have unmounted it, and is about to remove the target.
+            // However the daemon ended, the driver may have unmounted the target and be about to remove it.
             (Some(_), None) if caller_may_unmount => return Ok(BlockOutcome::TakenAway),
             (_, None) => {
                 if self.is_chosen() {
@@ -168,22 +168,23 @@ impl TargetPaths {
             }
         };
         guard::lift(&self.guard_journal)?;
-        let lost = mount.filter(|lost| lost.device != cover.device);
+        let lost = mount.filter(|lost| lost.device != blocking_mount.device);
         let stranded = lost.map_or(Ok(Vec::new()), |lost| self.pin_lost(lost, binds))?;
-        consumers::survey(&pins, Some(cover.device))?;
-        Ok(BlockOutcome::Blocked { mount: cover, stranded })
+        consumers::record_nested_mounts(&pins, Some(blocking_mount.device))?;
+        Ok(BlockOutcome::Blocked { mount: blocking_mount, stranded })
     }
 
-    /// Returns the consumers that no repair may touch, because nothing of the unit's holds their mount.
+    /// Pins the lost mount through a bind. If no bind or pin holds the mount, returns its consumers, which cannot be
+    /// repaired safely.
     fn pin_lost(&self, lost: MountId, binds: &[ResolvedBind]) -> Result<Vec<String>> {
         let pins = Pins::at(&self.pins);
-        for bound in binds {
-            if let Some(bind) = bound.mount.filter(|bind| bind.device == lost.device)
-                && let Some(place) = locate(&bound.path, bind)?.top
+        for resolved in binds {
+            if let Some(bind) = resolved.mount.filter(|bind| bind.device == lost.device)
+                && let Some(mount_fd) = locate(&resolved.path, bind)?.top
             {
                 // Someone outside the unit may have the connection open.
                 fuse::Connection::open(lost.device)?.abort()?;
-                return pins.pin_copy(lost.device, &place.clone_mount()?).map(|()| Vec::new());
+                return pins.pin_copy(lost.device, &mount_fd.clone_mount()?).map(|()| Vec::new());
             }
         }
         if pins.devices()?.contains(&lost.device) {
@@ -193,12 +194,13 @@ impl TargetPaths {
         Ok(consumers::holders(lost.device)?.iter().map(|holder| format!("{holder}: {why}")).collect())
     }
 
-    /// No one else knows of such a target, so it needs no guard, and no one can have taken it away.
+    /// Whether the agent chose the target. No one else knows such a target, so it needs no guard and cannot be taken
+    /// away.
     fn is_chosen(&self) -> bool {
         self.created_dirs == CreatedDirs::TargetAndParent
     }
 
-    /// Takes the dead mount away for the next run, and guards the directory if it had one.
+    /// Removes the dead mount, if there is one, and guards the directory until the next run has mounted.
     pub fn clear(&self, mount: Option<MountId>) -> Result<ClearOutcome> {
         let pins = Pins::at(&self.pins);
         if let Some(mount) = mount {
@@ -218,7 +220,7 @@ impl TargetPaths {
                 Located { presence: Presence::Hidden, .. } => {
                     bail!("another mount hides the unit's on {:?}; unmount it", self.target)
                 }
-                // Unless an agent was killed after it had unmounted.
+                // A raised guard would mean that an earlier agent unmounted the target, and was then killed.
                 _ if !self.is_chosen() && !guard::is_raised(&self.guard_journal) => {
                     return Ok(ClearOutcome::TakenAway);
                 }
@@ -238,13 +240,14 @@ impl TargetPaths {
         still_held.map_or(Ok(()), |keep| Pins::at(&self.pins).release(keep))
     }
 
-    /// Leaves nothing of the unit's at the target. If the unit `may_restart`, the dead mounts that consumers
+    /// Removes everything of the unit's from the target. If the unit `may_restart`, the dead mounts that consumers
     /// hold stay pinned.
     pub fn clean_up(&self, mount: Option<MountId>, may_restart: bool) -> Result<()> {
         let pins = Pins::at(&self.pins);
-        // First, so that whoever sees the mount go can remove the directory.
+        // The guard is lifted first, so that a caller who sees the mount disappear can remove the directory.
         guard::lift(&self.guard_journal)?;
-        if let Some(mount) = mount.filter(|_| may_restart)
+        if may_restart
+            && let Some(mount) = mount
             && let Some(dead) = locate(&self.target, mount)?.top
         {
             pins.pin(mount.device, &dead)?;
@@ -258,7 +261,7 @@ impl TargetPaths {
         if let Some(placeholder) = pins.placeholder() {
             unmount(&self.target, placeholder)?;
         }
-        self.made().into_iter().for_each(remove_directory);
+        self.created_paths().into_iter().for_each(remove_directory);
         pins.release(&if may_restart { consumers::held(&pins)? } else { Held::default() })
     }
 }

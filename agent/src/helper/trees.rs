@@ -1,7 +1,7 @@
-//! Opening and deleting the agent's own file trees: caches and runtimes.
+//! Opens and deletes the agent's own file trees: caches and runtimes.
 //!
-//! A tree is reached in a clone of its mount alone, and no symbolic link is followed. So nothing that
-//! is mounted in it, or that it points to, can be reached.
+//! A tree is opened through a non-recursive clone of its mount, and no symbolic link is followed. So neither a mount
+//! inside the tree nor a link's target can be reached.
 
 use crate::linux::mount::PathFd;
 use crate::linux::{files, tree};
@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-/// `None` if it is missing.
+/// `None` if the folder is missing.
 pub fn open(folder: &Path) -> Result<Option<File>> {
     if folder.parent().is_some_and(|parent| !parent.exists()) {
         return Ok(None);
@@ -18,7 +18,7 @@ pub fn open(folder: &Path) -> Result<Option<File>> {
     tree::open(mount, &name)
 }
 
-/// It stops with an error at a directory that something is mounted on.
+/// Stops with an error at a mount point.
 pub fn delete(folder: &Path) -> Result<()> {
     let (mount, name) = clone_parent(folder)?;
     rustix::process::fchdir(&mount)?;

@@ -34,7 +34,7 @@ pub enum Command {
     Call(Call),
     /// Check that this host has what the agent needs
     Doctor(HostSettings),
-    /// Remove all that the agent has put on this node; give it the settings that `serve` had
+    /// Remove everything that the agent has put on this node; pass the same settings as to `serve`
     Uninstall {
         /// Stop the units that are left, and delete caches with whatever was not uploaded
         #[arg(long)]
@@ -45,7 +45,7 @@ pub enum Command {
         #[command(flatten)]
         settings: Settings,
     },
-    /// In a pod's sidecar: take the volume's connection, and become a daemon that has it as /dev/fd/3
+    /// In a pod's sidecar: get the volume's FUSE connection, and execute a daemon with it as /dev/fd/3
     Sidecar {
         #[arg(last = true, required = true, value_name = "PROGRAM")]
         argv: Vec<std::ffi::OsString>,
@@ -68,14 +68,14 @@ pub enum Call {
     /// Start a plain process, and return when it is executing
     #[command(mut_arg("argv", |argv| argv.required(true)))]
     Run(Box<UnitArguments>),
-    /// Stop a unit, and return when nothing is left of it
+    /// Stop a unit, and return when it is fully cleaned up
     Stop {
         name: String,
         /// Shorten the unit's grace period
         #[arg(long, value_name = "TIME", value_parser = duration)]
         grace: Option<prost_types::Duration>,
     },
-    /// Show a unit's mount at a further target
+    /// Bind a unit's mount to another target
     Bind {
         name: String,
         #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
@@ -89,7 +89,7 @@ pub enum Call {
         #[arg(long)]
         create_target: bool,
     },
-    /// Remove a bind, and wait for the stop if it is the last of a unit that stops when unbound
+    /// Remove a bind; if that stops its unit (--stop-when-unbound), wait for the stop
     Unbind {
         #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
         target: String,
@@ -119,7 +119,7 @@ pub enum Call {
     SetAside(SetAsideCall),
     /// List the units
     List {
-        /// Only those with this label
+        /// Only units with this label
         #[arg(short, long = "label", value_name = "KEY=VALUE", value_parser = pair)]
         labels: Vec<(String, String)>,
     },
@@ -128,10 +128,10 @@ pub enum Call {
     /// Print what a unit's programs wrote
     Logs {
         name: String,
-        /// Only this many last lines
+        /// Print only this many lines from the end
         #[arg(short = 'n', long, value_name = "LINES")]
         tail: Option<u32>,
-        /// Go on until the unit ends
+        /// Keep printing until the unit ends
         #[arg(short, long)]
         follow: bool,
     },
@@ -152,7 +152,7 @@ pub enum Call {
     Health,
     /// Have the agent mount, crash, repair and stop a built-in file system
     SelfTest,
-    /// Refuse new units and stop all, keeping their records
+    /// Refuse new units and stop all units, keeping their records
     Drain {
         /// The time for all units together [default: 60s]
         #[arg(long, value_name = "TIME", value_parser = duration)]
@@ -168,15 +168,15 @@ pub enum Call {
 
 #[derive(Subcommand)]
 pub enum RuntimeCall {
-    /// Store a tar, and make it the current version under a name
+    /// Store a tar as the current version of a named runtime
     Import {
         name: String,
-        /// A tar or a gzip of one; `-` is standard input
+        /// A tar file, which may be gzipped; `-` is standard input
         archive: PathBuf,
     },
     /// List the current versions
     List,
-    /// Forget a name; its files go once no unit uses them
+    /// Remove a runtime's name; its files are deleted once no unit uses them
     Remove { name: String },
 }
 
@@ -190,16 +190,16 @@ pub enum CacheCall {
 
 #[derive(Subcommand)]
 pub enum SetAsideCall {
-    /// List them, for one unit's cache or for all
+    /// List the set-aside files of one unit, or of all units
     List { name: Option<String> },
-    /// Write them to standard output as a tar, for one unit's cache or for all
+    /// Write the set-aside files of one unit, or of all units, to standard output as a tar
     Export {
         name: Option<String>,
-        /// Export all files of the cache, for one that no daemon will upload
+        /// Export every file, for a cache that no daemon will upload
         #[arg(long)]
         whole_cache: bool,
     },
-    /// Delete those of one unit's cache
+    /// Delete the set-aside files of one unit
     Remove { name: String },
 }
 
@@ -214,7 +214,8 @@ mod tests {
 
     #[test]
     fn every_setting_has_its_variable_and_is_documented() {
-        let (command, manual) = (super::Arguments::command(), include_str!("../../../../docs/settings.md"));
+        let command = super::Arguments::command();
+        let manual = include_str!("../../../../docs/settings.md");
         for flag in command.find_subcommand("serve").unwrap().get_arguments() {
             let name = flag.get_long().unwrap();
             let variable = format!("MOUNTWARDEN_{}", name.to_uppercase().replace('-', "_"));

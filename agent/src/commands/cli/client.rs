@@ -15,7 +15,7 @@ use std::time::Duration;
 use tonic::{Code, Status};
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
-const ANSWER_TIME: Duration = Duration::from_secs(3);
+const REPLY_MARGIN: Duration = Duration::from_secs(3);
 const RECONNECT_DELAY: Duration = Duration::from_millis(500);
 
 impl Output {
@@ -41,7 +41,7 @@ pub async fn run(call: Call, socket: &Path, output: Output) -> Result<()> {
 }
 
 fn explain(error: anyhow::Error, socket: &Path) -> anyhow::Error {
-    match error.downcast_ref::<Status>().and_then(transport_fault) {
+    match error.downcast_ref::<Status>().and_then(transport_error) {
         Some(fault) => Status::unavailable(format!(
             "cannot reach the agent at {socket:?}: {fault}; check that `mountwarden serve` is running, and that you are root"
         ))
@@ -52,11 +52,11 @@ None => error,
 
 async fn drain(mut agent: Client, timeout: Option<prost_types::Duration>, output: Output) -> Result<()> {
     let reply = with_progress("draining", agent.drain(v1::DrainRequest { timeout })).await?;
-    report(&reply.into_inner().units, &[v1::State::Stuck], output)
+    print_outcomes(&reply.into_inner().units, &[v1::State::Stuck], output)
 }
 
-/// The root cause of a status that the agent did not send.
-fn transport_fault(status: &Status) -> Option<String> {
+/// The root cause of a transport error. `None` if the agent itself sent the status.
+fn transport_error(status: &Status) -> Option<String> {
     let causes = std::iter::successors(std::error::Error::source(status), |error| error.source());
     causes.last().map(ToString::to_string)
 }
@@ -177,7 +177,7 @@ async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
         }
         Call::Drain { best_effort: true, timeout, .. } => {
             let time = timeout.and_then(|time| Duration::try_from(time).ok()).unwrap_or_default();
-            match tokio::time::timeout(time.saturating_add(ANSWER_TIME), drain(agent, timeout, output)).await
+            match tokio::time::timeout(time.saturating_add(REPLY_MARGIN), drain(agent, timeout, output)).await
             {
                 Ok(Ok(())) => {}
                 Ok(Err(error)) => print_error(&format!("mountwarden: {:#}", explain(error, socket))),
@@ -191,7 +191,7 @@ async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
                 .await?
                 .into_inner()
                 .units;
-            report(&units, &[v1::State::Failed, v1::State::Stuck], output)
+            print_outcomes(&units, &[v1::State::Failed, v1::State::Stuck], output)
         }
     }
 }
@@ -208,7 +208,7 @@ async fn set_aside(mut agent: Client, call: SetAsideCall, output: Output) -> Res
             let request = v1::ListSetAsideRequest { name: name.unwrap_or_default() };
             let v1::ListSetAsideResponse { files, omitted, problems } =
                 agent.list_set_aside(request).await?.into_inner();
-            warn_of(&problems);
+            print_problems(&problems);
             if omitted > 0 {
                 print_error(&format!(
                     "mountwarden: {omitted} more files are not listed; an export has them all"
@@ -226,7 +226,7 @@ async fn set_aside(mut agent: Client, call: SetAsideCall, output: Output) -> Res
             let mut chunks = agent.export_set_aside(request).await?.into_inner();
             while let Some(chunk) = chunks.message().await? {
                 stdout.write_all(&chunk.data)?;
-                warn_of(&chunk.problems);
+                print_problems(&chunk.problems);
             }
             Ok(stdout.flush()?)
         }
@@ -237,14 +237,14 @@ async fn set_aside(mut agent: Client, call: SetAsideCall, output: Output) -> Res
     }
 }
 
-fn warn_of(problems: &[String]) {
+fn print_problems(problems: &[String]) {
     problems.iter().for_each(|problem| print_error(&format!("mountwarden: {problem}")));
 }
 
-/// Prints what became of each unit, and fails if any is in a state that is `bad`.
-fn report(units: &[v1::Unit], bad: &[v1::State], output: Output) -> Result<()> {
+/// Prints each unit's outcome. Fails if any unit is in one of `failure_states`.
+fn print_outcomes(units: &[v1::Unit], failure_states: &[v1::State], output: Output) -> Result<()> {
     output.print(|| text::outcomes(units), || units.iter().map(json::unit).collect())?;
-    match units.iter().filter(|unit| bad.contains(&unit.state())).count() {
+    match units.iter().filter(|unit| failure_states.contains(&unit.state())).count() {
         0 => Ok(()),
         count => Err(Status::failed_precondition(format!("{count} of the units failed or are stuck")).into()),
     }
@@ -280,7 +280,7 @@ async fn watch(mut agent: Client, request: v1::WatchRequest, output: Output) -> 
         events = loop {
             tokio::time::sleep(RECONNECT_DELAY).await;
             match agent.watch(request.clone()).await {
-                Err(status) if status.code() == Code::Unavailable || transport_fault(&status).is_some() => {}
+                Err(status) if status.code() == Code::Unavailable || transport_error(&status).is_some() => {}
                 result => break result?.into_inner(),
             }
         };

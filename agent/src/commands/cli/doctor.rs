@@ -1,4 +1,4 @@
-//! `mountwarden doctor`: checks the host, with no agent, and gives a remedy for each miss.
+//! `mountwarden doctor`: checks the host without an agent, and gives a remedy for each failed check.
 
 use super::arguments::Output;
 use crate::linux::host;
@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use std::path::PathBuf;
 
 pub fn run(settings: &HostSettings, output: Output) -> Result<()> {
-    // The agent has a fallback for what is optional.
+    // An optional check only warns, because the agent has a fallback.
     let finding = |check: &str, optional, result: Result<()>| match result {
         Ok(()) => ["ok", check, ""].map(String::from),
         Err(error) => {

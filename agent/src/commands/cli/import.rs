@@ -36,7 +36,7 @@ pub async fn import_runtime(mut agent: Client, name: String, archive: &Path) -> 
     Ok(if header.digest.is_empty() { v1::Runtime { digest: stored.digest, ..header } } else { header })
 }
 
-/// A read that fails cuts the archive short, which the agent refuses.
+/// A read error truncates the archive, and the agent refuses a truncated archive.
 fn chunks(mut file: impl Read) -> impl Iterator<Item = Vec<u8>> {
     std::iter::from_fn(move || {
         let mut chunk = Vec::new();

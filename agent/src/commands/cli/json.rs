@@ -9,23 +9,23 @@ pub fn unit(unit: &v1::Unit) -> Value {
         Some(v1::spec::Source::Program(program)) => Some(&program.argv),
         _ => None,
     };
-    let bind = |bind: &v1::Bind| json!({ "target": bind.target, "read_only": bind.read_only, "subpath": given(&bind.subpath) });
+    let bind = |bind: &v1::Bind| json!({ "target": bind.target, "read_only": bind.read_only, "subpath": non_empty(&bind.subpath) });
     json!({
         "name": unit.name,
         "state": word(unit.state().as_str_name()),
         "since": time(unit.since),
         "health": (unit.health() != v1::Health::Unspecified).then(|| word(unit.health().as_str_name())),
-        "problem": given(&unit.problem),
+        "problem": non_empty(&unit.problem),
         "run": unit.run,
-        "target": given(&unit.target),
+        "target": non_empty(&unit.target),
         "argv": argv,
         "owner": unit.owner,
         "labels": unit.spec.as_ref().map(|spec| &spec.labels),
-        "pod_uid": unit.spec.as_ref().and_then(|spec| given(&spec.pod_uid)),
+        "pod_uid": unit.spec.as_ref().and_then(|spec| non_empty(&spec.pod_uid)),
         "binds": unit.binds.iter().map(bind).collect::<Value>(),
-        "runtime_digest": given(&unit.runtime_digest),
+        "runtime_digest": non_empty(&unit.runtime_digest),
         "resources": unit.resources.as_ref().map(resources),
-        "cgroup": given(&unit.cgroup),
+        "cgroup": non_empty(&unit.cgroup),
         "usage": unit.usage.as_ref().map(|usage| json!({
             "memory_bytes": usage.memory_bytes,
             "cpu_micros": usage.cpu_micros,
@@ -52,7 +52,7 @@ pub fn unit(unit: &v1::Unit) -> Value {
             "pending_bytes": uploads.pending_bytes,
             "time": time(uploads.time),
             "waiting_seconds": uploads.waiting_seconds,
-            "problem": given(&uploads.problem),
+            "problem": non_empty(&uploads.problem),
         })),
         "cache": unit.cache.map(|cache| json!({
             "used_bytes": cache.used_bytes,
@@ -64,7 +64,7 @@ pub fn unit(unit: &v1::Unit) -> Value {
 }
 
 pub fn stop_result(result: &v1::StopResult) -> Value {
-    json!({ "outcome": word(result.outcome().as_str_name()), "message": given(&result.message) })
+    json!({ "outcome": word(result.outcome().as_str_name()), "message": non_empty(&result.message) })
 }
 
 pub fn event(event: &v1::WatchResponse) -> Value {
@@ -106,7 +106,7 @@ pub fn stats(stats: &v1::StatsResponse) -> Value {
 }
 
 pub fn runtime(runtime: &v1::Runtime) -> Value {
-    json!({ "name": runtime.name, "digest": runtime.digest, "owner": given(&runtime.owner) })
+    json!({ "name": runtime.name, "digest": runtime.digest, "owner": non_empty(&runtime.owner) })
 }
 
 pub fn cache(cache: &v1::CacheFolder) -> Value {
@@ -118,7 +118,7 @@ pub fn cache(cache: &v1::CacheFolder) -> Value {
         "left_over": cache.left_over,
         "set_aside_files": cache.set_aside_files,
         "labels": cache.labels,
-        "problem": given(&cache.problem),
+        "problem": non_empty(&cache.problem),
     })
 }
 
@@ -138,6 +138,6 @@ fn resources(resources: &v1::Resources) -> Value {
     })
 }
 
-fn given(text: &str) -> Option<&str> {
+fn non_empty(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
 }

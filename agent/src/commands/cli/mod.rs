@@ -29,7 +29,7 @@ pub fn main() -> ExitCode {
         print_error(&format!("mountwarden: {}: {}", code_name(status.code()), status.message()));
         return ExitCode::from(status.code() as u8);
     }
-    // Whoever read the output, such as `head`, has had enough.
+    // The reader of the output, such as `head`, has exited.
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }

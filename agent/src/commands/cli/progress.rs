@@ -10,7 +10,8 @@ pub async fn with_progress<T>(what: &str, call: impl Future<Output = T>) -> T {
     if !stderr().is_terminal() {
         return call.await;
     }
-    let (began, mut call) = (Instant::now(), std::pin::pin!(call));
+    let began = Instant::now();
+    let mut call = std::pin::pin!(call);
     let mut spinner = ['|', '/', '-', '\\'].into_iter().cycle();
     loop {
         let finished = tokio::time::timeout(TICK, &mut call).await;

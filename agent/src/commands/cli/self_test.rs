@@ -8,11 +8,11 @@ use anyhow::{Context, Result, ensure};
 use mountwarden_api::{Client, v1};
 use std::time::Duration;
 
-/// To a child of the keeper, this is the agent's binary, on any host.
+/// In a child of the keeper, this path is the agent's binary on any host.
 const AGENT: &str = "/proc/self/exe";
 const DAEMON: &str = "mountwarden-self-test";
 const CONSUMER: &str = "mountwarden-self-test-consumer";
-const PATIENCE: Duration = Duration::from_secs(60);
+const STATE_TIMEOUT: Duration = Duration::from_secs(60);
 
 struct SelfTest {
     agent: Client,
@@ -24,7 +24,7 @@ pub async fn run(mut agent: Client, output: Output) -> Result<()> {
 
     let target = format!("{}/{DAEMON}", info.mount_roots.first().context("the agent has no mount root")?);
     let mut test = SelfTest { agent, passed: Vec::new() };
-    // What a self-test that was interrupted has left.
+    // Cleans up after an interrupted self-test.
     let _ = test.stop().await;
     let exercised = test.exercise(&target).await;
     let result = exercised.and(test.stop().await);
@@ -52,15 +52,15 @@ impl SelfTest {
         self.passed.push(("mount", format!("on {target}, in {}", started.unit.unwrap_or_default().cgroup)));
 
         self.agent.start(v1::StartRequest::new(CONSUMER, spec("consumer"))).await?;
-        let consumer = self.settled(CONSUMER, &[v1::State::Exited, v1::State::Failed]).await?;
-        let daemon = self.settled(DAEMON, &[v1::State::Ready, v1::State::Failed]).await?;
+        let consumer = self.await_state(CONSUMER, &[v1::State::Exited, v1::State::Failed]).await?;
+        let daemon = self.await_state(DAEMON, &[v1::State::Ready, v1::State::Failed]).await?;
         let ending = daemon.last_ending.unwrap_or_default();
         if ending.reason() == v1::Reason::Oom {
             self.passed.push(("memory limit", "the daemon was killed when it overran it".to_owned()));
         }
         ensure!(
             consumer.state() == v1::State::Exited && ending.reason() == v1::Reason::Oom,
-            "its consumer says {:?}. Its daemon: {}",
+            "the consumer last printed {:?}. The daemon: {}",
             self.last_line(CONSUMER).await?,
             ending.message
         );
@@ -80,7 +80,7 @@ impl SelfTest {
         Ok(())
     }
 
-    async fn settled(&self, name: &str, states: &[v1::State]) -> Result<v1::Unit> {
+    async fn await_state(&self, name: &str, states: &[v1::State]) -> Result<v1::Unit> {
         let wait = async {
             loop {
                 let reply = self.agent.clone().get(v1::GetRequest { name: name.to_owned() }).await?;
@@ -90,7 +90,9 @@ impl SelfTest {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
         };
-        tokio::time::timeout(PATIENCE, wait).await.with_context(|| format!("{name} does not settle"))?
+        tokio::time::timeout(STATE_TIMEOUT, wait)
+            .await
+            .with_context(|| format!("timed out waiting for {name}"))?
     }
 
     async fn last_line(&self, name: &str) -> Result<String> {

@@ -67,7 +67,7 @@ pub fn list(units: &[v1::Unit]) -> String {
 }
 
 pub fn status(unit: &v1::Unit) -> String {
-    let given = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+    let non_empty = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
     let usage = unit.usage.as_ref();
     let spec = unit.spec.clone().unwrap_or_default();
     let source = spec.source.map(|source| match source {
@@ -80,20 +80,21 @@ pub fn status(unit: &v1::Unit) -> String {
     });
     let set_aside = unit.cache.map(|cache| cache.set_aside_files).filter(|files| *files > 0);
     let binds = unit.binds.iter().map(|bind| {
-        let subpath = given(&bind.subpath).map(|subpath| format!(", showing {subpath}")).unwrap_or_default();
+        let subpath =
+            non_empty(&bind.subpath).map(|subpath| format!(", showing {subpath}")).unwrap_or_default();
         ("Bind", Some(format!("{}{subpath}{}", bind.target, if bind.read_only { ", read-only" } else { "" })))
     });
-    let stat = [
+    let rows = [
         ("Name", Some(name(&unit.owner, &unit.name))),
-        ("Labels", given(&labels(&spec.labels))),
+        ("Labels", non_empty(&labels(&spec.labels))),
         ("State", Some(format!("{}, for {}", state(unit), age(unit.since)))),
-        ("Problem", given(&unit.problem)),
-        ("Target", given(&unit.target)),
+        ("Problem", non_empty(&unit.problem)),
+        ("Target", non_empty(&unit.target)),
         ("Source", source),
-        ("Runtime", given(&unit.runtime_digest)),
-        ("Pod", given(&spec.pod_uid)),
+        ("Runtime", non_empty(&unit.runtime_digest)),
+        ("Pod", non_empty(&spec.pod_uid)),
         ("Run", Some(unit.run.to_string())),
-        ("Cgroup", given(&unit.cgroup)),
+        ("Cgroup", non_empty(&unit.cgroup)),
         ("Pids", usage.map(|usage| usage.pids.iter().map(u32::to_string).collect::<Vec<_>>().join(" "))),
         (
             "Using",
@@ -112,7 +113,7 @@ pub fn status(unit: &v1::Unit) -> String {
         ("Last repair", unit.last_repair.as_ref().map(|repair| repair.message.clone())),
         ("Stop", unit.stop_result.as_ref().map(stop_result)),
     ];
-    fields(stat.into_iter().chain(binds))
+    fields(rows.into_iter().chain(binds))
 }
 
 fn labels(labels: &std::collections::BTreeMap<String, String>) -> String {
@@ -146,7 +147,7 @@ fn cache_usage(cache: &v1::CacheUsage) -> String {
 pub fn info(info: &v1::InfoResponse) -> String {
     let [requested, budget, left] =
         [info.memory_requested_bytes, info.memory_budget_bytes, info.memory_left_bytes].map(show_bytes);
-    let stat = [
+    let rows = [
         ("Version", Some(info.version.clone())),
         ("Kernel", Some(info.kernel.clone())),
         ("Cgroup", Some(info.cgroup.clone())),
@@ -163,7 +164,7 @@ pub fn info(info: &v1::InfoResponse) -> String {
         .iter()
         .map(|mount| ("Foreign mount", Some(format!("{} ({})", mount.target, mount.r#type))));
     let warnings = info.warnings.iter().map(|warning| ("Warning", Some(warning.clone())));
-    fields(stat.into_iter().chain(foreign).chain(warnings))
+    fields(rows.into_iter().chain(foreign).chain(warnings))
 }
 
 pub fn stats(stats: &v1::StatsResponse) -> String {
@@ -205,7 +206,7 @@ pub fn set_aside(files: &[v1::SetAsideFile]) -> String {
     with_header(["NAME", "SIZE", "FILE"], files.iter().map(row))
 }
 
-/// As the operator writes it.
+/// A name as the operator types it: `owner/name`, or only `name` for the default owner.
 pub fn name(owner: &str, name: &str) -> String {
     if owner == crate::unit::Owner::default().to_string() {
         name.to_owned()
@@ -230,7 +231,7 @@ pub fn stop_result(result: &v1::StopResult) -> String {
     }
 }
 
-/// What a drain, or its undoing, did to each unit.
+/// The outcome of a drain or an undrain for each unit.
 pub fn outcomes(units: &[v1::Unit]) -> String {
     with_header(
         ["NAME", "STATE", "DETAIL"],
@@ -239,7 +240,8 @@ pub fn outcomes(units: &[v1::Unit]) -> String {
 }
 
 pub fn event(event: &v1::WatchResponse) -> String {
-    let (time, kind) = (time(event.time).unwrap_or_default(), word(event.kind().as_str_name()));
+    let time = time(event.time).unwrap_or_default();
+    let kind = word(event.kind().as_str_name());
     let Some(unit) = &event.unit else { return format!("{time}  {kind}") };
     printable(&format!(
         "{time}  {kind:<14}  {}  run {}  {}  {}",
@@ -255,7 +257,7 @@ pub fn memory(unit: &v1::Unit) -> Option<String> {
     Some(format!("{used}/{}", show_bytes(unit.resources?.memory_limit_bytes?)))
 }
 
-/// Poor health is the more useful word for a ready unit.
+/// A unit's state, or its health if it is ready but unhealthy.
 fn state(unit: &v1::Unit) -> String {
     match unit.health() {
         v1::Health::Degraded | v1::Health::Unresponsive => word(unit.health().as_str_name()),
@@ -263,7 +265,7 @@ fn state(unit: &v1::Unit) -> String {
     }
 }
 
-/// The one thing to say about a unit in its present state.
+/// The most relevant message for a unit's current state.
 fn detail(unit: &v1::Unit) -> String {
     let ending = unit
         .last_ending
@@ -273,8 +275,7 @@ fn detail(unit: &v1::Unit) -> String {
     let repair = unit
         .last_repair
         .as_ref()
-        .filter(|_| unit.state() == v1::State::Ready)
-        .map(|repair| repair.message.clone());
+        .and_then(|repair| (unit.state() == v1::State::Ready).then(|| repair.message.clone()));
     let problem = Some(unit.problem.clone()).filter(|problem| !problem.is_empty());
     problem.or_else(|| unit.stop_result.as_ref().map(stop_result)).or(ending).or(repair).unwrap_or_default()
 }
@@ -302,7 +303,7 @@ fn age(since: Option<prost_types::Timestamp>) -> String {
     humantime::format_duration(Duration::from_secs(elapsed.as_secs())).to_string()
 }
 
-/// A caller's text must not move the cursor, or begin a row of its own.
+/// Escapes control characters, so that a caller's text cannot move the cursor or begin a row.
 fn printable(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })

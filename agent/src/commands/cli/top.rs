@@ -1,4 +1,4 @@
-//! `mountwarden top`: each unit's use of CPU between two lists, and of memory.
+//! `mountwarden top`: each unit's memory use, and its CPU use between two samples.
 
 use super::arguments::Output;
 use super::{json, text};

@@ -7,8 +7,8 @@ use clap::{Args, ValueEnum, ValueHint};
 use mountwarden_api::v1::{self, spec::Source, target::Location};
 use std::collections::BTreeMap;
 
-/// The flags that mean nothing without a program.
-const OF_PROGRAMS: [&str; 13] = [
+/// The flags that apply only to a program.
+const PROGRAM_FLAGS: [&str; 13] = [
     "argv",
     "helper",
     "env",
@@ -30,17 +30,17 @@ pub struct MountArguments {
     /// The directory to mount on [default: one that the agent chooses, for use through binds]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, required_unless_present = "binds")]
     target: Option<String>,
-    /// A further place to show the mount
+    /// Another directory to bind the mount to
     #[arg(long = "bind", value_name = "DIR", value_hint = ValueHint::DirPath)]
     binds: Vec<String>,
-    /// Make the target and those of the binds if they are missing, and remove them at the end
+    /// Create missing target and bind directories, and remove them at the end
     #[arg(long)]
     create_target: bool,
-    /// Stop the unit when its last bind goes
+    /// Stop the unit when its last bind is removed
     #[arg(long)]
     stop_when_unbound: bool,
     /// Mount with no program: tmpfs, nfs, a block device's file system, directory, or sidecar
-    #[arg(long = "type", value_name = "TYPE", requires = "source", conflicts_with_all = OF_PROGRAMS)]
+    #[arg(long = "type", value_name = "TYPE", requires = "source", conflicts_with_all = PROGRAM_FLAGS)]
     kind: Option<String>,
     /// What to mount: HOST:/PATH, a device, a directory, or the folder for a sidecar's socket
     #[arg(long, requires = "kind")]
@@ -118,19 +118,19 @@ pub struct UnitArguments {
     /// The runtime's /etc/resolv.conf [default: the host's]
     #[arg(long, value_name = "FILE", value_parser = |file: &str| std::fs::read_to_string(file))]
     resolv_conf: Option<String>,
-    /// Give it a private cache folder, which is kept unless a flush succeeds
+    /// Give the program a private cache folder, which is kept unless a flush succeeds
     #[arg(long)]
     cache: bool,
     /// The cache's size; it is enforced where the file system has project quotas
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes, requires = "cache")]
     cache_size: Option<u64>,
-    /// What the cache belongs to; the unit takes over a left-over cache that has this ID
+    /// Identifies the cache's contents; the unit takes over a left-over cache that has this ID
     #[arg(long, value_name = "TEXT", requires = "cache")]
     cache_id: Option<String>,
     /// Remove the cache whenever the unit ends
     #[arg(long, requires = "cache")]
     cache_disposable: bool,
-    /// Replace $(MOUNTWARDEN_TARGET) and its like in the arguments, variables and commands
+    /// Expand $(MOUNTWARDEN_TARGET) and similar references in the arguments, variables and commands
     #[arg(long)]
     expand: bool,
     /// The program and its arguments
@@ -152,7 +152,7 @@ pub struct ResourceArguments {
     /// The memory limit, like 64Mi; alone, it is also the request
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     memory: Option<u64>,
-    /// The memory that is set aside from the node's budget
+    /// The memory that is reserved from the node's budget
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     memory_request: Option<u64>,
     /// Swap on top of the memory limit [default: none]
@@ -164,17 +164,17 @@ pub struct ResourceArguments {
     /// The unit's share of CPU when it is scarce
     #[arg(long, value_name = "CORES", value_parser = parse_millis)]
     cpu_request: Option<u64>,
-    /// The most processes and threads
+    /// The maximum number of processes and threads
     #[arg(long, value_name = "N")]
     pids: Option<u64>,
-    /// The most open files of each process
+    /// The maximum number of open files for each process
     #[arg(long, value_name = "N")]
     open_files: Option<u64>,
 }
 
 impl MountArguments {
     pub fn into_request(mut self) -> Result<v1::StartRequest> {
-        // A program in a runtime mounts in the agent's folder, and the target becomes a bind of that.
+        // A program in a runtime mounts in the agent's folder, so the target becomes a bind of that mount.
         if let Some(target) = self.target.take_if(|_| self.unit.runtime.is_some()) {
             let is_target =
                 |argument: &&mut String| std::path::Path::new(argument) == std::path::Path::new(&target);
@@ -186,13 +186,15 @@ impl MountArguments {
             self.binds.insert(0, target);
         }
         let mut request = self.unit.into_request()?;
-        let (create, spec) = (self.create_target, request.spec.get_or_insert_default());
+        let create = self.create_target;
+        let spec = request.spec.get_or_insert_default();
         let location = Some(self.target.map_or(Location::ChosenByAgent(true), Location::Path));
         spec.target = Some(v1::Target { location, create });
         spec.owning_group = self.owning_group;
         spec.stop.get_or_insert_default().when_unbound = self.stop_when_unbound;
         spec.restart.get_or_insert_default().unresponsive_after = self.unresponsive_after;
-        let (source, require_mount_point) = (self.source.unwrap_or_default(), self.require_mount_point);
+        let source = self.source.unwrap_or_default();
+        let require_mount_point = self.require_mount_point;
         match (self.kind, &mut spec.source) {
             (Some(kind), given) if kind == "directory" => {
                 anyhow::ensure!(
@@ -292,7 +294,7 @@ impl From<ResourceArguments> for v1::Resources {
     }
 }
 
-/// This is no parser of clap's, whose errors would print a value that was given by mistake.
+/// Not a clap value parser, because clap's errors would print a secret that was passed by mistake.
 pub fn read_secrets(flags: &[String]) -> Result<BTreeMap<String, Vec<u8>>> {
     let read = |flag: &String| {
         let (key, file) = flag
@@ -305,7 +307,9 @@ pub fn read_secrets(flags: &[String]) -> Result<BTreeMap<String, Vec<u8>>> {
 }
 
 pub fn pair(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(left, right)| (left.to_owned(), right.to_owned())).ok_or("it has no =")
+    text.split_once('=')
+        .map(|(left, right)| (left.to_owned(), right.to_owned()))
+        .ok_or("the = is missing; write it like KEY=VALUE")
 }
 
 pub fn duration(text: &str) -> Result<prost_types::Duration, String> {

@@ -1,7 +1,7 @@
-//! Lets in the clients that send a socket's path as `:authority`.
+//! Accepts gRPC clients that send a socket's path as `:authority`.
 //!
-//! grpc-go with a custom dialer, as CSI drivers have, and gRPC's C core both do, and the h2 crate
-//! resets such a stream. So each request's headers are decoded here, and passed on without that one.
+//! gRPC's C core does so, as does grpc-go with a custom dialer, which CSI drivers use. The h2 crate resets such a
+//! stream. So each request's headers are decoded here, and passed on without `:authority`.
 
 use loona_hpack::Decoder;
 use loona_hpack::encoder::encode_integer;
@@ -21,10 +21,10 @@ const PRIORITY: u8 = 0x20;
 
 pub struct Rewriter {
     input: Vec<u8>,
-    pub output: Vec<u8>,
+    output: Vec<u8>,
     /// How many more bytes pass unchanged.
     verbatim: usize,
-    /// The first frame's header, and the fragments so far, of a block that has not ended.
+    /// An unfinished header block: its first frame's header, and its fragments so far.
     open_block: Option<([u8; FRAME_HEADER_BYTES], Vec<u8>)>,
     decoder: Decoder<'static>,
 }
@@ -34,6 +34,16 @@ impl Rewriter {
         let mut decoder = Decoder::new();
         decoder.set_max_allowed_table_size(HPACK_TABLE_BYTES);
         Self { input: Vec::new(), output: Vec::new(), verbatim: PREFACE_BYTES, open_block: None, decoder }
+    }
+
+    pub fn has_output(&self) -> bool {
+        !self.output.is_empty()
+    }
+
+    /// Removes and returns up to `max_bytes` of the rewritten bytes.
+    pub fn take_output(&mut self, max_bytes: usize) -> std::vec::Drain<'_, u8> {
+        let length = self.output.len().min(max_bytes);
+        self.output.drain(..length)
     }
 
     /// `None` if the bytes are not HTTP/2.

@@ -1,4 +1,4 @@
-//! One client's connection: its caller, and its bytes on their way through `authority`.
+//! One client's connection. It knows its caller, and passes incoming bytes through the `authority` rewriter.
 
 use super::authority::Rewriter;
 use crate::front::caller::Caller;
@@ -31,17 +31,17 @@ impl AsyncRead for Connection {
         into: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let Self { stream, rewriter, .. } = self.get_mut();
-        while rewriter.output.is_empty() {
-            let mut space = [0; 2048];
-            let mut bytes = ReadBuf::new(&mut space);
+        while !rewriter.has_output() {
+            let mut buffer = [0; 2048];
+            let mut bytes = ReadBuf::new(&mut buffer);
             ready!(Pin::new(&mut *stream).poll_read(context, &mut bytes))?;
             if bytes.filled().is_empty() {
                 break;
             }
             rewriter.feed(bytes.filled()).ok_or(ErrorKind::InvalidData)?;
         }
-        let length = rewriter.output.len().min(into.remaining());
-        into.put_slice(rewriter.output.drain(..length).as_slice());
+        let output = rewriter.take_output(into.remaining());
+        into.put_slice(output.as_slice());
         Poll::Ready(Ok(()))
     }
 }

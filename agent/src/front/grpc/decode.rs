@@ -1,4 +1,4 @@
-//! From the API's messages to the agent's own types.
+//! Converts the API's messages to the agent's own types.
 
 use crate::unit::{
     Bind, Cache, KernelMount, Name, PodUid, Program, Refusal, Resources, Restart, RestartMode, Sidecar,
@@ -12,7 +12,7 @@ pub fn spec(spec: Option<v1::Spec>) -> Result<Spec, Refusal> {
     let stop = spec.stop.unwrap_or_default();
     Ok(Spec {
         source: match spec.source {
-            Some(v1::spec::Source::Program(given)) => Source::Program(program(given)?),
+            Some(v1::spec::Source::Program(message)) => Source::Program(program(message)?),
             Some(v1::spec::Source::KernelMount(v1::KernelMount { r#type, source, options })) => {
                 Source::Kernel(KernelMount { kind: r#type, source, options })
             }
@@ -51,7 +51,7 @@ pub fn spec(spec: Option<v1::Spec>) -> Result<Spec, Refusal> {
         },
         start_timeout: duration("spec.start_timeout", spec.start_timeout)?,
         labels: spec.labels,
-        pod: given(spec.pod_uid).map(|uid| PodUid::parse("spec.pod_uid", &uid)).transpose()?,
+        pod: non_empty(spec.pod_uid).map(|uid| PodUid::parse("spec.pod_uid", &uid)).transpose()?,
         service: None,
         owning_group: spec.owning_group,
     })
@@ -73,8 +73,10 @@ fn program(program: v1::Program) -> Result<Program, Refusal> {
         secret_env: program.secret_env,
         capabilities: program.capabilities.map(|capabilities| capabilities.keep.into_iter().collect()),
         mount_helper: program.mount_helper,
-        runtime: given(program.runtime).map(|name| Name::parse("spec.program.runtime", &name)).transpose()?,
-        resolv_conf: given(program.resolv_conf),
+        runtime: non_empty(program.runtime)
+            .map(|name| Name::parse("spec.program.runtime", &name))
+            .transpose()?,
+        resolv_conf: non_empty(program.resolv_conf),
         cache: program.cache.map(cache).transpose()?,
         expand: program.expand,
         user: program.user.map(|v1::User { uid, gid }| User { uid, gid }),
@@ -90,11 +92,11 @@ fn cache(cache: v1::Cache) -> Result<Cache, Refusal> {
         size: cache.size_bytes,
         disposable: cache.disposable,
         former_units: former_units.collect::<Result<_, _>>()?,
-        id: given(cache.id),
+        id: non_empty(cache.id),
     })
 }
 
-fn given(text: String) -> Option<String> {
+fn non_empty(text: String) -> Option<String> {
     Some(text).filter(|text| !text.is_empty())
 }
 

@@ -1,4 +1,4 @@
-//! The stream of `Watch`: the current units, then each change, and all of that again after a gap.
+//! The stream of `Watch`: the current units, then each change. After a gap it starts over.
 
 use super::replies::{event, event_kind};
 use crate::supervisor::{Record, Supervisor, UnitEvent};
@@ -9,16 +9,17 @@ use tokio::sync::broadcast::{Receiver, error::RecvError};
 
 pub fn stream(
     supervisor: Arc<Supervisor>,
-    concerns: impl Fn(&Record) -> bool + Clone,
+    is_watched: impl Fn(&Record) -> bool + Clone,
 ) -> impl Stream<Item = WatchResponse> {
     let batches = stream::unfold(None, move |subscription: Option<Receiver<UnitEvent>>| {
-        let (supervisor, concerns) = (Arc::clone(&supervisor), concerns.clone());
+        let supervisor = Arc::clone(&supervisor);
+        let is_watched = is_watched.clone();
         async move {
             let Some(mut changes) = subscription else {
-                // The list and the subscription are of one moment.
+                // Nothing is awaited between listing and subscribing, so no change is missed.
                 let current = supervisor
                     .units()
-                    .list(concerns)
+                    .list(is_watched)
                     .into_iter()
                     .map(|record| event(EventKind::Current, Some(&record)));
                 return Some((
@@ -28,7 +29,9 @@ pub fn stream(
             };
             match changes.recv().await {
                 Ok(UnitEvent { notification, record }) => Some((
-                    Vec::from_iter(concerns(&record).then(|| event(event_kind(notification), Some(&record)))),
+                    Vec::from_iter(
+                        is_watched(&record).then(|| event(event_kind(notification), Some(&record))),
+                    ),
                     Some(changes),
                 )),
                 Err(RecvError::Lagged(_)) => Some((vec![event(EventKind::Gap, None)], None)),

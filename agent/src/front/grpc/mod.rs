@@ -24,7 +24,7 @@ const MAX_REQUEST_BYTES: usize = 1 << 20;
 
 pub async fn serve(supervisor: Arc<Supervisor>) -> Result<()> {
     let dir = supervisor.env().run_dir();
-    // The operator's comes last, so that whoever finds it finds them all.
+    // The operator's socket is created last, so once it exists, all sockets exist.
     let listeners =
         supervisor.env().grants().iter().rev().map(|grant| listen(&dir.socket_of(&grant.owner), grant));
     let connections = stream::select_all(listeners.collect::<Result<Vec<_>>>()?);

@@ -1,4 +1,4 @@
-//! From the agent's own types to the API's messages.
+//! Converts the agent's own types to the API's messages.
 
 use crate::linux::cgroup::Usage;
 use crate::supervisor::Record;
@@ -11,7 +11,7 @@ use mountwarden_api::v1;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-/// A message travels in a header, where a byte may take three, and clients refuse more than 8 KiB.
+/// A status message is sent in a header. Escaping may triple its size, and clients refuse more than 8 KiB.
 const MAX_MESSAGE_BYTES: usize = 2400;
 
 /// How much of a unit a reply shows.
@@ -25,7 +25,7 @@ pub enum Detail {
 impl From<Refusal> for tonic::Status {
     fn from(Refusal { code, mut message }: Refusal) -> Self {
         if message.len() > MAX_MESSAGE_BYTES {
-            // The field is named at the start, and the remedy or the daemon's last words at the end.
+            // Cuts the middle: the start names the field, and the end has the remedy or the daemon's last output.
             let boundary = |from| (from..).find(|index| message.is_char_boundary(*index)).unwrap_or(from);
             let cut = boundary(MAX_MESSAGE_BYTES / 4)..boundary(message.len() - MAX_MESSAGE_BYTES * 3 / 4);
             message.replace_range(cut, "…");
@@ -47,14 +47,15 @@ impl From<Refusal> for tonic::Status {
 }
 
 pub fn unit(record: &Record, detail: Detail) -> v1::Unit {
-    let (status, state) = (&record.status, record.state());
-    let (health, trouble) = match &status.health {
+    let status = &record.status;
+    let state = record.state();
+    let (health, health_problem) = match &status.health {
         _ if state != State::Ready => (v1::Health::Unspecified, None),
         Health::Ok => (v1::Health::Ok, None),
         Health::Degraded(why) => (v1::Health::Degraded, Some(why.as_str())),
         Health::Unresponsive => (v1::Health::Unresponsive, Some("the mount did not answer its latest probe")),
     };
-    let cgroup = record.cgroup.as_ref().filter(|_| record.spec.program().is_some());
+    let cgroup = if record.spec.program().is_some() { record.cgroup.as_ref() } else { None };
     let has_stopped =
         matches!(state, State::Stopped | State::Drained) || status.is_over() && status.forced.is_some();
     v1::Unit {
@@ -63,12 +64,16 @@ pub fn unit(record: &Record, detail: Detail) -> v1::Unit {
         state: self::state(state).into(),
         since: Some(record.since.into()),
         health: health.into(),
-        problem: status.stuck.as_deref().or(trouble).unwrap_or_default().to_owned(),
+        problem: status.stuck.as_deref().or(health_problem).unwrap_or_default().to_owned(),
         run: status.run,
         target: record.target.as_deref().map(text).unwrap_or_default(),
         resources: record.spec.program().map(|_| resources(record.limits.into())),
         cgroup: cgroup.map(|cgroup| text(cgroup.path())).unwrap_or_default(),
-        usage: cgroup.filter(|_| detail != Detail::Event).and_then(|cgroup| cgroup.usage()).map(usage),
+        usage: if detail == Detail::Event {
+            None
+        } else {
+            cgroup.and_then(|cgroup| cgroup.usage()).map(usage)
+        },
         last_ending: status.ending.as_ref().map(|last| ending(last, record.ended_at)),
         last_repair: status.repair.as_ref().map(|report| v1::Repair {
             repaired: report.repaired,
@@ -175,7 +180,7 @@ fn spec(spec: &Spec, detail: Detail) -> v1::Spec {
         source: Some(match &spec.source {
             Source::Program(program) => v1::spec::Source::Program(v1::Program {
                 argv: argv(&program.argv),
-                // Callers put keys here.
+                // Values are left out, because callers put credentials in them.
                 env: program.env.keys().filter(|_| whole).map(|name| (name.clone(), String::new())).collect(),
                 capabilities: program
                     .capabilities

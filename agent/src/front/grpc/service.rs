@@ -31,7 +31,7 @@ impl Service {
         reply.inspect_err(|status| self.0.units().counters().count_refusal(call, status.code()))
     }
 
-    /// A change to a unit that may exist, logged with that unit's labels.
+    /// Like `change`, and logs the unit's labels if the unit exists.
     async fn change_unit<T, F>(
         &self,
         caller: &Caller,
@@ -60,7 +60,7 @@ fn optional_key(caller: &Caller, name: &str) -> Result<Option<Key>, Refusal> {
     (!name.is_empty()).then(|| caller.grant.qualified_key(name)).transpose()
 }
 
-fn is_shown(caller: &Caller, all_owners: bool, record: &Record) -> bool {
+fn is_visible(caller: &Caller, all_owners: bool, record: &Record) -> bool {
     record.key.owner == caller.grant.owner || all_owners && caller.grant.may_see(&record.key.owner)
 }
 
@@ -77,7 +77,8 @@ impl AgentService for Service {
         let call =
             if binds.is_empty() { "Start".to_owned() } else { format!("Start with binds {targets:?} of") };
         let start = async {
-            let (key, spec) = (caller.grant.key(&name)?, Arc::new(decode::spec(spec)?));
+            let key = caller.grant.key(&name)?;
+            let spec = Arc::new(decode::spec(spec)?);
             let request = StartRequest {
                 key,
                 spec,
@@ -105,7 +106,8 @@ impl AgentService for Service {
 
     async fn bind(&self, request: Request<v1::BindRequest>) -> Reply<v1::BindResponse> {
         let (caller, v1::BindRequest { name, bind }) = Caller::of(request)?;
-        let (bind, grant) = (decode::bind(bind.unwrap_or_default()), &caller.grant);
+        let bind = decode::bind(bind.unwrap_or_default());
+        let grant = &caller.grant;
         let call = format!("Bind {:?} of", bind.target);
         let bind = |key| async move {
             Ok(requests::bind(&self.0, grant, &key, bind).await.map(|()| v1::BindResponse {})?)
@@ -117,7 +119,8 @@ impl AgentService for Service {
         let (caller, v1::UnbindRequest { target }) = Caller::of(request)?;
         let path = Path::new(&target);
         let units = self.0.units().list(|record| {
-            is_shown(&caller, true, record) && record.status.binds.iter().any(|bound| bound.is_at(path))
+            is_visible(&caller, true, record)
+                && record.status.binds.iter().any(|resolved| resolved.is_at(path))
         });
         let labels = units.iter().flat_map(|record| record.spec.labels.clone()).collect();
         let unbind = async {
@@ -266,7 +269,7 @@ impl AgentService for Service {
         request: Request<v1::ExportSetAsideRequest>,
     ) -> Reply<Self::ExportSetAsideStream> {
         let (caller, v1::ExportSetAsideRequest { name, whole_cache }) = Caller::of(request)?;
-        // It changes nothing, but is logged because it reads tenants' files.
+        // An export changes nothing, but is logged because it reads tenants' files.
         let export = async {
             let key = optional_key(&caller, &name)?;
             let output =
@@ -311,10 +314,9 @@ impl AgentService for Service {
         let has_labels =
             |record: &Record| labels.iter().all(|(key, value)| record.spec.labels.get(key) == Some(value));
         let has_target = |record: &Record| target.is_empty() || record.is_at(target.as_ref());
-        let records = self
-            .0
-            .units()
-            .list(|record| is_shown(&caller, all_owners, record) && has_labels(record) && has_target(record));
+        let records = self.0.units().list(|record| {
+            is_visible(&caller, all_owners, record) && has_labels(record) && has_target(record)
+        });
         let detail = if omit_usage { Detail::Event } else { Detail::Summary };
         Ok(Response::new(v1::ListResponse {
             units: records.iter().map(|record| replies::unit(record, detail)).collect(),
@@ -324,10 +326,10 @@ impl AgentService for Service {
     async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<Self::WatchStream> {
         let (caller, v1::WatchRequest { name, all_owners }) = Caller::of(request)?;
         let key = (!name.is_empty()).then(|| requests::key(&self.0, &caller.grant, &name)).transpose()?;
-        let concerns = move |record: &Record| {
-            key.as_ref().map_or_else(|| is_shown(&caller, all_owners, record), |key| record.key == *key)
+        let is_watched = move |record: &Record| {
+            key.as_ref().map_or_else(|| is_visible(&caller, all_owners, record), |key| record.key == *key)
         };
-        Ok(Response::new(events::stream(Arc::clone(&self.0), concerns).map(Ok).boxed()))
+        Ok(Response::new(events::stream(Arc::clone(&self.0), is_watched).map(Ok).boxed()))
     }
 
     async fn logs(&self, request: Request<v1::LogsRequest>) -> Reply<Self::LogsStream> {

@@ -19,10 +19,10 @@ use tokio::time::{Instant, sleep, timeout};
 /// No client may use up the agent's descriptors or memory.
 const MAX_CONNECTIONS: usize = 16;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
-const CONNECTION_TIME: Duration = Duration::from_secs(10);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_DELAY: Duration = Duration::from_secs(5);
 
-/// A port that is taken must not keep mounts from being supervised.
+/// Retries until the port is free, because a port in use must not keep mounts from being supervised.
 pub async fn serve(supervisor: Arc<Supervisor>, address: SocketAddr) {
     let mut bound = bind(address).await.inspect_err(|error| tracing::error!("{error:#}; trying again"));
     let listener = loop {
@@ -33,14 +33,15 @@ pub async fn serve(supervisor: Arc<Supervisor>, address: SocketAddr) {
         bound = bind(address).await;
     };
     tracing::info!(%address, "serving metrics");
-    let (places, turn) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Arc::new(Turn::default()));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let next_scrape = Arc::new(NextScrape::default());
+    while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(crate::linux::packets::ACCEPT_PAUSE).await;
             continue;
         };
-        let answer = answer(Arc::clone(&supervisor), Arc::clone(&turn), stream);
-        tokio::spawn(async move { (timeout(CONNECTION_TIME, answer).await, drop(place)) });
+        let connection = serve_connection(Arc::clone(&supervisor), Arc::clone(&next_scrape), stream);
+        tokio::spawn(async move { (timeout(CONNECTION_TIMEOUT, connection).await, drop(permit)) });
     }
 }
 
@@ -49,13 +50,16 @@ async fn bind(address: SocketAddr) -> Result<TcpListener> {
 }
 
 /// When the next scrape may begin.
-type Turn = tokio::sync::Mutex<Option<Instant>>;
+type NextScrape = tokio::sync::Mutex<Option<Instant>>;
 
-async fn answer(supervisor: Arc<Supervisor>, turn: Arc<Turn>, stream: TcpStream) {
-    let (supervisor, turn) = (&supervisor, &turn);
+async fn serve_connection(supervisor: Arc<Supervisor>, next_scrape: Arc<NextScrape>, stream: TcpStream) {
+    let supervisor = &supervisor;
+    let next_scrape = &next_scrape;
     let service = hyper::service::service_fn(|request: Request<_>| async move {
         let (status, text) = match (request.method(), request.uri().path()) {
-            (&Method::GET | &Method::HEAD, "/metrics") => (StatusCode::OK, scrape(supervisor, turn).await),
+            (&Method::GET | &Method::HEAD, "/metrics") => {
+                (StatusCode::OK, scrape(supervisor, next_scrape).await)
+            }
             (_, "/metrics") => (StatusCode::METHOD_NOT_ALLOWED, "use GET\n".to_owned()),
             _ => (StatusCode::NOT_FOUND, "there is only /metrics\n".to_owned()),
         };
@@ -69,11 +73,12 @@ async fn answer(supervisor: Arc<Supervisor>, turn: Arc<Turn>, stream: TcpStream)
     let _ = server.serve_connection(TokioIo::new(stream), service).await;
 }
 
-/// However many ask, scrapes take a third of the supervisor's time at most.
-async fn scrape(supervisor: &Supervisor, turn: &Turn) -> String {
-    let mut next = turn.lock().await;
+/// Scrapes are spaced so that they take at most a third of the supervisor's time, however many clients there are.
+async fn scrape(supervisor: &Supervisor, next_scrape: &NextScrape) -> String {
+    let mut next = next_scrape.lock().await;
     tokio::time::sleep_until(next.unwrap_or_else(Instant::now)).await;
-    let (began, mut text) = (Instant::now(), String::new());
+    let began = Instant::now();
+    let mut text = String::new();
     let records = supervisor.units().list(|_| true);
     let mut registry = node::registry(supervisor, &records);
     registry.register_collector(Box::new(units::Units::sample(supervisor, &records)));

@@ -17,7 +17,7 @@ pub fn registry(supervisor: &Supervisor, records: &[Record]) -> Registry {
         ("draining", "Whether the node is drained", info.draining.into()),
         ("warnings", "How many warnings the agent has for the operator", info.warnings.len() as u64),
     ];
-    // One that cannot be read now is left out, since 0 would be a claim.
+    // A value that cannot be read is left out, since 0 would be misleading.
     let readings = [
         (
             "memory_used_bytes",

@@ -57,7 +57,7 @@ struct Sample {
 
 #[derive(Clone, Copy, Debug)]
 struct Status {
-    /// `None` for a unit that is not meant to be.
+    /// `None` for a unit that is not expected to be ready.
     is_ready: Option<bool>,
     is_degraded: bool,
     binds: usize,
@@ -88,16 +88,17 @@ impl Units {
 
 impl Sample {
     fn of(record: &Record, keys: &[String]) -> Self {
-        let (status, state) = (&record.status, record.state());
+        let status = &record.status;
+        let state = record.state();
         let mut labels = vec![
             ("unit".to_owned(), record.key.name.to_string()),
             ("owner".to_owned(), record.key.owner.to_string()),
         ];
         for key in keys {
             let name = format!("label_{}", key.replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
-            // Two keys may differ only in what a label's name cannot hold.
-            if let Some(value) =
-                record.spec.labels.get(key).filter(|_| labels.iter().all(|(known, _)| *known != name))
+            // Two keys may map to the same label name. The first one wins.
+            if let Some(value) = record.spec.labels.get(key)
+                && labels.iter().all(|(known, _)| *known != name)
             {
                 labels.push((name, value.clone()));
             }
@@ -135,7 +136,8 @@ impl Sample {
 impl Collector for Units {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         for (name, kind, help, reading) in METRICS {
-            let (name, help) = (format!("unit_{name}"), format!("{help}."));
+            let name = format!("unit_{name}");
+            let help = format!("{help}.");
             let mut family = encoder.encode_descriptor(&name, &help, None, kind)?;
             for (unit, value) in self.0.iter().filter_map(|unit| Some((unit, reading(unit)?))) {
                 let mut series = family.encode_family(&unit.labels)?;

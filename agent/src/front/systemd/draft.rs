@@ -1,4 +1,4 @@
-//! A service while its properties are being read, and the request that it becomes.
+//! Collects a service's properties, and builds its start request from them.
 
 use super::syntax;
 use crate::linux::host;
@@ -26,10 +26,11 @@ pub const RESTARTS: [(&str, RestartOn); 5] = [
     ("on-abnormal", RestartOn::Abnormal),
     ("on-abort", RestartOn::Abort),
 ];
-/// systemd's defaults. It gives up on a service that has started this often within this time.
-const START_LIMIT: (u32, Duration) = (5, Duration::from_secs(10));
+/// By default, systemd gives up on a service that has started this often within this interval.
+const START_LIMIT_BURST: u32 = 5;
+const START_LIMIT_INTERVAL: Duration = Duration::from_secs(10);
 const RESTART_DELAY: Duration = Duration::from_millis(100);
-const NOT_OF_SCOPES: [&str; 9] =
+const SERVICE_ONLY_PREFIXES: [&str; 9] =
     ["Type", "Exec", "Environment", "Restart", "Remain", "Standard", "TTY", "TimeoutStart", "LimitNOFILE"];
 const INFINITY: &str = "infinity";
 
@@ -46,8 +47,10 @@ pub struct Draft {
     lifts_start_limit: bool,
     start_timeout: Option<Duration>,
     grace: Option<Duration>,
-    /// Whether standard output, and standard error, go to the terminal. The second follows the first by default.
-    to_terminal: (bool, Option<bool>),
+    /// Whether standard output goes to the terminal.
+    stdout_to_terminal: bool,
+    /// `None` follows standard output.
+    stderr_to_terminal: Option<bool>,
     terminal: Option<PathBuf>,
 }
 
@@ -60,14 +63,14 @@ impl Draft {
     /// Takes one property as a unit file or `-p` spells it.
     pub fn assign(&mut self, name: &str, value: &str) -> Result<(), Refusal> {
         if self.service.kind == ServiceKind::Scope
-            && NOT_OF_SCOPES.iter().any(|start| name.starts_with(start))
+            && SERVICE_ONLY_PREFIXES.iter().any(|start| name.starts_with(start))
         {
             return Err(Refusal::invalid(name, "is not for a scope; leave it out"));
         }
         let bad = || Refusal::invalid(name, format!("{value:?} is not a value that the agent supports"));
-        let only = |supported: bool| if supported { Ok(()) } else { Err(bad()) };
+        let require = |supported: bool| if supported { Ok(()) } else { Err(bad()) };
         let boolean = || syntax::boolean(value).ok_or_else(bad);
-        // The agent runs nothing without limits, so these leave it to the operator's defaults.
+        // The agent runs nothing without limits, so an empty or infinite limit means the operator's default.
         let limit = |parse: &dyn Fn() -> Option<u64>| match value {
             "" | INFINITY => Ok(None),
             _ => parse().map(Some).ok_or_else(bad),
@@ -81,7 +84,8 @@ impl Draft {
             _ => time().map(|time| Some(if time.is_zero() { MAX_DURATION } else { time.min(MAX_DURATION) })),
         };
         let is_terminal = || one_of(value, &[("tty", true), ("journal", false)]).ok_or_else(bad);
-        let (service, resources) = (&mut self.service, &mut self.resources);
+        let service = &mut self.service;
+        let resources = &mut self.resources;
         match name {
             "Description" => value.clone_into(&mut service.description),
             "Type" => service.kind = one_of(value, &KINDS).ok_or_else(bad)?,
@@ -97,12 +101,12 @@ impl Draft {
                 let words = syntax::words(value).map_err(|why| Refusal::invalid(name, why))?;
                 self.set_variables(words.into_iter().map(Option::unwrap_or_default).collect())?;
             }
-            "StandardInput" => only(value == "null")?,
-            "StandardOutput" => self.to_terminal.0 = is_terminal()?,
-            "StandardError" if value == "inherit" => self.to_terminal.1 = None,
-            "StandardError" => self.to_terminal.1 = Some(is_terminal()?),
+            "StandardInput" => require(value == "null")?,
+            "StandardOutput" => self.stdout_to_terminal = is_terminal()?,
+            "StandardError" if value == "inherit" => self.stderr_to_terminal = None,
+            "StandardError" => self.stderr_to_terminal = Some(is_terminal()?),
             "TTYPath" => {
-                only(value.strip_prefix("/dev/pts/").is_some_and(|number| number.parse::<u32>().is_ok()))?;
+                require(value.strip_prefix("/dev/pts/").is_some_and(|number| number.parse::<u32>().is_ok()))?;
                 self.terminal = Some(value.into());
             }
 
@@ -111,7 +115,7 @@ impl Draft {
             "MemoryHigh" => service.memory_high = memory()?,
             "MemorySwapMax" => resources.swap_limit = memory()?,
             "CPUQuota" => resources.cpu_limit = limit(&|| syntax::percentage(value, 1000))?,
-            "CPUQuotaPeriodSec" => only(time()? == Duration::from_millis(100))?,
+            "CPUQuotaPeriodSec" => require(time()? == Duration::from_millis(100))?,
             "CPUWeight" => {
                 service.cpu_weight =
                     limit(&|| value.parse().ok().filter(|weight| (1..=10_000).contains(weight)))?;
@@ -135,20 +139,20 @@ impl Draft {
             "StartLimitBurst" => self.start_limit = Some(value.parse().map_err(|_| bad())?),
             "StartLimitIntervalSec" => {
                 self.lifts_start_limit = time()?.is_zero();
-                only(self.lifts_start_limit || time()? == START_LIMIT.1)?;
+                require(self.lifts_start_limit || time()? == START_LIMIT_INTERVAL)?;
             }
             "TimeoutSec" => (self.start_timeout, self.grace) = (timeout()?, timeout()?),
             "TimeoutStartSec" => self.start_timeout = timeout()?,
             "TimeoutStopSec" => self.grace = timeout()?,
-            "KillMode" => only(value == "control-group")?,
-            "SendSIGKILL" => only(boolean()?)?,
+            "KillMode" => require(value == "control-group")?,
+            "SendSIGKILL" => require(boolean()?)?,
             "KillSignal" => service.stop_signal = Some(signal(value).ok_or_else(bad)? as i32),
             _ => return Err(unsupported(name)),
         }
         Ok(())
     }
 
-    /// As in systemd, a list is added to, and an empty one starts it over.
+    /// As in systemd, commands are appended, and an empty list clears the earlier ones.
     pub fn set_commands(&mut self, name: &str, commands: Vec<Command>) {
         let list = match name {
             "ExecStart" => &mut self.start,
@@ -175,11 +179,11 @@ impl Draft {
         Ok(())
     }
 
-    /// The terminal, and which of the standard descriptors go there.
+    /// The terminal's path, and the numbers of the standard descriptors that write to it.
     pub fn terminal(&self) -> Result<Option<(&Path, Vec<u8>)>, Refusal> {
-        let (output, error) = self.to_terminal;
-        let numbers: Vec<u8> =
-            [output.then_some(1), error.unwrap_or(output).then_some(2)].into_iter().flatten().collect();
+        let output = self.stdout_to_terminal;
+        let error = self.stderr_to_terminal.unwrap_or(output);
+        let numbers: Vec<u8> = [output.then_some(1), error.then_some(2)].into_iter().flatten().collect();
         match &self.terminal {
             _ if numbers.is_empty() => Ok(None),
             Some(path) => Ok(Some((path, numbers))),
@@ -195,10 +199,10 @@ impl Draft {
                 format!("{name:?} is not like NAME{suffix}; no other kind is supported"),
             ));
         }
-        let several = |name| Refusal::invalid(name, "the agent takes one command, neither none nor several");
-        let [start] = <[Command; 1]>::try_from(self.start).map_err(|_| several("ExecStart"))?;
+        let not_one_command = |name| Refusal::invalid(name, "the agent takes exactly one command");
+        let [start] = <[Command; 1]>::try_from(self.start).map_err(|_| not_one_command("ExecStart"))?;
         if self.stop.len() > 1 {
-            return Err(several("ExecStop"));
+            return Err(not_one_command("ExecStop"));
         }
         let mut service = self.service;
         service.ignores_failure = start.ignores_failure;
@@ -209,11 +213,11 @@ impl Draft {
             service.restart_delay.get_or_insert(RESTART_DELAY);
         }
         let start_limit = if self.lifts_start_limit { Some(0) } else { self.start_limit };
-        let burst = start_limit.unwrap_or(START_LIMIT.0);
+        let burst = start_limit.unwrap_or(START_LIMIT_BURST);
         let can_reach_limit =
-            service.restart_delay.unwrap_or(RESTART_DELAY).saturating_mul(burst) < START_LIMIT.1;
+            service.restart_delay.unwrap_or(RESTART_DELAY).saturating_mul(burst) < START_LIMIT_INTERVAL;
         let max_restarts = (restarts || start_limit.is_some())
-            .then(|| burst.checked_sub(1).filter(|_| can_reach_limit).unwrap_or(u32::MAX));
+            .then(|| if can_reach_limit && burst > 0 { burst - 1 } else { u32::MAX });
         let env = self.variables.remove_entry("PATH").into_iter().collect();
         let secret_env = self.variables.keys().map(|name| (name.clone(), name.clone())).collect();
         let spec = Spec {

@@ -27,7 +27,7 @@ pub fn apply(system: &Path, unit: &str, draft: &mut Draft) -> Result<(), Refusal
         .take(MAX_FILES + 3)
         .map(|entry| folder.join(OsStr::from_bytes(entry.file_name().to_bytes())))
         .collect();
-    // Two of them are `.` and `..`.
+    // Two of the entries are `.` and `..`.
     if paths.len() > MAX_FILES + 2 {
         return Err(Refusal::invalid("drop-ins", format!("there are more than {MAX_FILES}; remove some")));
     }
@@ -40,7 +40,8 @@ pub fn apply(system: &Path, unit: &str, draft: &mut Draft) -> Result<(), Refusal
     })
 }
 
-/// A driver writes there, and must not be able to show the agent another file of the host, or a pipe.
+/// Follows no link and never blocks. A driver writes to this folder, and must not be able to make the agent read
+/// another host file or a pipe.
 fn open(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     let flags = flags | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
@@ -80,7 +81,8 @@ fn assign(line: &str, section: &str, unit: &str, draft: &mut Draft) -> Result<()
     if !matches!(section, "Unit" | "Service") {
         return Err("it is under neither [Unit] nor [Service]".to_owned());
     }
-    let (name, value) = (name.trim(), value.trim());
+    let name = name.trim();
+    let value = value.trim();
     let has_specifiers = name.starts_with("Exec") || matches!(name, "Environment" | "Description");
     let value = if has_specifiers { resolve_specifiers(value, unit)? } else { value.to_owned() };
     draft.assign(name, &value).map_err(|refusal| refusal.message)

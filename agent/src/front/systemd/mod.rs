@@ -1,5 +1,5 @@
-//! The fronts for callers that speak to systemd: its `systemd-run`, and its private D-Bus socket.
-//! Both fill a `draft` with properties, which becomes the same request as any other.
+//! The servers for callers that expect systemd: the `systemd-run` socket, and systemd's private D-Bus socket. Both
+//! fill a `Draft` with properties, which becomes an ordinary start request.
 
 pub mod dbus;
 pub mod draft;
@@ -17,14 +17,15 @@ use tonic::Status;
 pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>) -> anyhow::Result<()> {
     run_socket::open(supervisor, grant)?;
     match grant.systemd_socket.iter().try_for_each(|path| dbus::open(supervisor, grant, path)) {
-        // Its driver can write to the socket's folder, and must not be able to keep the agent from the others.
+        // An owner's driver can write to the socket's folder, and must not be able to keep the agent from serving
+        // other owners.
         Err(error) if !grant.is_operator() => supervisor.env().warn(format!("{error:#}")),
         opened => opened?,
     }
     Ok(())
 }
 
-/// `call` and `name` are for the log, which also gets a request that could not be translated.
+/// `call` and `name` are for the log. A request that could not be translated is logged too.
 async fn start(
     supervisor: &Arc<Supervisor>,
     caller: &Caller,

@@ -1,4 +1,4 @@
-//! The socket that `systemd-run` calls. gRPC could carry neither descriptors nor the caller itself.
+//! The socket that `systemd-run` calls. gRPC could hand over neither descriptors nor the calling process.
 //!
 //! The supervisor does not read the message with the caller's descriptors, because closing a file on a FUSE mount
 //! could block. The service's own process reads it.
@@ -22,13 +22,15 @@ use std::sync::Arc;
 pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>) -> Result<()> {
     let path = supervisor.env().run_dir().socket_of(&grant.owner).with_file_name(SYSTEMD_RUN_SOCKET);
     let listener = packets::register(caller::listen(&path, grant, packets::listen)?)?;
-    let (supervisor, grant) = (Arc::clone(supervisor), Arc::clone(grant));
+    let supervisor = Arc::clone(supervisor);
+    let grant = Arc::clone(grant);
     tokio::spawn(async move {
         loop {
-            let (socket, supervisor, grant) =
-                (packets::accept(&listener).await, Arc::clone(&supervisor), Arc::clone(&grant));
+            let socket = packets::accept(&listener).await;
+            let supervisor = Arc::clone(&supervisor);
+            let grant = Arc::clone(&grant);
             tokio::spawn(async move {
-                let last = answer(&supervisor, &grant, &socket).await;
+                let last = serve_connection(&supervisor, &grant, &socket).await;
                 let last =
                     last.unwrap_or_else(|error| Reply::Refused(packets::shortened(format!("{error:#}"))));
                 let _ = packets::send(&socket, &last, &[]);
@@ -39,14 +41,19 @@ pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>) -> Result<()> {
 }
 
 /// Returns the last reply.
-async fn answer(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, socket: &Socket) -> Result<Reply> {
+async fn serve_connection(
+    supervisor: &Arc<Supervisor>,
+    grant: &Arc<Grant>,
+    socket: &Socket,
+) -> Result<Reply> {
     let caller = Caller::on(socket, grant)?;
     caller.check()?;
-    // At once, while the number is still the caller's.
+    // Opens the pidfd at once, before the pid can be reused.
     let process =
         Pid::from_raw(caller.pid).and_then(|pid| Some((pid, pidfd_open(pid, PidfdFlags::empty()).ok()?)));
     let request: Request = packets::await_request(socket).await?;
-    let (name, wait) = (request.name.clone(), request.wait);
+    let name = request.name.clone();
+    let wait = request.wait;
     let handoff = match process {
         Some((pid, pidfd)) if request.scope => Some(CallerHandoff::Process { pid, pidfd }),
         _ if request.pipe && !request.scope => Some(CallerHandoff::Stdio(socket.get_ref().try_clone()?)),
@@ -56,7 +63,7 @@ async fn answer(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, socket: &Socke
         None if request.scope => Err(Code::FailedPrecondition.because(
             "the agent cannot see this process, which is outside its PID namespace; leave --scope out",
         )),
-        handoff => translate(request, grant, is_like_the_agent(&caller)).map(|start| (start, handoff)),
+        handoff => translate(request, grant, shares_agent_context(&caller)).map(|start| (start, handoff)),
     };
     let unit = match super::start(supervisor, &caller, ("systemd-run", &name), translated).await {
         Ok(unit) => unit,
@@ -77,8 +84,8 @@ async fn answer(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, socket: &Socke
     Ok(Reply::Ended { result: status.result.to_owned(), code: status.exit_code() })
 }
 
-/// Whether a command means the same, and may do the same, when the agent runs it in its caller's place.
-fn is_like_the_agent(caller: &Caller) -> bool {
+/// Whether a command sees the same paths and has the same rights when the agent runs it instead of the caller.
+fn shares_agent_context(caller: &Caller) -> bool {
     let namespaces = Host::here().ok().zip(Namespace::of(caller.pid.unsigned_abs()));
     caller.grant.is_operator() && namespaces.is_some_and(|(host, callers)| host.is(&callers))
 }
@@ -86,7 +93,7 @@ fn is_like_the_agent(caller: &Caller) -> bool {
 pub fn translate(
     mut request: Request,
     grant: &Grant,
-    is_like_the_agent: bool,
+    shares_agent_context: bool,
 ) -> Result<StartRequest, Refusal> {
     let mut draft = Draft::default();
     if request.scope {
@@ -94,7 +101,7 @@ pub fn translate(
         let fits = request.variables.len() <= MAX_SECRETS
             && request.variables.iter().all(|text| text.len() < MAX_SECRET_BYTES);
         draft.service.kind = ServiceKind::Scope;
-        draft.service.directory = request.directory.filter(|_| is_like_the_agent && fits);
+        draft.service.directory = if shares_agent_context && fits { request.directory } else { None };
         request.variables.retain(|_| draft.service.directory.is_some());
         request.argv = variables::escape(request.argv);
     }

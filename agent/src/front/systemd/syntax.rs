@@ -1,4 +1,4 @@
-//! Values as systemd spells them: sizes, times, percentages, booleans and quoted words.
+//! Parses values in systemd's syntax: sizes, times, percentages, booleans and quoted words.
 
 use std::time::Duration;
 
@@ -25,17 +25,17 @@ const TIMES: [(&str, u64); 9] = [
     ("years year y", 31_557_600 * SECOND),
 ];
 
-/// Bytes, in which `1K` is 1,024.
+/// A size in bytes. `1K` is 1,024.
 pub fn size(text: &str) -> Option<u64> {
     sum(text, 1, &SIZES)
 }
 
-/// Seconds, unless it says otherwise.
+/// A time span. A number without a unit is in seconds.
 pub fn time(text: &str) -> Option<Duration> {
     sum(text, SECOND, &TIMES).map(Duration::from_micros)
 }
 
-/// That share of `whole`.
+/// The share of `whole` that `text` gives.
 pub fn percentage(text: &str, whole: u64) -> Option<u64> {
     let signs = [("%", 100), ("‰", 1000), ("‱", 10_000)];
     let (number, parts) =
@@ -52,15 +52,16 @@ pub fn boolean(text: &str) -> Option<bool> {
 }
 
 /// Adds up terms like `1min 30s`. The names of each unit are separated by spaces.
-fn sum(text: &str, bare: u64, units: &[(&str, u64)]) -> Option<u64> {
-    let (mut rest, mut total) = (Some(text.trim()).filter(|text| !text.is_empty())?, 0_u64);
+fn sum(text: &str, default_factor: u64, units: &[(&str, u64)]) -> Option<u64> {
+    let mut rest = Some(text.trim()).filter(|text| !text.is_empty())?;
+    let mut total = 0_u64;
     while !rest.is_empty() {
         let (number, after) =
             rest.split_at(rest.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(rest.len()));
         let after = after.trim_start();
         let (unit, after) = after.split_at(after.find(|c: char| !c.is_alphabetic()).unwrap_or(after.len()));
         let factor = match unit {
-            "" => bare,
+            "" => default_factor,
             _ => units.iter().find(|(names, _)| names.split(' ').any(|name| name == unit))?.1,
         };
         (total, rest) = (total.checked_add(scaled(number, factor)?)?, after.trim_start());
@@ -78,7 +79,8 @@ fn scaled(number: &str, factor: u64) -> Option<u64> {
 
 /// Splits at white space outside quotes, and reads C's escapes. `None` for a `;` that ends a command.
 pub fn words(text: &str) -> Result<Vec<Option<String>>, &'static str> {
-    let (mut words, mut rest) = (Vec::new(), text.trim_start());
+    let mut words = Vec::new();
+    let mut rest = text.trim_start();
     while !rest.is_empty() {
         let is_separator = rest.split_whitespace().next() == Some(";");
         let (word, after) = word(rest)?;
@@ -89,7 +91,9 @@ pub fn words(text: &str) -> Result<Vec<Option<String>>, &'static str> {
 }
 
 fn word(text: &str) -> Result<(String, &str), &'static str> {
-    let (mut bytes, mut quote, mut characters) = (Vec::new(), None, text.chars());
+    let mut bytes = Vec::new();
+    let mut quote = None;
+    let mut characters = text.chars();
     while let Some(character) = characters.next() {
         match character {
             '\\' => {
@@ -106,7 +110,8 @@ fn word(text: &str) -> Result<(String, &str), &'static str> {
     quote.map_or(Ok((word, characters.as_str())), |_| Err("has a quote that is not closed"))
 }
 
-/// What follows a backslash. An escape that is unknown stays as it was written.
+/// Decodes the text after a backslash, and returns the bytes and the remaining text. An unknown escape is kept as
+/// written.
 fn escape(text: &str) -> (Vec<u8>, &str) {
     let number = |from: usize, digits: usize, radix: u32| {
         let digits =

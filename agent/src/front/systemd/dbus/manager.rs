@@ -28,16 +28,16 @@ const MAX_NAMES: usize = 4096;
 
 pub struct Manager {
     supervisor: Arc<Supervisor>,
-    pub grant: Arc<Grant>,
+    grant: Arc<Grant>,
     drop_ins: PathBuf,
-    pub signals: broadcast::Sender<Message>,
+    signals: broadcast::Sender<Message>,
     last_job: AtomicU32,
 }
 
 /// An error's name after `org.freedesktop.`, and its text.
-struct Fault(&'static str, String);
+struct MethodError(&'static str, String);
 
-type Given<'a> = Vec<(&'a str, Variant<'a>)>;
+type PropertyList<'a> = Vec<(&'a str, Variant<'a>)>;
 
 impl Manager {
     pub fn new(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, drop_ins: PathBuf) -> Arc<Self> {
@@ -50,11 +50,19 @@ impl Manager {
         })
     }
 
+    pub fn grant(&self) -> &Arc<Grant> {
+        &self.grant
+    }
+
+    pub fn subscribe(&self) -> broadcast::Receiver<Message> {
+        self.signals.subscribe()
+    }
+
     pub fn shows(&self, record: &Record) -> bool {
         record.key.owner == self.grant.owner && record.spec.is_service()
     }
 
-    /// By name.
+    /// The owner's loaded services, sorted by name.
     pub fn units(&self) -> Vec<Record> {
         self.supervisor.units().list(|record| self.shows(record) && record.is_loaded_service())
     }
@@ -77,15 +85,16 @@ impl Manager {
         if call.message_type() != Type::MethodCall {
             return None;
         }
-        let reply = self.dispatch(caller, &call).await.or_else(|Fault(name, text)| {
+        let reply = self.dispatch(caller, &call).await.or_else(|MethodError(name, text)| {
             Message::error(&call.header(), format!("org.freedesktop.{name}"))
                 .build(&packets::shortened(text).replace('\0', ""))
         });
-        reply.ok().filter(|_| !call.primary_header().flags().contains(Flags::NO_REPLY_EXPECTED))
+        if call.primary_header().flags().contains(Flags::NO_REPLY_EXPECTED) { None } else { reply.ok() }
     }
 
-    async fn dispatch(self: &Arc<Self>, caller: &Caller, call: &Message) -> Result<Message, Fault> {
-        let (header, body) = (call.header(), call.body());
+    async fn dispatch(self: &Arc<Self>, caller: &Caller, call: &Message) -> Result<Message, MethodError> {
+        let header = call.header();
+        let body = call.body();
         let reply = Message::method_return(&header);
         let member = header.member().map_or("", |member| member.as_str());
         let unit_at_path = header.path().and_then(|path| objects::name_at(path.as_str()));
@@ -97,12 +106,10 @@ impl Manager {
                 let (interface, property): (&str, &str) = body.deserialize()?;
                 let value =
                     objects::properties(&name, self.record(&name).as_ref(), interface).remove(property);
-                reply.build(
-                    &value.ok_or(Fault(
-                        "DBus.Error.UnknownProperty",
-                        format!("Unknown property {property:?}."),
-                    ))?,
-                )
+                reply.build(&value.ok_or(MethodError(
+                    "DBus.Error.UnknownProperty",
+                    format!("Unknown property {property:?}."),
+                ))?)
             }
             // There is nothing to do: no signal is filtered, and drop-ins are read at each start.
             ("AddMatch" | "RemoveMatch" | "Subscribe" | "Unsubscribe" | "Reload" | "Ping", _) => {
@@ -110,9 +117,14 @@ impl Manager {
             }
             ("Hello", _) => reply.build(&":1.0"),
             ("StartTransientUnit", None) => {
-                let (name, mode, given, others): (&str, &str, Given<'_>, Vec<(&str, Given<'_>)>) =
-                    body.deserialize()?;
-                let request = check_mode(mode).and_then(|()| self.translate(name, given, others.is_empty()));
+                let (name, mode, property_list, aux_units): (
+                    &str,
+                    &str,
+                    PropertyList<'_>,
+                    Vec<(&str, PropertyList<'_>)>,
+                ) = body.deserialize()?;
+                let request =
+                    check_mode(mode).and_then(|()| self.translate(name, property_list, aux_units.is_empty()));
                 let unit =
                     crate::front::systemd::start(&self.supervisor, caller, (member, name), request).await?;
                 reply.build(&self.job(name, async move { unit.started().await }))
@@ -144,17 +156,17 @@ impl Manager {
             }
             ("LoadUnit", None) => reply.build(&objects::path_of(body.deserialize()?)),
             ("ListUnits", None) => reply.build(&self.list(&[], &[])),
-            ("ListUnitsFiltered", None) => reply.build(&self.list(&bounded(body.deserialize()?)?, &[])),
+            ("ListUnitsFiltered", None) => reply.build(&self.list(&check_count(body.deserialize()?)?, &[])),
             ("ListUnitsByPatterns", None) => {
                 let (states, patterns) = body.deserialize()?;
-                reply.build(&self.list(&bounded(states)?, &bounded(patterns)?))
+                reply.build(&self.list(&check_count(states)?, &check_count(patterns)?))
             }
             ("ListUnitsByNames", None) => {
                 let row = |name| objects::row(name, self.record(name).as_ref());
-                reply.build(&bounded(body.deserialize()?)?.into_iter().map(row).collect::<Vec<_>>())
+                reply.build(&check_count(body.deserialize()?)?.into_iter().map(row).collect::<Vec<_>>())
             }
             _ => {
-                return Err(Fault(
+                return Err(MethodError(
                     "DBus.Error.UnknownMethod",
                     format!("The agent does not support the method {member}."),
                 ));
@@ -165,14 +177,14 @@ impl Manager {
     fn translate(
         &self,
         name: &str,
-        given: Given<'_>,
-        is_alone: bool,
+        property_list: PropertyList<'_>,
+        has_no_aux_units: bool,
     ) -> Result<(StartRequest, Option<CallerHandoff>), Refusal> {
-        if !is_alone {
+        if !has_no_aux_units {
             return Err(Refusal::invalid("aux", "further units are not supported; start each by itself"));
         }
         let mut draft = Draft::default();
-        given.into_iter().try_for_each(|(name, value)| properties::apply(&mut draft, name, value))?;
+        property_list.into_iter().try_for_each(|(name, value)| properties::apply(&mut draft, name, value))?;
         drop_ins::apply(&self.drop_ins, &self.grant.key(name)?.name.to_string(), &mut draft)?;
         let handoff = draft.terminal()?.map(|(path, numbers)| open_terminal(path, &numbers)).transpose();
         Ok((
@@ -181,7 +193,7 @@ impl Manager {
         ))
     }
 
-    /// Its end is signalled whether or not its caller is still there.
+    /// Runs `work` as a job. The job's end is signalled even if its caller has disconnected.
     fn job(
         self: &Arc<Self>,
         unit: &str,
@@ -189,20 +201,22 @@ impl Manager {
     ) -> ObjectPath<'static> {
         let id = self.last_job.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
         let path = objects::path(format!("{}/job/{id}", objects::ROOT));
-        let (this, unit, job) = (Arc::clone(self), unit.to_owned(), path.clone());
+        let this = Arc::clone(self);
+        let unit = unit.to_owned();
+        let job = path.clone();
         tokio::spawn(async move {
             this.signal("JobNew", &(id, &job, &unit));
             let result = work.await;
-            // The change that ends a job is signalled first.
+            // Yields, so that the state change which ends the job is signalled before `JobRemoved`.
             tokio::task::yield_now().await;
             this.signal("JobRemoved", &(id, &job, &unit, result));
         });
         path
     }
 
-    fn require(&self, name: &str) -> Result<TransientUnit, Fault> {
+    fn require(&self, name: &str) -> Result<TransientUnit, MethodError> {
         let unit = self.grant.key(name).ok().and_then(|key| requests::find_service(&self.supervisor, &key));
-        unit.ok_or_else(|| Fault("systemd1.NoSuchUnit", format!("Unit {name} not loaded.")))
+        unit.ok_or_else(|| MethodError("systemd1.NoSuchUnit", format!("Unit {name} not loaded.")))
     }
 
     fn record(&self, name: &str) -> Option<Record> {
@@ -223,14 +237,13 @@ impl Manager {
     }
 }
 
-fn bounded(names: Vec<&str>) -> Result<Vec<&str>, Fault> {
-    let is_few = names.len() <= MAX_NAMES;
-    is_few
+fn check_count(names: Vec<&str>) -> Result<Vec<&str>, MethodError> {
+    (names.len() <= MAX_NAMES)
         .then_some(names)
-        .ok_or_else(|| Fault("DBus.Error.LimitsExceeded", format!("Give at most {MAX_NAMES} names.")))
+        .ok_or_else(|| MethodError("DBus.Error.LimitsExceeded", format!("Give at most {MAX_NAMES} names.")))
 }
 
-/// No job ever waits for another here, so the two modes are one.
+/// No job ever waits for another here, so both modes behave the same.
 fn check_mode(mode: &str) -> Result<(), Refusal> {
     match mode {
         "fail" | "replace" => Ok(()),
@@ -238,8 +251,8 @@ fn check_mode(mode: &str) -> Result<(), Refusal> {
     }
 }
 
-/// Its driver reads until the terminal has been opened and closed by all, so it is opened before anything
-/// can fail. As the controlling terminal it would send the daemon SIGHUP when the driver closes its end.
+/// The driver reads until the terminal has been opened and then closed by every process. So the terminal is opened
+/// before anything can fail. `NOCTTY` keeps the daemon from getting SIGHUP when the driver closes its end.
 fn open_terminal(path: &Path, numbers: &[u8]) -> anyhow::Result<CallerHandoff> {
     let flags = OFlags::WRONLY | OFlags::NOCTTY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let terminal =
@@ -249,14 +262,14 @@ fn open_terminal(path: &Path, numbers: &[u8]) -> anyhow::Result<CallerHandoff> {
     Ok(CallerHandoff::Stdio(theirs.into()))
 }
 
-impl From<zbus::Error> for Fault {
+impl From<zbus::Error> for MethodError {
     fn from(_: zbus::Error) -> Self {
-        // zbus' own words may quote a secret.
+        // zbus' own message may quote a secret.
         Self("DBus.Error.InvalidArgs", "The arguments do not fit the method's signature.".to_owned())
     }
 }
 
-impl From<Status> for Fault {
+impl From<Status> for MethodError {
     fn from(status: Status) -> Self {
         let name = match status.code() {
             Code::AlreadyExists => "systemd1.UnitExists",

@@ -32,7 +32,7 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CALLS_AT_ONCE: usize = 256;
 
 pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, path: &Path) -> Result<()> {
-    // A stream socket that is in use refuses this kind of connection in its own way, and at once.
+    // A stream socket with a listener refuses a packet connection at once, with `EPROTOTYPE`.
     let is_socket = path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket());
     let refusal = is_socket.then(|| packets::connect(path, SocketFlags::NONBLOCK).err()).flatten();
     ensure!(
@@ -42,28 +42,29 @@ pub fn open(supervisor: &Arc<Supervisor>, grant: &Arc<Grant>, path: &Path) -> Re
     let listener = caller::listen(path, grant, |path| Ok(UnixListener::bind(path)?))?;
     let manager =
         Manager::new(supervisor, grant, path.parent().unwrap_or(path).canonicalize()?.join("system"));
-    tokio::spawn(signals::announce(Arc::clone(&manager), supervisor.units().watch()));
+    tokio::spawn(signals::emit_changes(Arc::clone(&manager), supervisor.units().watch()));
     tokio::spawn(async move {
         loop {
-            tokio::spawn(converse(Arc::clone(&manager), caller::accept(&listener).await));
+            tokio::spawn(serve_connection(Arc::clone(&manager), caller::accept(&listener).await));
         }
     });
     Ok(())
 }
 
-/// Any fault of the caller's ends its connection, and nothing else.
-async fn converse(manager: Arc<Manager>, stream: UnixStream) -> Result<()> {
-    let caller = Caller::on(&stream, &manager.grant)?;
+/// A caller's error closes only its own connection.
+async fn serve_connection(manager: Arc<Manager>, stream: UnixStream) -> Result<()> {
+    let caller = Caller::on(&stream, manager.grant())?;
     caller.check()?;
-    // Before the handshake ends, after which the caller counts on them.
-    let mut signals = manager.signals.subscribe();
+    // Subscribes before the handshake ends, because the caller expects every signal from then on.
+    let mut signals = manager.subscribe();
     let (input, mut output) = stream.into_split();
     let mut input = BufReader::with_capacity(1024, input);
-    timeout(HANDSHAKE_TIMEOUT, wire::shake_hands(&mut input, &mut output, caller.uid)).await??;
+    timeout(HANDSHAKE_TIMEOUT, wire::handshake(&mut input, &mut output, caller.uid)).await??;
 
-    // As a stream, so that a message which is half read survives the `select`.
+    // A stream keeps a partly read message when `select!` takes another branch.
     let messages = stream::unfold(input, async |mut input| Some((wire::read(&mut input).await, input)));
-    let (mut messages, mut calls) = (Box::pin(messages), FuturesUnordered::new());
+    let mut messages = Box::pin(messages);
+    let mut calls = FuturesUnordered::new();
     loop {
         let message = tokio::select! {
             biased;

@@ -13,7 +13,8 @@ pub const UNIT: &str = "org.freedesktop.systemd1.Unit";
 pub const SERVICE: &str = "org.freedesktop.systemd1.Service";
 
 pub type Properties = BTreeMap<&'static str, Variant<'static>>;
-/// Name, description, load, active and sub state, the unit that it follows, its path, and a job that it never has.
+/// Name, description, load state, active state, sub state, followed unit and object path. The last three fields
+/// describe a job, and are always empty.
 pub type Row = (
     String,
     String,
@@ -62,8 +63,8 @@ pub fn row(name: &str, record: Option<&Record>) -> Row {
     (name.to_owned(), description, load, active, sub, "", path_of(name), 0, "", ObjectPath::default())
 }
 
-/// Those of `UNIT` and of `SERVICE` that are signalled when they change.
-pub fn changing(status: ServiceStatus) -> [(&'static str, Properties); 2] {
+/// The properties of `UNIT` and `SERVICE` whose changes are signalled.
+pub fn signalled_properties(status: ServiceStatus) -> [(&'static str, Properties); 2] {
     let ServiceStatus { active, sub, result, main: (code, number) } = status;
     [
         (
@@ -78,7 +79,7 @@ pub fn changing(status: ServiceStatus) -> [(&'static str, Properties); 2] {
 /// An empty `interface` stands for both.
 pub fn properties(name: &str, record: Option<&Record>, interface: &str) -> Properties {
     let (_, description, load, ..) = row(name, record);
-    let [(_, mut service), (_, mut unit)] = changing(status(record));
+    let [(_, mut service), (_, mut unit)] = signalled_properties(status(record));
     unit.extend([
         ("Id", name.to_owned().into()),
         ("Names", vec![name.to_owned()].into()),
@@ -86,18 +87,18 @@ pub fn properties(name: &str, record: Option<&Record>, interface: &str) -> Prope
         ("LoadState", load.into()),
         ("Transient", record.is_some().into()),
     ]);
-    service.extend(record.into_iter().flat_map(of_service));
+    service.extend(record.into_iter().flat_map(service_properties));
     let wanted = [(SERVICE, service), (UNIT, unit)]
         .into_iter()
         .filter(|(own, _)| interface.is_empty() || interface == *own);
     wanted.flat_map(|(_, properties)| properties).collect()
 }
 
-fn of_service(record: &Record) -> Properties {
+fn service_properties(record: &Record) -> Properties {
     let Record { spec, limits, status, .. } = record;
     let (Some(service), Some(program)) = (&spec.service, spec.program()) else { return Properties::new() };
     let commands = |lines: &[Vec<String>], ignores_failure: bool| {
-        // The rest are the times and the result of the latest run, which are not kept.
+        // The zeros stand for the times and the result of the latest run, which are not kept.
         let describe = |argv: &Vec<String>| {
             (
                 argv.first().cloned().unwrap_or_default(),
@@ -126,7 +127,7 @@ fn of_service(record: &Record) -> Properties {
         ("RemainAfterExit", service.remains.into()),
         ("ExecStart", commands(std::slice::from_ref(&program.argv), service.ignores_failure)),
         ("ExecStopPost", commands(&service.stop_post, true)),
-        // It is secret.
+        // Always empty, because the variables may be secret.
         ("Environment", Vec::<String>::new().into()),
         ("MainPID", pid.into()),
         ("Restart", restart.map_or("no", |(name, _)| name).into()),

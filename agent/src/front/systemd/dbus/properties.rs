@@ -1,4 +1,4 @@
-//! From the typed properties of `StartTransientUnit` to those of a draft.
+//! Applies the typed properties of `StartTransientUnit` to a `Draft`.
 
 use crate::front::systemd::draft::{Command, Draft, unsupported};
 use crate::unit::Refusal;
@@ -6,7 +6,7 @@ use std::path::Path;
 use zbus::Variant;
 
 pub fn apply(draft: &mut Draft, name: &str, value: Variant<'_>) -> Result<(), Refusal> {
-    let mistyped = |_| Refusal::invalid(name, "has a value of another type than systemd takes");
+    let mistyped = |_| Refusal::invalid(name, "has the wrong D-Bus type; use the type that systemd takes");
     let infinite = |number: u64, text: String| if number == u64::MAX { "infinity".to_owned() } else { text };
     let (name, text) = match (name, value) {
         ("ExecStart" | "ExecStop" | "ExecStopPost", value) => {
@@ -39,7 +39,7 @@ pub fn apply(draft: &mut Draft, name: &str, value: Variant<'_>) -> Result<(), Re
     draft.assign(&name, &text)
 }
 
-/// The policy knows a program by its path, so it cannot be given the name of another.
+/// The policy identifies a program by its path, so `argv[0]` may not name another program.
 fn command(
     name: &str,
     (path, mut argv, ignores_failure): (String, Vec<String>, bool),

@@ -10,50 +10,54 @@ use std::sync::Arc;
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 use zbus::Message;
 
-/// What the connections were last told of each unit.
-type Told = BTreeMap<Name, (UnitId, ServiceStatus)>;
+/// The status that was last signalled for each unit.
+type LastSignalled = BTreeMap<Name, (UnitId, ServiceStatus)>;
 
-pub async fn announce(manager: Arc<Manager>, mut events: Receiver<UnitEvent>) {
-    let mut told = Told::new();
-    catch_up(&manager, &mut told);
+pub async fn emit_changes(manager: Arc<Manager>, mut events: Receiver<UnitEvent>) {
+    let mut last_signalled = LastSignalled::new();
+    resync(&manager, &mut last_signalled);
     loop {
         match events.recv().await {
-            Ok(UnitEvent { record, .. }) if manager.shows(&record) => tell(&manager, &mut told, &record),
+            Ok(UnitEvent { record, .. }) if manager.shows(&record) => {
+                emit_change(&manager, &mut last_signalled, &record)
+            }
             Ok(_) => {}
             Err(RecvError::Lagged(_)) => {
                 events = events.resubscribe();
-                catch_up(&manager, &mut told);
+                resync(&manager, &mut last_signalled);
             }
             Err(RecvError::Closed) => return,
         }
     }
 }
 
-fn catch_up(manager: &Manager, told: &mut Told) {
+fn resync(manager: &Manager, last_signalled: &mut LastSignalled) {
     let units = manager.units();
     let is_gone = |name: &&Name| units.binary_search_by(|unit| unit.key.name.cmp(name)).is_err();
-    for name in told.keys().filter(is_gone).cloned().collect::<Vec<_>>() {
-        remove(manager, told, &name);
+    for name in last_signalled.keys().filter(is_gone).cloned().collect::<Vec<_>>() {
+        remove(manager, last_signalled, &name);
     }
-    units.iter().for_each(|record| tell(manager, told, record));
+    units.iter().for_each(|record| emit_change(manager, last_signalled, record));
 }
 
-fn tell(manager: &Manager, told: &mut Told, record: &Record) {
-    let (name, status) = (&record.key.name, objects::status(Some(record)));
-    let (text, path) = (name.to_string(), objects::path_of(&name.to_string()));
+fn emit_change(manager: &Manager, last_signalled: &mut LastSignalled, record: &Record) {
+    let name = &record.key.name;
+    let status = objects::status(Some(record));
+    let text = name.to_string();
+    let path = objects::path_of(&name.to_string());
     let is_loaded = record.status.phase != Phase::Gone && record.is_loaded_service();
-    let earlier = match told.get(name).filter(|(id, _)| *id == record.id) {
+    let earlier = match last_signalled.get(name).filter(|(id, _)| *id == record.id) {
         Some((_, earlier)) => *earlier,
         None if is_loaded => {
-            remove(manager, told, name);
+            remove(manager, last_signalled, name);
             manager.signal("UnitNew", &(&text, &path));
             ServiceStatus::ABSENT
         }
         None => return,
     };
-    told.insert(name.clone(), (record.id, status));
+    last_signalled.insert(name.clone(), (record.id, status));
     for ((interface, now), (_, before)) in
-        objects::changing(status).into_iter().zip(objects::changing(earlier))
+        objects::signalled_properties(status).into_iter().zip(objects::signalled_properties(earlier))
     {
         if now != before {
             let signal = Message::signal(&path, "org.freedesktop.DBus.Properties", "PropertiesChanged");
@@ -61,12 +65,12 @@ fn tell(manager: &Manager, told: &mut Told, record: &Record) {
         }
     }
     if !is_loaded {
-        remove(manager, told, name);
+        remove(manager, last_signalled, name);
     }
 }
 
-fn remove(manager: &Manager, told: &mut Told, name: &Name) {
-    if told.remove(name).is_some() {
+fn remove(manager: &Manager, last_signalled: &mut LastSignalled, name: &Name) {
+    if last_signalled.remove(name).is_some() {
         manager.signal("UnitRemoved", &(name.to_string(), objects::path_of(&name.to_string())));
     }
 }
