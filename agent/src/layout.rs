@@ -1,4 +1,4 @@
-//! Where the agent keeps things. The supervisor, the keeper and helpers all find them here.
+//! The paths of the agent's files, shared by the supervisor, the keeper and helpers.
 
 use crate::linux::files;
 use crate::linux::shortage::is_shortage;
@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 
 /// Beside the gRPC socket.
 pub const SYSTEMD_RUN_SOCKET: &str = "systemd-run.sock";
-/// Beside `fusermount`, which is how that finds it with no variable.
+/// In the same folder as `fusermount`, which can then find the socket without an environment variable.
 pub const FUSE_SOCKET: &str = "fuse.sock";
 pub const SIDECAR_PROGRAM: &str = "mountwarden";
 pub const FUSERMOUNT_NAMES: [&str; 2] = ["fusermount", "fusermount3"];
-/// The subfolder of a cache for what its daemon may neither upload nor delete.
+/// The subfolder of a cache for files that the daemon must neither upload nor delete.
 pub const SET_ASIDE: &str = "set-aside";
 /// The name of the agent's own cgroup, under `kubepods` and under a pod's.
 pub const CGROUP: &str = "mountwarden";
@@ -30,7 +30,7 @@ impl UnitId {
         Self(RandomState::new().hash_one(()))
     }
 
-    /// Spreads units evenly from 0 to 1.
+    /// A number from 0 to 1, evenly distributed over units.
     pub fn fraction(self) -> f64 {
         self.0 as f64 / u64::MAX as f64
     }
@@ -47,7 +47,7 @@ impl fmt::Display for UnitId {
     }
 }
 
-/// The folder for what ends with the boot.
+/// The folder for state that lasts until the next boot.
 #[derive(Clone, Debug)]
 pub struct RunDir(PathBuf);
 
@@ -69,7 +69,7 @@ impl RunDir {
         self.api().join("v1.sock")
     }
 
-    /// Each owner has an `api` of its own.
+    /// Each owner has its own folder of sockets.
     pub fn socket_of(&self, owner: &Owner) -> PathBuf {
         if *owner == Owner::default() {
             self.api_socket()
@@ -92,7 +92,7 @@ impl RunDir {
         self.0.join("bin")
     }
 
-    /// A tmpfs for the agent's binary, when that comes from a container.
+    /// A tmpfs for the agent's binary, if the binary comes from a container.
     pub fn binaries(&self) -> PathBuf {
         self.0.join("binaries")
     }
@@ -142,7 +142,7 @@ impl RunDir {
         self.state().join("stages")
     }
 
-    /// Alone in its folder, so that a daemon which is given the folder sees no other volume.
+    /// The target is alone in its folder, so a daemon that is given the folder sees no other volume.
     pub fn chosen_target(&self, unit: UnitId) -> PathBuf {
         self.stages().join(unit.to_string()).join("target")
     }
@@ -155,7 +155,7 @@ impl RunDir {
         self.records().join(format!("{unit}.json"))
     }
 
-    /// One file for each run, named like its cgroup, in which the keeper notes how it ended.
+    /// The exit records: one file for each run, named after the run's cgroup.
     pub fn runs(&self) -> PathBuf {
         self.state().join("runs")
     }
@@ -182,7 +182,7 @@ impl RunDir {
     }
 }
 
-/// The folder for what must outlast a boot. It is made when it is first needed.
+/// The folder for state that must survive a reboot. It is created on first use.
 #[derive(Clone, Debug)]
 pub struct DataDir(PathBuf);
 
@@ -223,7 +223,7 @@ impl DataDir {
         caches.map(CacheDir).map(labelled).filter_map(Result::transpose).collect()
     }
 
-    /// Goes by the unit's name, so that the same unit gets it back.
+    /// The path depends on the unit's name, so a later unit of that name gets the same cache.
     pub fn cache(&self, key: &Key) -> CacheDir {
         CacheDir(self.caches().join(key.file_name()))
     }
@@ -237,16 +237,16 @@ impl DataDir {
         self.guards().join(unit.to_string())
     }
 
-    /// The same for one of its targets, while the unit waits for the agent's container to come back.
+    /// Like `guard`, for one of the unit's targets while the unit waits for the agent's container to come back.
     pub fn new_pause_guard(&self, unit: UnitId) -> PathBuf {
         self.guards().join(format!("{unit}-{}", UnitId::generate()))
     }
 }
 
-/// Whose files a cache holds. It is stored beside them.
+/// Says which unit a cache belongs to. The label is stored next to the cached files.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CacheLabel {
-    /// Of the unit that has the cache, or last had it.
+    /// The unit that uses the cache, or last used it.
     #[serde(flatten)]
     pub key: Key,
     pub id: Option<String>,
@@ -258,7 +258,7 @@ pub struct CacheLabel {
 pub struct CacheDir(pub PathBuf);
 
 impl CacheDir {
-    /// What the daemon is given.
+    /// The folder that the daemon is given.
     pub fn files(&self) -> PathBuf {
         self.0.join("files")
     }
@@ -267,7 +267,7 @@ impl CacheDir {
         self.files().join(SET_ASIDE)
     }
 
-    /// `None` if it is missing or damaged, which must not hide the other caches.
+    /// `None` if the label is missing or damaged. One bad label must not hide the other caches.
     pub fn read_label(&self) -> Result<Option<CacheLabel>> {
         files::read_json(&self.label())
             .or_else(|error| if is_shortage(&error) { Err(error) } else { Ok(None) })
@@ -282,7 +282,7 @@ impl CacheDir {
     }
 }
 
-/// Where a program that runs from a runtime finds what the agent gives it. Callers rely on `TARGET`.
+/// The paths that a program sees inside a runtime. Callers rely on `TARGET`.
 pub mod inside {
     pub const BIN: &str = "/run/mountwarden/bin";
     pub const CACHE: &str = "/run/mountwarden/cache";

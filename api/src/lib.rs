@@ -32,7 +32,7 @@ pub mod v1 {
 /// Where the agent listens unless it is told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/mountwarden/api/v1.sock";
 
-/// The list of a node's units may pass gRPC's usual 4 MiB.
+/// The list of a node's units may exceed gRPC's default limit of 4 MiB.
 const MAX_REPLY_BYTES: usize = 64 << 20;
 
 /// A client of the agent. Clones share one connection.

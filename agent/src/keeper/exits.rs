@@ -1,4 +1,4 @@
-//! Reaps children, and notes in each run's file how it ended.
+//! Reaps children, and writes how each run ended to the run's exit record.
 //!
 //! A daemon that forks has several exits. All reach the keeper, which is the subreaper, and each
 //! zombie's cgroup tells which run it belonged to.
@@ -15,17 +15,17 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-/// Notes are padded to one size and rewritten in place, which works on a full file system too.
-const NOTE_BYTES: usize = 256;
-/// Processes that end this soon after a failure are taken to have ended because of it.
-const AFTERMATH: Duration = Duration::from_secs(2);
+/// Exit records are padded to one size and rewritten in place, which also works on a full file system.
+const RECORD_BYTES: usize = 256;
+/// A process that ends this soon after a failure is assumed to have ended because of the failure.
+const FAILURE_WINDOW: Duration = Duration::from_secs(2);
 
-/// The keeper's note on a run. A later keeper must be able to read an earlier one's.
+/// How a run ended. A newer keeper must be able to read an older keeper's records.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ExitRecord {
-    /// The process that was spawned, until it is reaped. It is only compared, never signalled.
+    /// The spawned process, until it is reaped. The pid is only compared, never signalled.
     first_pid: Option<i32>,
-    /// How that process ended.
+    /// How the spawned process ended.
     pub first: Option<ExitStatus>,
     /// The exit that best explains the end of the run, and its time since boot.
     deciding: Option<(ExitStatus, Duration)>,
@@ -61,7 +61,7 @@ impl ExitRecord {
 
     fn status_at(&self, now: Duration) -> Option<ExitStatus> {
         let (status, time) = self.deciding?;
-        (self.finished || !status.is_success() && now < time + AFTERMATH).then_some(status)
+        (self.finished || !status.is_success() && now < time + FAILURE_WINDOW).then_some(status)
     }
 
     fn add_exit(&mut self, pid: i32, status: ExitStatus, now: Duration) {
@@ -69,24 +69,24 @@ impl ExitRecord {
         if is_first {
             self.first = Some(status);
         }
-        let in_aftermath =
-            self.deciding.is_some_and(|(earlier, time)| !earlier.is_success() && now < time + AFTERMATH);
-        if !in_aftermath || is_first && !status.is_success() {
+        let follows_failure =
+            self.deciding.is_some_and(|(earlier, time)| !earlier.is_success() && now < time + FAILURE_WINDOW);
+        if !follows_failure || is_first && !status.is_success() {
             self.deciding = Some((status, now));
         }
     }
 
     fn padded(&self) -> Result<String> {
-        Ok(format!("{:NOTE_BYTES$}", serde_json::to_string(self)?))
+        Ok(format!("{:RECORD_BYTES$}", serde_json::to_string(self)?))
     }
 
-    /// The supervisor removes the file when it is done with the run, and it must stay removed.
+    /// Never creates the file: the supervisor removes it when done with the run, and it must stay removed.
     fn rewrite(&self, path: &Path) -> Result<()> {
         Ok(File::options().write(true).open(path)?.write_all_at(self.padded()?.as_bytes(), 0)?)
     }
 }
 
-pub fn note_spawn(path: &Path, spawn: impl FnOnce() -> Result<Pid>) -> Result<()> {
+pub fn record_spawn(path: &Path, spawn: impl FnOnce() -> Result<Pid>) -> Result<()> {
     let _ = ExitRecord { first_pid: Some(spawn()?.as_raw_pid()), ..ExitRecord::default() }.rewrite(path);
     Ok(())
 }
@@ -96,7 +96,7 @@ pub fn reap(dir: &RunDir) -> bool {
     loop {
         match sys::peek_zombie() {
             Ok(Some((pid, killed, number))) => {
-                note_exit(
+                record_exit(
                     dir,
                     pid,
                     if killed { ExitStatus::Signalled(number) } else { ExitStatus::Exited(number) },
@@ -109,28 +109,28 @@ pub fn reap(dir: &RunDir) -> bool {
     }
 }
 
-/// Whether a run may be alive that is not this keeper's child, whose log still needs trimming.
+/// Whether any run may still be alive. Its log needs trimming even if the run is not this keeper's child.
 pub fn any_unfinished(dir: &RunDir) -> bool {
     files::list(&dir.runs())
         .iter()
-        .any(|path| ExitRecord::read(path).ok().flatten().is_some_and(|note| !note.finished))
+        .any(|path| ExitRecord::read(path).ok().flatten().is_some_and(|record| !record.finished))
 }
 
-/// The cgroup of the run that a process belongs to, and the keeper's note with its path.
+/// Finds the run that a process belongs to. Returns the run's cgroup, and the path and contents of its exit record.
 pub(super) fn run_of(dir: &RunDir, pid: Pid) -> Option<(Cgroup, PathBuf, ExitRecord)> {
     Cgroup::of(pid).ok()??.ancestors().filter(|cgroup| UnitId::of(cgroup.name()).is_some()).find_map(
         |cgroup| {
             let path = dir.runs().join(cgroup.name());
-            ExitRecord::read(&path).ok()?.map(|note| (cgroup, path, note))
+            ExitRecord::read(&path).ok()?.map(|record| (cgroup, path, record))
         },
     )
 }
 
-fn note_exit(dir: &RunDir, pid: Pid, status: ExitStatus) -> Option<()> {
-    let (run, path, mut note) = run_of(dir, pid)?;
-    note.add_exit(pid.as_raw_pid(), status, since_boot());
-    note.finished = run.is_populated().is_ok_and(|is_populated| !is_populated);
-    note.rewrite(&path).ok()
+fn record_exit(dir: &RunDir, pid: Pid, status: ExitStatus) -> Option<()> {
+    let (run, path, mut record) = run_of(dir, pid)?;
+    record.add_exit(pid.as_raw_pid(), status, since_boot());
+    record.finished = run.is_populated().is_ok_and(|is_populated| !is_populated);
+    record.rewrite(&path).ok()
 }
 
 fn since_boot() -> Duration {
@@ -143,12 +143,12 @@ mod tests {
 
     /// The status of a run whose first process is pid 1, after exits of (pid, status, second).
     fn status_after(exits: &[(i32, ExitStatus, u64)]) -> Option<ExitStatus> {
-        let mut note = ExitRecord { first_pid: Some(1), finished: true, ..ExitRecord::default() };
+        let mut record = ExitRecord { first_pid: Some(1), finished: true, ..ExitRecord::default() };
         for (pid, status, second) in exits {
-            note.add_exit(*pid, *status, Duration::from_secs(*second));
+            record.add_exit(*pid, *status, Duration::from_secs(*second));
         }
-        assert_eq!(note.padded().unwrap().len(), NOTE_BYTES);
-        note.status_at(Duration::from_secs(1000))
+        assert_eq!(record.padded().unwrap().len(), RECORD_BYTES);
+        record.status_at(Duration::from_secs(1000))
     }
 
     #[test]
@@ -157,7 +157,7 @@ mod tests {
     }
 
     #[test]
-    fn those_that_follow_a_crash_do_not_hide_it() {
+    fn exits_that_follow_a_crash_do_not_hide_it() {
         assert_eq!(
             status_after(&[(1, Exited(2), 50), (2, Exited(0), 50), (3, Signalled(9), 51)]),
             Some(Exited(2))
@@ -171,8 +171,8 @@ mod tests {
 
     #[test]
     fn a_parents_success_is_no_status_for_a_run_that_the_keeper_lost() {
-        let mut note = ExitRecord { first_pid: Some(1), ..ExitRecord::default() };
-        note.add_exit(1, Exited(0), Duration::ZERO);
-        assert_eq!(note.status_at(Duration::from_secs(1)), None);
+        let mut record = ExitRecord { first_pid: Some(1), ..ExitRecord::default() };
+        record.add_exit(1, Exited(0), Duration::ZERO);
+        assert_eq!(record.status_at(Duration::from_secs(1)), None);
     }
 }

@@ -1,4 +1,4 @@
-//! Ends the units when a host that shuts down has unmounted its disks while no supervisor is there.
+//! Kills the units if the host unmounts its disks for a shutdown while no supervisor is running.
 //!
 //! Talos stops the agent's pod, and then unmounts /var. A daemon with a root or a cache there would
 //! keep the disk in use, and the reboot or the upgrade would fail.
@@ -14,45 +14,47 @@ use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
-/// The mounts that hold the data folder and the mount roots. Without them no unit serves anyone.
+/// The mounts that hold the data folder and the mount roots. Once these are gone, no unit is of any use.
 pub struct HostDisks {
     table: File,
     mounts: Vec<Entry>,
 }
 
 impl HostDisks {
-    /// The supervisor says which folders those are. They must hold no symbolic link.
+    /// Records which folders to watch. The supervisor calls this, with paths that have no symbolic link.
     pub fn note(dir: &RunDir, folders: &[PathBuf]) -> Result<()> {
         files::replace(&dir.anchors(), &serde_json::to_vec(folders)?)
     }
 
     pub fn watch(dir: &RunDir) -> Option<Self> {
         let folders: Vec<PathBuf> = files::read_json(&dir.anchors()).ok()??;
-        let (table, entries) = (File::open(mount_table::OWN).ok()?, mount_table::read().ok()?);
+        let table = File::open(mount_table::OWN).ok()?;
+        let entries = mount_table::read().ok()?;
         let mounts = folders.iter().map(|folder| mount_table::holding(&entries, folder).cloned());
         let mounts: Vec<Entry> = mounts.collect::<Option<_>>()?;
-        let can_go = !mounts.is_empty() && mounts.iter().all(|mount| mount.point != Path::new("/"));
-        can_go.then_some(Self { table, mounts })
+        let can_be_unmounted = !mounts.is_empty() && mounts.iter().all(|mount| mount.point != Path::new("/"));
+        can_be_unmounted.then_some(Self { table, mounts })
     }
 
     pub fn end_units_if_gone(&self, dir: &RunDir) {
-        let is_anchor = |entry: &Entry| {
+        let is_host_disk = |entry: &Entry| {
             self.mounts.iter().any(|mount| (mount.device, &mount.point) == (entry.device, &entry.point))
         };
-        let Some(table) = mount_table::read().ok().filter(|table| !table.iter().any(is_anchor)) else {
+        let Ok(table) = mount_table::read() else { return };
+        if table.iter().any(is_host_disk) {
             return;
-        };
+        }
         let pids =
             namespace::all_pids().into_iter().flatten().filter_map(|pid| Pid::from_raw(pid.try_into().ok()?));
         pids.filter_map(|pid| exits::run_of(dir, pid)).for_each(|(run, ..)| _ = run.kill());
-        // A local directory holds its disk from there.
+        // A staged local directory would keep its disk busy.
         for stage in staged(dir, table).iter().rev() {
             let _ = unmount(&stage.point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
         }
     }
 }
 
-/// Whether a mount with no daemon is left that only the keeper would remove.
+/// Whether any staged mount is left. If the mount has no daemon, only the keeper would remove it.
 pub fn any_staged(dir: &RunDir) -> bool {
     mount_table::read().is_ok_and(|table| !staged(dir, table).is_empty())
 }
@@ -63,7 +65,7 @@ fn staged(dir: &RunDir, mut table: Vec<Entry>) -> Vec<Entry> {
     table
 }
 
-/// It has priority data whenever the mount table has changed.
+/// Polls as `POLLPRI` whenever the mount table has changed.
 impl AsFd for HostDisks {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.table.as_fd()

@@ -1,5 +1,5 @@
-//! What a child of the keeper does, inside its run's cgroup, to become a daemon. It sets all that a
-//! process inherits, so that nothing of the agent's reaches the daemon.
+//! Turns a child of the keeper, already in its run's cgroup, into a daemon. The child resets everything that a
+//! process inherits, so that none of the agent's state leaks into the daemon.
 
 use super::runtime_root::RuntimeRoot;
 use crate::linux::{files, fuse, host, packets};
@@ -36,15 +36,16 @@ pub struct Launch {
     pub open_files: u64,
     pub oom_score_adj: i32,
     pub capabilities: Option<BTreeSet<String>>,
-    /// Take away the capability with which a process can lower its `oom_score_adj`, or ignore a quota.
+    /// Drop `CAP_SYS_RESOURCE`, which lets a process lower its `oom_score_adj` or ignore a quota.
     pub drop_sys_resource: bool,
     pub user: Option<User>,
-    /// A target to mount on for the program, and the options.
+    /// The target and options of a FUSE mount to make on the program's behalf.
     pub fuse: Option<(PathBuf, String)>,
     pub service: Option<ServiceLaunch>,
 }
 
-/// What systemd would do for a command. The keeper's child also expands `$` in it, since only the child has the secrets.
+/// The settings that systemd would apply to a command. The keeper's child also expands `$` in the command, because
+/// only the child has the secrets.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ServiceLaunch {
     pub directory: Option<PathBuf>,
@@ -53,7 +54,7 @@ pub struct ServiceLaunch {
 }
 
 /// Replies `Ok` just before `execve`, which closes the channel, and with an error if any step fails.
-/// `stdio` is a socket with one message, whose descriptors replace those of the standard three that it lists.
+/// `stdio` is a socket with one message, which lists the standard streams to replace and carries their descriptors.
 pub fn run(channel: &UnixStream, stdio: Option<BorrowedFd<'_>>) -> i32 {
     let Err(error) = protocol::read_work(&mut std::io::BufReader::new(channel))
         .and_then(|launch| execute(launch, channel, stdio));
@@ -149,7 +150,7 @@ fn execute(mut launch: Launch, channel: &UnixStream, stdio: Option<BorrowedFd<'_
     Err(std::io::Error::from(error)).with_context(|| format!("cannot execute {program:?}"))
 }
 
-/// A file and not a pipe, which would block the daemon, and so its mount, while its reader is dead.
+/// Output goes to a file. A pipe would block the daemon, and so its mount, while the reader is dead.
 fn redirect_output(log: &Path) -> Result<()> {
     let log = File::options().append(true).open(log).with_context(|| format!("cannot open {log:?}"))?;
     rustix::stdio::dup2_stdin(File::open("/dev/null").context("cannot open /dev/null")?)?;
@@ -176,7 +177,7 @@ fn become_user(user: User) -> Result<()> {
     Ok(rustix::thread::set_thread_res_uid(uid, uid, uid)?)
 }
 
-/// At `execve` root regains all of the bounding and inheritable sets, so those are the ones to cut.
+/// At `execve`, root regains every capability in the bounding and inheritable sets, so this reduces both sets.
 fn keep_capabilities(keep: &BTreeSet<String>) -> Result<()> {
     for capability in caps::read(None, CapSet::Bounding)? {
         if !keep.contains(&capability.to_string()) {
@@ -194,7 +195,7 @@ pub fn find_program(name: &str, path: &str) -> Result<PathBuf> {
     let files = || std::env::split_paths(path).map(|folder| folder.join(name)).filter(|file| file.is_file());
     files()
         .find(|file| rustix::fs::access(file, Access::EXEC_OK).is_ok())
-        // Trying it tells the caller why it may not be executed.
+        // Fall back to a file that is not executable, so that `execve` tells the caller why.
         .or_else(|| files().next())
         .with_context(|| format!("cannot find {name:?} in {path}; install it, or give its absolute path"))
 }

@@ -1,7 +1,7 @@
 //! The keeper: the parent of every daemon and helper, so that the supervisor may die.
 //!
-//! It forks, notes exit statuses and trims logs. It has one thread and keeps nothing that is not in
-//! a file, so an upgrade is an `execve` that hands over only the listening socket, its standard input.
+//! The keeper forks, records exit statuses and trims logs. It has one thread and keeps all its state in files. So an
+//! upgrade is an `execve` that hands over only the listening socket, which is the keeper's standard input.
 
 pub mod exits;
 pub mod host_disks;
@@ -27,19 +27,19 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 
-/// Runs until there is neither a supervisor nor anything to keep. A new keeper first moves into
-/// `cgroup`; one that has replaced itself is there already.
+/// Runs until there is no supervisor and nothing left to look after. A new keeper first moves into `cgroup`. After an
+/// upgrade, the keeper is there already.
 pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
     if let Some(cgroup) = cgroup {
         sys::close_inherited_descriptors();
         rustix::process::setsid()?;
         files::set(cgroup.file("cgroup.procs"), "0")?;
-        // Where this is not allowed the keeper can be killed, and is then replaced.
+        // If this is not allowed, the keeper can be OOM-killed, and is then replaced.
         let _ = files::set("/proc/self/oom_score_adj", "-1000");
-        // A pod's network goes with the pod. Without the right to look at PID 1, the agent's must do.
+        // A pod's network is deleted with the pod. Without access to PID 1, the keeper stays in the agent's network.
         let _ = namespace::join_hosts("net");
     }
-    // Once here, so that each child need only unblock them.
+    // Reset the signals once, so that each child only has to unblock them.
     sys::reset_signals();
     rustix::thread::set_name(c"mountwarden")?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
@@ -54,46 +54,49 @@ pub fn run(dir: &RunDir, cgroup: Option<&Cgroup>) -> Result<()> {
     let mut shutdown = talos_shutdown::Watch::default();
     loop {
         supervisor = supervisor.or_else(|| accept_with(stdin(), SocketFlags::CLOEXEC).ok());
-        let watched = host_disks.as_ref().filter(|_| supervisor.is_none());
+        let watched = if supervisor.is_none() { host_disks.as_ref() } else { None };
         let has_work = || exits::any_unfinished(dir) || watched.is_some() && host_disks::any_staged(dir);
         if supervisor.is_none() && !has_children && !has_work() {
             return Ok(());
         }
         let socket = supervisor.as_ref().map_or(stdin(), AsFd::as_fd);
         let inputs = [child_exits.as_fd(), logs.as_fd(), socket];
-        let mut waits = Vec::from(inputs.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
-        waits.extend(watched.map(|table| PollFd::new(table, PollFlags::PRI)));
-        let next_look = if supervisor.is_none() { shutdown.free_hung_mounts(dir) } else { None };
-        retry_on_intr(|| poll(&mut waits, next_look.as_ref()))?;
-        let [exited, logged, ordered, remounted] =
-            std::array::from_fn(|index| waits.get(index).is_some_and(|wait| !wait.revents().is_empty()));
+        let mut poll_fds = Vec::from(inputs.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
+        poll_fds.extend(watched.map(|table| PollFd::new(table, PollFlags::PRI)));
+        let timeout = if supervisor.is_none() { shutdown.free_hung_mounts(dir) } else { None };
+        retry_on_intr(|| poll(&mut poll_fds, timeout.as_ref()))?;
+        let [exited, logged, has_order, mounts_changed] =
+            std::array::from_fn(|index| poll_fds.get(index).is_some_and(|wait| !wait.revents().is_empty()));
 
-        // Exits come before orders, so that the answer to a ping means that all are noted.
+        // Handle exits before orders, so that the reply to a ping means that all exits are recorded.
         if exited {
             child_exits.read_signal()?;
             has_children = exits::reap(dir);
         }
-        if remounted && let Some(host_disks) = watched {
+        if mounts_changed && let Some(host_disks) = watched {
             host_disks.end_units_if_gone(dir);
         }
         if logged {
             logs.trim_written();
         }
-        if ordered && let Some(connection) = &supervisor {
+        if has_order && let Some(connection) = &supervisor {
             let mut message = [0; protocol::MAX_ORDER_BYTES];
             match descriptors::receive(connection, &mut message) {
-                Ok((length @ 1.., descriptors)) => has_children |= obey(dir, &message[..length], descriptors),
+                Ok((length @ 1.., descriptors)) => {
+                    has_children |= handle_order(dir, &message[..length], descriptors)
+                }
                 _ => (supervisor, host_disks) = (None, HostDisks::watch(dir)),
             }
         }
     }
 }
 
-/// Returns whether it made a child.
-fn obey(dir: &RunDir, message: &[u8], descriptors: Vec<OwnedFd>) -> bool {
+/// Returns whether a child was forked.
+fn handle_order(dir: &RunDir, message: &[u8], descriptors: Vec<OwnedFd>) -> bool {
     let mut descriptors = descriptors.into_iter();
     let Some(channel) = descriptors.next().map(UnixStream::from) else { return false };
-    let (second, passed) = (descriptors.next(), descriptors.next());
+    let second = descriptors.next();
+    let passed = descriptors.next();
     let passed = passed.as_ref().map(AsFd::as_fd);
     let kept: Vec<_> = [channel.as_fd()].into_iter().chain(passed).collect();
     let result = match (serde_json::from_slice(message), second) {
@@ -101,7 +104,7 @@ fn obey(dir: &RunDir, message: &[u8], descriptors: Vec<OwnedFd>) -> bool {
             protocol::reply(&channel, Ok(()));
             return false;
         }
-        (Ok(Order::Spawn { run }), Some(cgroup)) => exits::note_spawn(&dir.runs().join(run), || {
+        (Ok(Order::Spawn { run }), Some(cgroup)) => exits::record_spawn(&dir.runs().join(run), || {
             sys::fork(Some(cgroup.as_fd()), &kept, || launch::run(&channel, passed)).context("cannot fork")
         }),
         (Ok(Order::Helper), Some(lock)) => {
@@ -110,13 +113,13 @@ fn obey(dir: &RunDir, message: &[u8], descriptors: Vec<OwnedFd>) -> bool {
                 .map(drop)
                 .context(protocol::CANNOT_FORK)
         }
-        (Ok(Order::Become), Some(program)) => become_program(dir, &program),
+        (Ok(Order::Become), Some(program)) => exec_new_binary(dir, &program),
         _ => Err(anyhow::anyhow!("the keeper does not know the order {}", message.escape_ascii())),
     };
     result.map_err(|error| protocol::reply::<()>(&channel, Err(error))).is_ok()
 }
 
-fn become_program(dir: &RunDir, program: &OwnedFd) -> Result<()> {
+fn exec_new_binary(dir: &RunDir, program: &OwnedFd) -> Result<()> {
     let argv = protocol::keeper_argv(dir).map(|word| CString::new(word.as_bytes()));
     let argv = argv.into_iter().collect::<Result<Vec<_>, _>>()?;
     let Err(error) =

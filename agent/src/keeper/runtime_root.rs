@@ -1,7 +1,8 @@
-//! Moves a daemon-to-be into a runtime: a read-only root, with only what the daemon needs of the host.
+//! Moves a process into a runtime before it executes the daemon. The new root is read-only, and shows only the parts
+//! of the host that the daemon needs.
 //!
-//! It keeps the host's network and PID namespace. This is for hosts that lack the daemon, and is no
-//! barrier against one that is root.
+//! The daemon keeps the host's network and PID namespaces. A runtime is for hosts that lack the daemon. It does not
+//! confine a daemon that runs as root.
 
 use crate::layout::{FUSE_SOCKET, FUSERMOUNT_NAMES, inside};
 use crate::linux::mount::PathFd;
@@ -17,12 +18,12 @@ use std::path::{Path, PathBuf};
 
 const DEVICES: [&str; 6] =
     ["/dev/full", "/dev/fuse", "/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"];
-/// Shows the folder of the agent's socket, because each agent makes a new socket.
+/// The socket's folder is mounted here, and not the socket itself, because each agent makes a new socket.
 const SOCKET_FOLDER: &str = "/run/mountwarden/agent";
 const LINKS: [(&str, &str); 4] =
     [("dev/fd", "/proc/self/fd"), ("dev/stdin", "fd/0"), ("dev/stdout", "fd/1"), ("dev/stderr", "fd/2")];
 
-/// Folders of the host.
+/// What a runtime's root is built from. The paths are host paths.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RuntimeRoot {
     pub root: PathBuf,
@@ -36,8 +37,8 @@ pub struct RuntimeRoot {
 
 impl RuntimeRoot {
     pub fn enter(&self, is_root: bool) -> Result<()> {
-        let root = private(&self.root, SAFE_FLAGS | MountFlags::RDONLY)?;
-        let mounts = self.gather(is_root)?;
+        let root = private_clone(&self.root, SAFE_FLAGS | MountFlags::RDONLY)?;
+        let mounts = self.prepare_mounts(is_root)?;
         unshare(CloneFlags::CLONE_NEWCGROUP)?;
         namespace::leave_hosts_mounts()?;
         root.attach(&PathFd::follow(&self.root)?)?;
@@ -60,26 +61,27 @@ impl RuntimeRoot {
         namespace::change_root(&root).context("cannot change the root")
     }
 
-    /// Each mount with its place and its kind of file, parents first. Clones must be made on the host.
-    fn gather(&self, is_root: bool) -> Result<Vec<(PathBuf, PathFd, FileType)>> {
+    /// Returns each mount with its mount point and file type, parents first. Call this in the host's mount namespace,
+    /// where the clones must be made.
+    fn prepare_mounts(&self, is_root: bool) -> Result<Vec<(PathBuf, PathFd, FileType)>> {
         let read_only = SAFE_FLAGS | MountFlags::RDONLY;
         let tmpfs = |mode| PathFd::new_mount("tmpfs", [("source", Some("tmpfs")), ("mode", Some(mode))]);
         let mut folders = vec![
             ("/dev", tmpfs("755")?),
             ("/run", tmpfs("755")?),
             ("/tmp", tmpfs("1777")?),
-            ("/proc", private("/proc", SAFE_FLAGS)?),
-            ("/sys", private("/sys", read_only)?),
+            ("/proc", private_clone("/proc", SAFE_FLAGS)?),
+            ("/sys", private_clone("/sys", read_only)?),
             // Daemons size their buffers from the top of this tree.
-            ("/sys/fs/cgroup", private(&self.cgroup, read_only)?),
-            (SOCKET_FOLDER, private(&self.bin, read_only)?),
-            (inside::SECRETS, private(&self.secrets, read_only)?),
+            ("/sys/fs/cgroup", private_clone(&self.cgroup, read_only)?),
+            (SOCKET_FOLDER, private_clone(&self.bin, read_only)?),
+            (inside::SECRETS, private_clone(&self.secrets, read_only)?),
         ];
         if let Some(cache) = &self.cache {
-            folders.push((inside::CACHE, private(cache, SAFE_FLAGS)?));
+            folders.push((inside::CACHE, private_clone(cache, SAFE_FLAGS)?));
         }
         if let Some(stage) = &self.stage {
-            // It stays the host's peer, which is how the daemon's mount gets there.
+            // The clone stays a peer of the host's mount, so the daemon's mount propagates to the host.
             folders.push((inside::STAGE, PathFd::open(stage)?.clone_tree()?));
         }
         let mut mounts: Vec<_> =
@@ -88,30 +90,30 @@ impl RuntimeRoot {
         let resolver = inside::FILES
             .into_iter()
             .filter(|file| self.resolv_conf.is_none() || *file != "/etc/resolv.conf");
-        let same_place = DEVICES
+        let host_files = DEVICES
             .into_iter()
             .filter(|device| is_root || *device != fuse::DEVICE)
             .map(|device| (device, MountFlags::NOSUID))
             .chain(resolver.map(|file| (file, read_only)));
-        for (file, flags) in same_place.filter(|(file, _)| Path::new(file).exists()) {
-            mounts.push((file.into(), private(file, flags)?, FileType::RegularFile));
+        for (file, flags) in host_files.filter(|(file, _)| Path::new(file).exists()) {
+            mounts.push((file.into(), private_clone(file, flags)?, FileType::RegularFile));
         }
         for name in FUSERMOUNT_NAMES.into_iter().filter(|name| self.bin.join(name).exists()) {
-            let program = private(self.bin.join(name), read_only)?;
+            let program = private_clone(self.bin.join(name), read_only)?;
             mounts.push((Path::new(inside::BIN).join(name), program, FileType::RegularFile));
         }
         Ok(mounts)
     }
 }
 
-/// libfuse gives up if it cannot open the device, and the host's may be for root alone.
+/// libfuse gives up if it cannot open the device, and only root may be able to open the host's.
 fn make_fuse_device() -> rustix::io::Result<()> {
     let (path, mode) = ("dev/fuse", Mode::from_raw_mode(0o666));
     mknodat(CWD, path, FileType::CharacterDevice, mode, makedev(10, 229))
         .and_then(|()| rustix::fs::chmod(path, mode))
 }
 
-fn private(path: impl AsRef<Path>, flags: MountFlags) -> Result<PathFd> {
+fn private_clone(path: impl AsRef<Path>, flags: MountFlags) -> Result<PathFd> {
     let path = path.as_ref();
     let mount =
         PathFd::follow_to_any(path).with_context(|| format!("cannot open {path:?}"))?.clone_mount()?;
@@ -119,7 +121,7 @@ fn private(path: impl AsRef<Path>, flags: MountFlags) -> Result<PathFd> {
     mount.restrict(flags).map(|()| mount)
 }
 
-/// A place that the runtime lacks is in one of the new tmpfs mounts, and is made there.
+/// Creates a missing mount point. Any that the runtime lacks is inside one of the new tmpfs mounts.
 fn attach(root: &PathFd, point: &Path, mount: &PathFd, kind: FileType) -> Result<()> {
     let relative = point.strip_prefix("/")?;
     if !relative.exists() {

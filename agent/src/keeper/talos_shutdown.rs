@@ -1,7 +1,7 @@
 //! Frees a mount whose daemon hangs while Talos shuts down.
 //!
-//! Talos opens each pod's mount before it arms its forced unmount, and waits for that without end. By then
-//! the agent's pod has stopped, so only the keeper can abort the connection.
+//! Talos opens each pod's mount before it arms its forced unmount, and the open has no timeout. By then the agent's
+//! pod has stopped, so only the keeper can abort the connection.
 
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
@@ -21,43 +21,43 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-const LOOK_INTERVAL: Duration = Duration::from_secs(2);
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Talos' cgroup for kubelet and the container runtime.
 const POD_RUNTIME: &str = "podruntime";
 
 #[derive(Default)]
 pub struct Watch {
-    looked_at: Option<Instant>,
+    checked_at: Option<Instant>,
     /// By device.
     probes: HashMap<u64, Probe>,
 }
 
-/// A child that does to a mount what Talos does.
+/// A child process that accesses a mount in the same way as Talos.
 struct Probe {
     connection: Connection,
-    /// The child has the other end for as long as it lives.
+    /// The child holds the other end until it exits.
     child: UnixStream,
     began: Instant,
 }
 
 impl Watch {
-    /// Returns when to call it again. `None` on any other host.
+    /// Returns how long to wait before the next call. `None` if the host is not Talos.
     pub fn free_hung_mounts(&mut self, dir: &RunDir) -> Option<Timespec> {
         if !Cgroup::at(POD_RUNTIME).exists() {
             return None;
         }
-        if self.looked_at.is_none_or(|last| last.elapsed() >= LOOK_INTERVAL) {
-            self.looked_at = Some(Instant::now());
-            // What cannot be found out now is looked at again.
-            let _ = self.look(dir);
+        if self.checked_at.is_none_or(|last| last.elapsed() >= CHECK_INTERVAL) {
+            self.checked_at = Some(Instant::now());
+            // A check that fails is repeated at the next interval.
+            let _ = self.check(dir);
         }
-        LOOK_INTERVAL.try_into().ok()
+        CHECK_INTERVAL.try_into().ok()
     }
 
-    fn look(&mut self, dir: &RunDir) -> Result<()> {
+    fn check(&mut self, dir: &RunDir) -> Result<()> {
         self.probes.retain(|_, probe| !probe.has_ended());
-        if !is_going_down()? {
+        if !is_shutting_down()? {
             return Ok(());
         }
         for mount in mounts_of_units(dir)? {
@@ -74,14 +74,14 @@ impl Watch {
 }
 
 impl Probe {
-    /// `None` if no one waits for the mount.
+    /// `None` if no request is waiting on the mount.
     fn begin(mount: &Entry) -> Result<Option<Self>> {
         let connection = Connection::open(mount.device)?;
         if connection.waiting()?.unwrap_or(0) == 0 {
             return Ok(None);
         }
-        let (child, theirs) = UnixStream::pair()?;
-        sys::fork(None, &[theirs.as_fd()], || open_and_ask(&mount.point).is_err().into())?;
+        let (child, child_end) = UnixStream::pair()?;
+        sys::fork(None, &[child_end.as_fd()], || access_mount(&mount.point).is_err().into())?;
         Ok(Some(Self { connection, child, began: Instant::now() }))
     }
 
@@ -90,8 +90,8 @@ impl Probe {
     }
 }
 
-/// Through a clone, so that Talos does not find the mount busy.
-fn open_and_ask(point: &Path) -> Result<()> {
+/// Accesses a clone of the mount, so that Talos does not find the mount busy.
+fn access_mount(point: &Path) -> Result<()> {
     // The keeper's standard input is its listening socket, which must close when the keeper dies.
     rustix::stdio::dup2_stdin(rustix::stdio::stderr())?;
     let mount = PathFd::open(point)?.clone_mount()?;
@@ -99,8 +99,8 @@ fn open_and_ask(point: &Path) -> Result<()> {
     Ok(openat(&mount, ".", OFlags::DIRECTORY, Mode::empty()).map(drop)?)
 }
 
-/// A restart of kubelet or of the runtime leaves the pods running. Only a shutdown ends all three.
-fn is_going_down() -> Result<bool> {
+/// A restart of kubelet or of the runtime leaves the pods running. Only a shutdown ends kubelet, runtime and pods.
+fn is_shutting_down() -> Result<bool> {
     let is_running = |service| Cgroup::at(POD_RUNTIME).child(service).is_populated();
     Ok(!is_running("runtime")? && !is_running("kubelet")? && !has_live_pod(&Cgroup::at("kubepods"))?)
 }
@@ -131,9 +131,8 @@ fn mounts_of_units(dir: &RunDir) -> Result<Vec<Entry>> {
         status: UnitStatus,
     }
     let records = files::list(&dir.records()).into_iter().filter_map(|path| files::read_json(&path).ok()?);
-    let known = records.flat_map(|Record { status }| {
-        status.binds.into_iter().map(|bound| bound.mount).chain([status.mount])
-    });
+    let known = records
+        .flat_map(|Record { status }| status.binds.into_iter().map(|bind| bind.mount).chain([status.mount]));
     let known = known.flatten().filter(|mount| mount.unique.and_then(sys::is_mounted) != Some(false));
     let devices: HashMap<u64, u64> = known.map(|mount| (mount.id, mount.device)).collect();
     let mut table = mount_table::read()?;

@@ -1,5 +1,5 @@
-//! Keeps logs small by punching out their beginnings. A file's length only grows, so a writer is
-//! never disturbed and a reader's offset stays true.
+//! Keeps logs small by punching a hole over their oldest part. A file's length only grows, so writers are never
+//! disturbed and a reader's offset stays valid.
 
 use crate::linux::files;
 use anyhow::Result;
@@ -13,7 +13,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// A log is cut to this when it has grown to twice as much.
+/// A log is trimmed to this size once it has grown to twice this size.
 const KEEP_BYTES: u64 = 256 << 10;
 
 pub struct Trimmer {
@@ -30,7 +30,7 @@ impl Trimmer {
         Ok(trimmer)
     }
 
-    /// Takes one batch of events, so that a flood cannot keep the keeper from its other work.
+    /// Handles only one batch of events, so that a flood cannot starve the keeper's other work.
     pub fn trim_written(&self) {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut events = inotify::Reader::new(&self.writes, &mut buffer);
@@ -48,16 +48,17 @@ impl Trimmer {
     }
 
     fn trim(&self, logs: impl IntoIterator<Item = PathBuf>) {
-        let is_crowded = || statvfs(&self.folder).ok().filter(|space| space.f_bfree < space.f_blocks / 2);
         for log in logs {
-            let _ = cut(&log, 2 * KEEP_BYTES, KEEP_BYTES);
+            let _ = trim_log(&log, 2 * KEEP_BYTES, KEEP_BYTES);
         }
-        // With many busy logs, all get an equal share of a quarter of the space.
-        if let Some(space) = is_crowded() {
+        // If over half of the space is used, the logs share a quarter of the space equally.
+        if let Ok(space) = statvfs(&self.folder)
+            && space.f_bfree < space.f_blocks / 2
+        {
             let logs = files::list(&self.folder);
             let share = (space.f_blocks * space.f_frsize / 4 / logs.len().max(1) as u64).min(KEEP_BYTES);
             for log in logs {
-                let _ = cut(&log, share + 2 * space.f_frsize, share);
+                let _ = trim_log(&log, share + 2 * space.f_frsize, share);
             }
         }
     }
@@ -69,11 +70,11 @@ impl AsFd for Trimmer {
     }
 }
 
-/// Cuts a log that holds more than `most` to its last `keep` bytes, at a page's edge.
-fn cut(log: &Path, most: u64, keep: u64) -> std::io::Result<()> {
-    let found = std::fs::metadata(log)?;
-    if found.blocks() * 512 > most {
-        let end = found.len().saturating_sub(keep);
+/// If a log holds more than `threshold` bytes, trims it to its last `keep` bytes, at a page boundary.
+fn trim_log(log: &Path, threshold: u64, keep: u64) -> std::io::Result<()> {
+    let metadata = std::fs::metadata(log)?;
+    if metadata.blocks() * 512 > threshold {
+        let end = metadata.len().saturating_sub(keep);
         let file = File::options().write(true).open(log)?;
         let hole = end - end % rustix::param::page_size() as u64;
         fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, hole)?;

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 pub const ROOT: &str = "/sys/fs/cgroup";
 pub const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 
-/// Its path within the hierarchy, as /proc/PID/cgroup shows it.
+/// A cgroup, identified by its path in the hierarchy as /proc/PID/cgroup shows it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cgroup(PathBuf);
 
@@ -31,7 +31,7 @@ impl Cgroup {
         Self(Path::new("/").join(path))
     }
 
-    /// The cgroup of a process, even of a zombie. `None` if it is gone.
+    /// The cgroup of a process, even of a zombie. `None` if the process is gone.
     pub fn of(pid: Pid) -> Result<Option<Self>> {
         let text = match files::read(format!("/proc/{}/cgroup", pid.as_raw_pid())) {
             Err(error) if is_shortage(&error) => return Err(error),
@@ -49,7 +49,7 @@ impl Cgroup {
         Self(self.0.with_file_name(name))
     }
 
-    /// Itself, its parent, and so on up to the root.
+    /// This cgroup, its parent, and so on up to the root.
     pub fn ancestors(&self) -> impl Iterator<Item = Self> {
         self.0.ancestors().map(Self::at)
     }
@@ -87,7 +87,7 @@ impl Cgroup {
         files::make_folder(&self.folder(), 0o755)
     }
 
-    /// Makes it, and enables the controllers for its children in it and in every ancestor.
+    /// Creates the cgroup, and enables the controllers for its children, here and in every ancestor.
     pub fn make_parent(&self) -> Result<()> {
         if self.exists() && self.lacking("cgroup.subtree_control")?.is_empty() {
             return Ok(());
@@ -101,7 +101,7 @@ impl Cgroup {
             .context("cannot enable the controllers; every cgroup above the units but the root must be free of processes")
     }
 
-    /// Those of `CONTROLLERS` that a file does not list.
+    /// The `CONTROLLERS` that `file` does not list.
     pub fn lacking(&self, file: &str) -> Result<Vec<&'static str>> {
         let listed = files::read(self.file(file))?;
         Ok(CONTROLLERS
@@ -110,7 +110,7 @@ impl Cgroup {
             .collect())
     }
 
-    /// Removes it, with any that its processes made below it.
+    /// Removes the cgroup, and any child cgroups that its processes created.
     pub fn remove(&self) -> Result<()> {
         if files::remove_folder(&self.folder()).is_err() {
             ensure!(!self.is_populated()?, "processes remain in the cgroup {:?}", self.0);
@@ -124,25 +124,25 @@ impl Cgroup {
         Ok(self.counters("cgroup.events", ["populated"])? != [0])
     }
 
-    /// True too when the kernel found no victim, because every process had made itself immune.
+    /// Also true if the kernel found no victim, because every process had exempted itself from the OOM killer.
     pub fn ran_out_of_memory(&self) -> Result<bool> {
         Ok(self.counters("memory.events", ["oom", "oom_kill"])? != [0, 0])
     }
 
-    /// The values of a file's `name value` lines; 0 for one that is not there.
+    /// The values of a file's `name value` lines. A missing name reads as 0.
     pub fn counters<const N: usize>(&self, file: &str, names: [&str; N]) -> Result<[u64; N]> {
         let text = self.text(file)?;
         let value = |line: &str, name: &str| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok();
         Ok(names.map(|name| text.lines().find_map(|line| value(line, name)).unwrap_or(0)))
     }
 
-    /// A file that holds one number.
+    /// Reads a file that holds one number.
     pub fn number(&self, file: &str) -> Option<u64> {
         self.text(file).ok()?.trim().parse().ok()
     }
 
-    /// How long some process has waited: `avg10` is a percentage of the last ten seconds, and `total`
-    /// is in microseconds. `None` if the kernel does not measure it.
+    /// Reads a pressure stall figure for `some` processes. `avg10` is a percentage of the last ten seconds, and
+    /// `total` is in microseconds. `None` if the kernel does not measure pressure.
     pub fn pressure<T: std::str::FromStr>(&self, file: &str, figure: &str) -> Option<T> {
         let text = self.text(file).ok()?;
         text.split_whitespace().find_map(|word| word.strip_prefix(figure)?.strip_prefix('=')?.parse().ok())
@@ -164,10 +164,10 @@ impl Cgroup {
         Ok(self.text("cgroup.procs")?.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect())
     }
 
-    /// Opens something of a process, and then checks that the number still means a member. So a
-    /// reused pid is never acted on.
+    /// Calls `open`, and then checks that the pid still belongs to this cgroup. So a reused pid is never acted on.
     pub fn open_member<T>(&self, pid: Pid, open: impl FnOnce(Pid) -> Option<T>) -> Option<T> {
-        open(pid).filter(|_| self.has_member(pid).unwrap_or(false))
+        let opened = open(pid)?;
+        self.has_member(pid).unwrap_or(false).then_some(opened)
     }
 
     fn has_member(&self, pid: Pid) -> Result<bool> {
@@ -185,14 +185,14 @@ impl Cgroup {
                 opened => opened.context("cannot signal a process")?,
             };
             if self.has_member(pid)? {
-                // It can only fail for a process that has just ended.
+                // This fails only if the process has just exited.
                 let _ = pidfd_send_signal(process, signal);
             }
         }
         self.children()?.iter().try_for_each(|child| child.signal(signal))
     }
 
-    /// The links in /proc to what its processes have open.
+    /// The /proc/PID/fd links of the cgroup's processes.
     pub fn open_files(&self) -> Result<impl Iterator<Item = PathBuf>> {
         let links = |pid: Pid| files::list(format!("/proc/{}/fd", pid.as_raw_pid()).as_ref());
         Ok(self.pids()?.into_iter().flat_map(links))
@@ -227,7 +227,7 @@ impl Cgroup {
         Ok(())
     }
 
-    /// A cgroup that is gone reads as empty. No other error does.
+    /// The files of a removed cgroup read as empty. Any other error is returned.
     fn text(&self, file: &str) -> Result<String> {
         match files::read_short(&self.file(file)) {
             Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::NODEV)) => {

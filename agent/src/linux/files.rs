@@ -13,9 +13,11 @@ pub fn read(path: impl AsRef<Path>) -> Result<String> {
     read_short(path).with_context(|| format!("cannot read {path:?}"))
 }
 
-/// The kernel's files have no size, for which `fs::read` takes twice the system calls. A start reads dozens.
+/// Reads a procfs or cgroup file. These report no size, so `fs::read` would take twice the system calls. Each start
+/// reads dozens.
 pub fn read_short(path: &Path) -> io::Result<String> {
-    let (file, mut text) = (rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())?, Vec::new());
+    let file = rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())?;
+    let mut text = Vec::new();
     let mut buffer = [0; 512];
     loop {
         match rustix::io::retry_on_intr(|| rustix::io::read(&file, &mut buffer))? {
@@ -38,7 +40,7 @@ pub fn set(path: impl AsRef<Path>, value: &str) -> Result<()> {
         .with_context(|| format!("cannot write {value:?} to {path:?}"))
 }
 
-/// Replaces a file so that a reader, or a kill, finds either the old one or the new one.
+/// Replaces a file atomically: a reader finds the old contents or the new, even if the writer is killed.
 pub fn replace(path: &Path, contents: &[u8]) -> Result<()> {
     let draft = path.with_extension("draft");
     let result = fs::write(&draft, contents).and_then(|()| fs::rename(&draft, path));
@@ -48,7 +50,7 @@ pub fn replace(path: &Path, contents: &[u8]) -> Result<()> {
     result.with_context(|| format!("cannot write {path:?}"))
 }
 
-/// The same, for a file that must also be whole after a power cut. Its folder is made if need be.
+/// Like `replace`, but the file also survives a power cut. Creates the folder if it is missing.
 pub fn replace_durably(path: &Path, contents: &[u8]) -> Result<()> {
     let folder = path.parent().context("the file has no folder")?;
     make_folder(folder, 0o700)?;
@@ -64,7 +66,7 @@ pub fn replace_durably(path: &Path, contents: &[u8]) -> Result<()> {
     write().inspect_err(|_| _ = fs::remove_file(&draft)).with_context(|| format!("cannot write {path:?}"))
 }
 
-/// Where to draft a file in a folder that another program reads.
+/// A hidden temporary name for `path`, for use in a folder that another program reads.
 pub fn hidden_draft(path: &Path) -> PathBuf {
     path.with_file_name(format!(".{}.draft", name(path)))
 }
@@ -87,7 +89,7 @@ pub fn make_folder(path: &Path, mode: u32) -> Result<()> {
     .with_context(|| format!("cannot make the folder {path:?}"))
 }
 
-/// Lets a group into a folder that stays root's.
+/// Gives a group access to a folder. Root remains the owner.
 pub fn open_to_group(folder: &Path, gid: u32, mode: u32) -> Result<()> {
     std::os::unix::fs::chown(folder, None, Some(gid))
         .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(mode)))
@@ -100,7 +102,7 @@ pub fn try_list(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(unless_missing(paths).with_context(|| format!("cannot list {folder:?}"))?.unwrap_or_default())
 }
 
-/// None either if it cannot be read. Only for work that harms nothing when it is left undone.
+/// Like `try_list`, but an unreadable folder is also empty. Use it only for work that is safe to skip.
 pub fn list(folder: &Path) -> Vec<PathBuf> {
     try_list(folder).unwrap_or_default()
 }
@@ -114,7 +116,7 @@ pub fn remove(path: &Path) -> Result<()> {
     unless_missing(fs::remove_file(path)).map(drop).with_context(|| format!("cannot remove {path:?}"))
 }
 
-/// A plain `rmdir`, which is all that the agent ever does to a place where a mount could be.
+/// A plain `rmdir`. The agent never deletes recursively where a mount could be.
 pub fn remove_folder(path: &Path) -> Result<()> {
     unless_missing(fs::remove_dir(path)).map(drop).with_context(|| format!("cannot remove {path:?}"))
 }

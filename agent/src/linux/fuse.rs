@@ -1,4 +1,4 @@
-//! FUSE connections: making one, and aborting one.
+//! Creates, inspects and aborts FUSE connections.
 
 use super::files::unless_missing;
 use super::mount::PathFd;
@@ -10,7 +10,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 pub const DEVICE: &str = "/dev/fuse";
-/// What a daemon that was given its connection takes for its mount point.
+/// The mount point argument for a daemon that inherits its connection.
 pub const PASSED: &str = "/dev/fd/3";
 pub const MAGIC: u32 = 0x6573_5546;
 
@@ -18,12 +18,12 @@ pub fn open_device() -> Result<File> {
     File::options().read(true).write(true).open(DEVICE).with_context(|| format!("cannot open {DEVICE}"))
 }
 
-/// A mount, attached nowhere, that never had a daemon: every call on it fails with ENOTCONN.
+/// A detached mount that never had a daemon. Every call on it fails with ENOTCONN.
 pub fn dead_mount() -> Result<PathFd> {
     new_mount(&open_device()?)
 }
 
-/// A mount for all users, attached nowhere, whose daemon will be `user`'s.
+/// A detached mount that all users can access. Its daemon will run as `user`.
 pub fn new_shared_mount(device: impl AsFd, options: &FuseOptions, user: Option<User>) -> Result<PathFd> {
     let User { uid, gid } = user.unwrap_or(User { uid: 0, gid: 0 });
     let [number, uid, gid] =
@@ -43,7 +43,7 @@ pub fn new_shared_mount(device: impl AsFd, options: &FuseOptions, user: Option<U
     mount.restrict(options.flags).map(|()| mount)
 }
 
-/// Leaves a connection open for the program that is executed next, as `PASSED`.
+/// Keeps a connection open across the next `execve`, as `PASSED`.
 pub fn pass_on(device: OwnedFd) -> Result<()> {
     let placed = match device.as_raw_fd() {
         3 => device,
@@ -55,7 +55,7 @@ pub fn pass_on(device: OwnedFd) -> Result<()> {
     Ok(())
 }
 
-/// A mount for root alone, attached nowhere, whose requests come out of `device`.
+/// A detached mount that only root can access. Its requests are read from `device`.
 pub fn new_mount(device: &File) -> Result<PathFd> {
     let number = device.as_raw_fd().to_string();
     let options = [
@@ -68,7 +68,7 @@ pub fn new_mount(device: &File) -> Result<PathFd> {
     PathFd::new_mount("fuse", options.map(|(name, value)| (name, Some(value))))
 }
 
-/// A handle on one connection. It stays with that connection when the number is used again.
+/// A handle on one connection. The handle keeps referring to that connection after its device number is reused.
 pub struct Connection {
     folder: OwnedFd,
 }
@@ -82,7 +82,7 @@ impl Connection {
         Ok(Self { folder: folder.with_context(|| format!("cannot open FUSE connection {number}"))? })
     }
 
-    /// Whether some mount or open file still holds it, and so its device number.
+    /// Whether a mount or an open file still holds the connection, and so its device number.
     pub fn is_held(&self) -> Result<bool> {
         Ok(self.waiting()?.is_some())
     }

@@ -1,4 +1,4 @@
-//! What the agent needs from the host. Each check's error says what is missing, and the remedy.
+//! Checks that the host has what the agent needs. Each error says what is missing, and the remedy.
 
 use super::cgroup::{Cgroup, ROOT};
 use super::mount::PathFd;
@@ -13,7 +13,7 @@ pub const OWN_BINARY: &str = "/proc/self/exe";
 const CGROUP2_MAGIC: u32 = 0x6367_7270;
 /// The kernel gives its first PID namespace this fixed inode.
 const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
-/// `cgroup.kill` is the youngest feature that has no fallback.
+/// `cgroup.kill` is the newest feature that has no fallback.
 const OLDEST_KERNEL: (u32, u32) = (5, 14);
 
 pub fn kernel_release() -> String {
@@ -43,9 +43,9 @@ pub fn max_tasks() -> u64 {
 
 /// Whether the agent is itself PID 1 of its namespace, so that no daemon can outlive it.
 pub fn is_container_mode() -> bool {
-    static IS_CONFINED: OnceLock<bool> = OnceLock::new();
+    static IS_CONTAINER_MODE: OnceLock<bool> = OnceLock::new();
     let program = |path: &str| std::fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
-    *IS_CONFINED
+    *IS_CONTAINER_MODE
         .get_or_init(|| program("/proc/1/exe").is_some_and(|first| Some(first) == program(OWN_BINARY)))
 }
 
@@ -110,7 +110,7 @@ pub fn check_propagation(mount_root: &Path) -> Result<()> {
     Ok(())
 }
 
-/// An agent that has entered the host from its pod is in the node's namespace, even if the node is itself a container.
+/// An agent that has entered the host from its pod is in the node's PID namespace, even if the node is a container.
 pub fn check_pid_namespace(entered_host: bool) -> Result<()> {
     ensure!(
         entered_host
@@ -122,7 +122,7 @@ pub fn check_pid_namespace(entered_host: bool) -> Result<()> {
     Ok(())
 }
 
-/// A seccomp filter may hide what the kernel has.
+/// A seccomp filter may block system calls that the kernel supports.
 pub fn check_system_calls() -> Result<()> {
     let remedy =
         |call: &str| format!("{call} is not allowed. Run the agent privileged, with no seccomp profile");

@@ -1,4 +1,4 @@
-//! Writes a cgroup's limits, and reads each back: one that did not stick is an error.
+//! Writes a cgroup's limits, and reads each one back. A limit that did not take effect is an error.
 
 use super::cgroup::{Cgroup, ROOT};
 use super::files;
@@ -36,7 +36,7 @@ pub fn set_memory_high(cgroup: &Cgroup, bytes: u64) -> Result<()> {
 }
 
 pub fn set_swap_limit(cgroup: &Cgroup, bytes: u64) -> Result<()> {
-    // A kernel that was built without swap has no such file, and nothing to forbid.
+    // A kernel built without swap has no `memory.swap.max`, and no swap to forbid.
     if bytes == 0 && !std::path::Path::new("/proc/swaps").exists() {
         return Ok(());
     }
@@ -85,7 +85,8 @@ fn confirm(
     value: impl ToString,
     written: cgroups_rs::fs::error::Result<()>,
 ) -> Result<()> {
-    let (path, value) = (cgroup.file(file), value.to_string());
+    let path = cgroup.file(file);
+    let value = value.to_string();
     written.with_context(|| format!("cannot write {value:?} to {path:?}"))?;
     let found = files::read(&path)?;
     ensure!(found.trim() == value, "{path:?} holds {:?} after {value:?} was written", found.trim());

@@ -1,6 +1,6 @@
-//! Mounts, handled by descriptor: a path is resolved once, and what it led to is then worked on.
+//! Mount operations on descriptors. A path is resolved once, and every later operation uses the descriptor.
 //!
-//! Resolving a path can wait for ever on a FUSE daemon, so only helpers use these on targets.
+//! Resolving a path can block for ever on a FUSE daemon, so only helpers may resolve a target.
 //! `open_cached` is the exception: it never waits.
 
 use super::mount_table::{self, Propagation};
@@ -21,18 +21,18 @@ use std::path::{Path, PathBuf};
 
 const STATX_MNT_ID_UNIQUE: StatxFlags = StatxFlags::from_bits_retain(0x4000);
 
-/// A place in the file tree. While it is open, its mount is busy.
+/// An `O_PATH` descriptor of a file or a mount. While it is open, its mount is busy.
 #[derive(Debug)]
 pub struct PathFd(OwnedFd);
 
-/// What the kernel says of a place without asking its file system.
+/// What the kernel knows about a path's mount without asking the file system.
 #[derive(Clone, Copy, Debug)]
 pub struct MountStat {
     pub mount_id: u64,
     pub unique_mount_id: Option<u64>,
     pub device: u64,
     pub is_mount_root: bool,
-    /// A daemon has given a nonsensical answer, and FUSE now refuses even `statx`.
+    /// The daemon has sent an invalid reply, and FUSE now refuses even `statx`.
     pub is_damaged: bool,
 }
 
@@ -43,7 +43,7 @@ impl From<MountStat> for MountId {
 }
 
 impl PathFd {
-    /// A new mount, attached nowhere. An error carries the file system's own words.
+    /// Creates a detached mount. An error includes the file system's own message.
     pub fn new_mount<'a>(
         kind: &str,
         parameters: impl IntoIterator<Item = (&'a str, Option<&'a str>)>,
@@ -55,8 +55,8 @@ impl PathFd {
         let explain = |what: String| {
             let mut message = [0; 512];
             let length = rustix::io::read(&context, &mut message).unwrap_or(0);
-            let words = String::from_utf8_lossy(message.get(2..length).unwrap_or_default());
-            if words.is_empty() { what } else { format!("{what} ({})", words.trim_end()) }
+            let detail = String::from_utf8_lossy(message.get(2..length).unwrap_or_default());
+            if detail.is_empty() { what } else { format!("{what} ({})", detail.trim_end()) }
         };
         for (name, value) in parameters {
             set_parameter(&context, name, value)
@@ -68,14 +68,14 @@ impl PathFd {
             .with_context(|| explain(format!("cannot make a {kind} mount")))
     }
 
-    /// Whether this kernel's file system of that kind knows a parameter.
+    /// Whether this kernel's `kind` file system accepts a parameter.
     pub fn takes_parameter(kind: &str, name: &str, value: Option<&str>) -> bool {
         fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)
             .and_then(|context| set_parameter(&context, name, value))
             .is_ok()
     }
 
-    /// Opens anything, following symbolic links.
+    /// Opens a file of any type, following symbolic links.
     pub fn follow_to_any(path: &Path) -> rustix::io::Result<Self> {
         Self::resolve(CWD, path, OFlags::empty(), ResolveFlags::NO_MAGICLINKS)
     }
@@ -85,7 +85,7 @@ impl PathFd {
         Self::resolve(CWD, path, OFlags::DIRECTORY, ResolveFlags::NO_MAGICLINKS)
     }
 
-    /// Opens what a link in /proc stands for, such as a process's root.
+    /// Opens the target of a magic link in /proc, such as a process's root.
     pub fn of_link(link: &Path) -> rustix::io::Result<Self> {
         Self::resolve(CWD, link, OFlags::DIRECTORY, ResolveFlags::empty())
     }
@@ -95,12 +95,12 @@ impl PathFd {
         Self::resolve(CWD, path, OFlags::empty(), ResolveFlags::NO_SYMLINKS)
     }
 
-    /// The same, but only as far as the kernel has the path cached, so that no daemon is asked.
+    /// Like `open`, but fails unless the kernel has the whole path cached. So no daemon is asked.
     pub fn open_cached(path: &Path) -> rustix::io::Result<Self> {
         Self::resolve(CWD, path, OFlags::empty(), ResolveFlags::NO_SYMLINKS | ResolveFlags::CACHED)
     }
 
-    /// Opens a path below this place, whose components may be a tenant's: none may be a symbolic link.
+    /// Opens a path below this directory. A tenant may control the components, so symbolic links are refused.
     pub fn beneath(&self, path: &Path) -> Result<Self> {
         let relative = path.strip_prefix("/").unwrap_or(path);
         if relative.as_os_str().is_empty() {
@@ -118,10 +118,10 @@ impl PathFd {
     }
 
     fn resolve(from: impl AsFd, path: &Path, flags: OFlags, rules: ResolveFlags) -> rustix::io::Result<Self> {
-        // Rebuilding the path drops a trailing `/` or `/.`, for which a dead mount would be asked.
+        // Rebuilding the path drops a trailing `/` or `/.`, which would send a request to a dead mount.
         let path: PathBuf = path.components().collect();
         let open = || openat2(&from, &path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), rules);
-        // Any mount or rename on the node can make a lookup ask to be tried again.
+        // Any mount or rename on the node can make a lookup fail with EAGAIN.
         std::iter::repeat_with(open)
             .take(128)
             .find(|result| !matches!(result, Err(Errno::AGAIN)))
@@ -130,14 +130,15 @@ impl PathFd {
     }
 
     pub fn stat(&self) -> Result<MountStat> {
-        // With an empty mask FUSE answers even those whom the mount does not let in.
-        let ask = |mask| statx(self, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, mask);
-        let basic = match ask(StatxFlags::empty()) {
+        // With an empty mask, FUSE answers even callers that have no access to the mount.
+        let statx_with = |mask| statx(self, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, mask);
+        let basic = match statx_with(StatxFlags::empty()) {
             Err(Errno::IO) => return self.stat_from_table(),
-            asked => asked.context("statx failed")?,
+            result => result.context("statx failed")?,
         };
-        let unique =
-            ask(STATX_MNT_ID_UNIQUE).ok().filter(|found| found.stx_mask & STATX_MNT_ID_UNIQUE.bits() != 0);
+        let unique = statx_with(STATX_MNT_ID_UNIQUE)
+            .ok()
+            .filter(|found| found.stx_mask & STATX_MNT_ID_UNIQUE.bits() != 0);
         Ok(MountStat {
             mount_id: basic.stx_mnt_id,
             unique_mount_id: unique.map(|found| found.stx_mnt_id),
@@ -167,17 +168,17 @@ impl PathFd {
         Ok(rustix::fs::FileType::from_raw_mode(found.stx_mode.into()))
     }
 
-    /// Where it is, with no symbolic link or `..`.
+    /// The current path, with no symbolic link or `..`.
     pub fn path(&self) -> Result<PathBuf> {
         std::fs::read_link(Path::new("/proc").join(self.link())).context("cannot read /proc/self/fd")
     }
 
-    /// A new mount of this place, attached nowhere, without the mounts below it.
+    /// Creates a detached bind mount of this path, without the mounts below it.
     pub fn clone_mount(&self) -> Result<Self> {
         self.open_tree(OpenTreeFlags::empty())
     }
 
-    /// The same, with the mounts below it.
+    /// Like `clone_mount`, but includes the mounts below.
     pub fn clone_tree(&self) -> Result<Self> {
         self.open_tree(OpenTreeFlags::AT_RECURSIVE)
     }
@@ -188,7 +189,7 @@ impl PathFd {
         open_tree(self, "", always | flags).map(Self).context("cannot clone the mount")
     }
 
-    /// Adds those of `flags` that belong to a mount and not to its file system, and clears none.
+    /// Sets the per-mount flags in `flags`, and clears none. Flags of the file system are ignored.
     pub fn restrict(&self, flags: MountFlags) -> Result<()> {
         let attributes = [
             (MountFlags::RDONLY, MountAttrFlags::MOUNT_ATTR_RDONLY),
@@ -202,7 +203,7 @@ impl PathFd {
         ];
         let set: MountAttrFlags =
             attributes.into_iter().filter(|(flag, _)| flags.contains(*flag)).map(|(_, set)| set).collect();
-        // The ways of keeping access times are one field, which must be cleared to be set.
+        // The atime modes share one field, which must be cleared before it is set.
         let atime = MountAttrFlags::MOUNT_ATTR__ATIME;
         let clear = if set.intersects(atime) { atime.bits() } else { 0 };
         sys::set_mount_attributes(self.as_fd(), set.bits().into(), clear.into(), 0)
@@ -229,32 +230,32 @@ impl PathFd {
         move_mount(self, "", onto, "", always | flags)
     }
 
-    /// Attaches a clone under the mount `old`, so that detaching that uncovers nothing. Returns whether
-    /// it could, which takes Linux 6.5 and fails in a few layouts.
+    /// Attaches a clone beneath the mount `old`, so that detaching `old` never exposes the directory. Returns whether
+    /// that worked: it needs Linux 6.5, and fails in a few layouts.
     pub fn attach_beneath(&self, old: &Self) -> bool {
         self.move_to(old, MoveMountFlags::MOVE_MOUNT_BENEATH).is_ok()
     }
 
-    /// The other way, which leaves `point` bare for an instant. Stacking the two instead would grow the
-    /// table at every crash.
+    /// The fallback for `attach_beneath`, which leaves `point` bare for an instant. Stacking the two mounts instead
+    /// would grow the mount table at every crash.
     pub fn replace(&self, old: Self, point: &Path) -> Result<()> {
         old.detach()?;
         self.attach(&Self::open(point)?)
     }
 
-    /// Whether a user namespace has inherited the mount, so that no one can unmount it there.
+    /// Whether the mount is locked: a user namespace has inherited it, and cannot unmount it.
     pub fn is_locked(&self) -> bool {
         // This descriptor keeps the mount busy, so the call changes nothing.
         unmount(self.link(), UnmountFlags::EXPIRE) == Err(Errno::INVAL)
     }
 
-    /// Unmounts it at once; open files keep working. The working directory must be the host's
-    /// /proc, which `namespace` keeps it at, because a container's /proc does not show this process.
+    /// Unmounts lazily, so open files keep working. The working directory must be the host's /proc, because a
+    /// container's /proc does not show this process. The module `namespace` sees to that.
     pub fn detach(self) -> Result<()> {
         unmount(self.link(), UnmountFlags::DETACH).context("cannot unmount")
     }
 
-    /// Its name relative to /proc.
+    /// The descriptor's link, relative to /proc.
     fn link(&self) -> PathBuf {
         format!("self/fd/{}", self.0.as_raw_fd()).into()
     }

@@ -1,4 +1,4 @@
-//! The mount table, as `mountinfo` gives it. Reading it never waits for a file system.
+//! Reads the mount table from `mountinfo`. Reading it never waits for a file system.
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -27,7 +27,7 @@ pub struct Entry {
     pub super_options: String,
 }
 
-/// What belongs to one mount, and not to its file system.
+/// The per-mount settings, as opposed to the file system's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
     pub options: String,
@@ -62,7 +62,8 @@ pub fn read() -> Result<Vec<Entry>> {
     Ok(parse(&std::fs::read(OWN).with_context(|| format!("cannot read {OWN}"))?))
 }
 
-/// Reads the table of a tenant, who chooses its size. One that begins with no `wanted` mount is given as empty.
+/// Reads a tenant's table up to `MAX_BYTES`, because the tenant controls its size. Returns an empty table if the part
+/// that was read has no `wanted` mount.
 pub fn read_if_any(file: File, wanted: impl Fn(&Entry) -> bool) -> Result<Vec<Entry>> {
     let mut text = Vec::new();
     file.take(MAX_BYTES).read_to_end(&mut text)?;
@@ -74,7 +75,7 @@ pub fn read_if_any(file: File, wanted: impl Fn(&Entry) -> bool) -> Result<Vec<En
     Ok(table)
 }
 
-/// The mounts that are on each mount, by its ID.
+/// The child mounts of each mount, by the parent's ID.
 pub fn children(table: &[Entry]) -> HashMap<u64, Vec<&Entry>> {
     let mut children: HashMap<u64, Vec<&Entry>> = HashMap::new();
     for entry in table.iter().filter(|entry| entry.id != entry.parent) {
@@ -87,7 +88,7 @@ pub fn find(id: u64) -> Result<Option<Entry>> {
     Ok(read()?.into_iter().find(|entry| entry.id == id))
 }
 
-/// The mount on which `path` lies, judging by names alone.
+/// The mount that contains `path`, judging only by the paths' text.
 pub fn holding<'a>(table: &'a [Entry], path: &Path) -> Option<&'a Entry> {
     table
         .iter()
@@ -108,7 +109,8 @@ fn parse_line(line: &[u8]) -> Option<Entry> {
     // A failed lookup on a dead mount is enough for the kernel to call a subdirectory deleted.
     let root = fields.next()?;
     let root = unescape(root.strip_suffix(b"//deleted").unwrap_or(root));
-    let (point, options) = (unescape(fields.next()?), text(fields.next()?));
+    let point = unescape(fields.next()?);
+    let options = text(fields.next()?);
     let mut propagation = Propagation::Private;
     for tag in fields.by_ref().take_while(|field| *field != b"-") {
         // A slave may be shared as well, with mounts of its own namespace.
@@ -134,7 +136,7 @@ fn parse_line(line: &[u8]) -> Option<Entry> {
 fn unescape(mut field: &[u8]) -> PathBuf {
     let mut bytes = Vec::with_capacity(field.len());
     while let Some((&first, rest)) = field.split_first() {
-        let octal = rest.get(..3).filter(|_| first == b'\\');
+        let octal = if first == b'\\' { rest.get(..3) } else { None };
         let escaped = octal.and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
         bytes.push(escaped.unwrap_or(first));
         field = if escaped.is_some() { &rest[3..] } else { rest };
@@ -147,7 +149,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_line_is_read_whole() {
+    fn every_field_of_a_line_is_parsed() {
         let line = r"36 35 0:47 /sub//deleted /pods/caf\134é\040x\012 ro,nosuid shared:3 master:1 - fuse.s3fs  rw,user_id=7";
         let [entry] = &parse(line.as_bytes())[..] else { panic!() };
         assert_eq!((entry.id, entry.parent, entry.device), (36, 35, 47));
@@ -158,7 +160,7 @@ mod tests {
     }
 
     #[test]
-    fn an_entry_is_stored_whole_whatever_its_names() {
+    fn an_entry_with_a_non_utf8_path_survives_serialization() {
         let table = parse(b"1 0 0:9 /caf\xe9 /caf\xc3\xa9 rw - tmpfs none rw");
         let stored = serde_json::to_string(&table).unwrap();
         assert!(stored.contains(r#""point":"/café""#));

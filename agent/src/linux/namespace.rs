@@ -1,4 +1,4 @@
-//! The node's mount namespaces, and visits to them. Only a process with one thread can make one.
+//! Lists, enters and creates mount namespaces. Only a single-threaded process can enter one.
 
 use super::mount::PathFd;
 use super::mount_table::{self, Entry, Propagation};
@@ -17,7 +17,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-/// The host's namespace, to which every visit returns.
+/// The host's mount namespace, to which `visit` always returns.
 pub struct Host {
     proc: File,
     namespace: Namespace,
@@ -27,7 +27,7 @@ pub struct Namespace {
     file: File,
     pub inode: u64,
     pid: u32,
-    /// Names it for people, by its oldest process.
+    /// A name for messages, taken from the namespace's oldest process.
     pub label: String,
 }
 
@@ -46,7 +46,7 @@ pub fn all_pids() -> Result<Vec<u32>> {
     Ok(pids)
 }
 
-/// Moves into one of PID 1's namespaces, as /proc names it.
+/// Enters one of PID 1's namespaces. `name` is its entry in /proc/1/ns.
 pub fn join_hosts(name: &str) -> Result<()> {
     let path = format!("/proc/1/ns/{name}");
     File::open(&path)
@@ -60,41 +60,44 @@ pub fn leave_hosts_mounts() -> Result<()> {
     PathFd::open(Path::new("/"))?.set_propagation(Propagation::Private)
 }
 
-/// Clones the tree that is mounted on `point`, such that no one can clear its flags or take it apart.
-/// The kernel locks only the mounts that it copies into another user namespace, so a child makes one.
+/// Clones the tree that is mounted on `point`, locked so that no one can clear its flags or unmount a part of it. The
+/// kernel locks only mounts that it copies into another user namespace, so a child process creates such a namespace.
 pub fn clone_locked(point: &Path) -> Result<PathFd> {
-    let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    let (parent_end, child_end) =
+        socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
     let clone = || {
         unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS)
             .context("cannot make a user namespace")?;
         PathFd::open(point)?.clone_tree()
     };
-    let child = sys::fork(None, &[theirs.as_fd()], || {
+    let child = sys::fork(None, &[child_end.as_fd()], || {
         let tree = clone();
         let error = tree.as_ref().err().map(|error| format!("{error:#}"));
-        packets::send(&theirs, &error, &Vec::from_iter(tree.iter().map(AsFd::as_fd))).is_err().into()
+        packets::send(&child_end, &error, &Vec::from_iter(tree.iter().map(AsFd::as_fd))).is_err().into()
     })?;
-    drop(theirs);
-    let reply = packets::receive::<Option<String>>(&ours);
+    drop(child_end);
+    let reply = packets::receive::<Option<String>>(&parent_end);
     rustix::process::waitpid(Some(child), WaitOptions::empty())?;
     let (error, mut passed) = reply?.unwrap_or_default();
     passed.pop().map(PathFd::from).with_context(|| error.unwrap_or_else(|| "the child was killed".to_owned()))
 }
 
-/// Makes a mount the root of a private mount namespace. All outside it go, so that it keeps no volume busy.
+/// Makes a mount the root of a private mount namespace. All other mounts are detached, so that the namespace keeps no
+/// volume busy.
 pub fn change_root(root: &PathFd) -> Result<()> {
     fchdir(root)?;
     let pivoted = pivot_root(".", ".");
     if !matches!(pivoted, Err(Errno::PERM | Errno::NOSYS)) {
         pivoted.and_then(|()| unmount(".", UnmountFlags::DETACH))?;
     } else {
-        // containerd's seccomp profile denies the call, and allows what it does.
-        let (tree, own) = (root.clone_tree()?, File::open("/proc/self/ns/mnt")?);
-        // Otherwise the unmount would reach the peers of what is in the new root.
+        // containerd's seccomp profile denies `pivot_root`, but allows these equivalent steps.
+        let tree = root.clone_tree()?;
+        let namespace = File::open("/proc/self/ns/mnt")?;
+        // Otherwise the unmount would propagate to the peers of the mounts in the new root.
         root.set_propagation(Propagation::Private)?;
         unmount("/", UnmountFlags::DETACH).context("cannot unmount the old root")?;
-        // This leads to the top of the namespace, on which the old root was.
-        move_into_link_name_space(own.as_fd(), Some(LinkNameSpaceType::Mount))?;
+        // Entering the namespace again moves to its top mount, on which the old root was mounted.
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))?;
         tree.attach(&PathFd::open(Path::new("/"))?)?;
         fchdir(&tree).and_then(|()| chroot("."))?;
     }
@@ -117,7 +120,7 @@ impl Host {
         &self.namespace
     }
 
-    /// Whether the root of another user namespace may change its mounts.
+    /// Whether another user namespace owns `namespace`, so that its root user may change the mounts.
     pub fn is_foreign(&self, namespace: &Namespace) -> Result<bool> {
         let owner = |namespace: &Namespace| sys::owner_of_namespace(&namespace.file)?.metadata();
         Ok(!self.is(namespace) && owner(namespace)?.ino() != owner(&self.namespace)?.ino())
@@ -144,7 +147,7 @@ impl Host {
         Ok(())
     }
 
-    /// Opens a namespace anew. `None` if it has no process left.
+    /// Opens a consumer's namespace again. `None` if the namespace has no process left.
     pub fn reopen(&self, consumer: &Consumer) -> Result<Option<Namespace>> {
         if consumer.inode == self.namespace.inode {
             return Ok(Some(Self::here()?.namespace));
@@ -163,14 +166,15 @@ impl Host {
             return work();
         }
         let result = self.enter(namespace).and_then(|()| work());
-        // Going on inside a container would let its paths stand in for the host's.
+        // If this process stayed in a container, it would mistake the container's paths for the host's.
         if self.enter(&self.namespace).is_err() {
             std::process::abort();
         }
         result
     }
 
-    /// The whole table, which a process that has changed its root would not show, if it has a `wanted` mount.
+    /// The namespace's mount table, or an empty one if it has no `wanted` mount. The table is opened from inside the
+    /// namespace, because a chrooted process would show only a part.
     pub fn table_of(&self, namespace: &Namespace, wanted: impl Fn(&Entry) -> bool) -> Result<Vec<Entry>> {
         mount_table::read_if_any(self.visit(namespace, || Ok(File::open("self/mountinfo")?))?, wanted)
     }
@@ -190,7 +194,7 @@ impl Namespace {
         Some(Self { inode: file.metadata().ok()?.ino(), file, pid, label })
     }
 
-    /// Opens it through the first of these processes that is still in it.
+    /// Opens the namespace through the first of `pids` that is still a member.
     pub fn among(inode: u64, pids: &[u32]) -> Option<Self> {
         pids.iter().find_map(|pid| Self::of(*pid).filter(|found| found.inode == inode))
     }

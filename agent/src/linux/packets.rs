@@ -13,20 +13,20 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 /// Less than the kernel's usual send buffer.
 pub const MAX_BYTES: usize = 200_000;
-/// An `accept` that fails is out of descriptors, most likely. Those who are connected are served meanwhile.
+/// The pause after a failed `accept`, which is most likely out of descriptors. Open connections are served meanwhile.
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const BACKLOG: i32 = 1024;
 
 /// A socket that tasks can wait for.
 pub type Socket = AsyncFd<OwnedFd>;
 
-/// The listener does not block. It replaces whatever had the path in one step, since a caller that finds
-/// no socket looks elsewhere.
+/// Returns a non-blocking listener. It replaces the file at `path` atomically, because a caller that finds no socket
+/// looks elsewhere.
 pub fn listen(path: &Path) -> Result<OwnedFd> {
     let draft = path.with_extension("new");
     files::remove(&draft)?;
     let listener = open(SocketFlags::NONBLOCK)?;
-    // A path that is too long to connect to is refused as well.
+    // Also refuse a `path` that is too long to connect to.
     SocketAddrUnix::new(path)
         .and_then(|_| bind(&listener, &SocketAddrUnix::new(&draft)?))
         .and_then(|()| rustix::net::listen(&listener, BACKLOG))
@@ -65,26 +65,26 @@ pub fn send(socket: impl AsFd, message: &impl Serialize, passed: &[BorrowedFd<'_
     Ok(descriptors::send(socket, &bytes, passed)?)
 }
 
-/// Reads a caller's message, and leaves its descriptors to the kernel to drop: closing a file that is on
-/// a FUSE mount would wait for its daemon.
+/// Reads a caller's message, and lets the kernel drop any descriptors in it. Closing a file that is on a FUSE mount
+/// would wait for the daemon.
 pub fn read_request<T: DeserializeOwned>(socket: impl AsFd) -> Result<T> {
     let (_, length) = recv(&socket, &mut [0; 0], RecvFlags::PEEK | RecvFlags::TRUNC | RecvFlags::DONTWAIT)?;
     let mut bytes = vec![0; length.min(MAX_BYTES)];
     recv(&socket, &mut bytes[..], RecvFlags::DONTWAIT)?;
     ensure!(length <= MAX_BYTES, "the request has {length} bytes; the most is {MAX_BYTES}");
-    // The parser's own words may quote a secret.
+    // The parser's error may quote a secret.
     serde_json::from_slice(&bytes)
         .or_else(|_| bail!("the request is malformed, or of a later version than the agent"))
 }
 
-/// The same, once it has come. A caller that sends nothing is not waited for.
+/// Waits for a request and reads it. Times out if the caller sends nothing.
 pub async fn await_request<T: DeserializeOwned>(socket: &Socket) -> Result<T> {
     let ready = tokio::time::timeout(Duration::from_secs(10), socket.readable());
     let _ready = ready.await.context("no request came")??;
     read_request(socket)
 }
 
-/// Reads nothing.
+/// Waits until the peer closes the connection, without reading any message.
 pub async fn until_hung_up(socket: &Socket) {
     while let Ok(mut ready) = socket.readable().await {
         if ready.ready().is_read_closed() {
@@ -94,12 +94,12 @@ pub async fn until_hung_up(socket: &Socket) {
     }
 }
 
-/// Waits for a short message of one who is trusted. `None` if the connection ended instead.
+/// Waits for a short message from a trusted peer. `None` if the connection ended instead.
 pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> Result<Option<(T, Vec<OwnedFd>)>> {
     let mut bytes = vec![0; 16 << 10];
     loop {
         match descriptors::receive(&socket, &mut bytes) {
-            // The peer left a message unread. That is reported once, ahead of its reply.
+            // The peer closed with a message unread. The kernel reports that once, before the peer's reply.
             Err(rustix::io::Errno::CONNRESET) => {}
             Ok((0, _)) => return Ok(None),
             received => {
@@ -110,7 +110,7 @@ pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> Result<Option<(T, Vec<
     }
 }
 
-/// An error may quote its caller's text, and must fit in a reply however that is escaped.
+/// Truncates an error, which may quote the caller's text, so that it fits in a reply even when escaped.
 pub fn shortened(message: String) -> String {
     message.chars().take(2400).collect()
 }

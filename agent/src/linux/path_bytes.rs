@@ -1,4 +1,4 @@
-//! Stores a path that a tenant has named, which need not be UTF-8: as text if it is, and else as its bytes.
+//! Serializes a path that a tenant chose: as text if the path is UTF-8, and as bytes otherwise.
 
 use serde::{Deserialize, Deserializer, Serializer};
 use std::ffi::OsString;

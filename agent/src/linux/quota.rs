@@ -19,25 +19,26 @@ pub struct Project<'a> {
 }
 
 impl<'a> Project<'a> {
-    /// `None` unless the agent has made the directory a project, and its file system enforces those.
+    /// `None` unless the agent has made the directory a project, and the file system enforces project quotas.
     pub fn of(top: &'a File) -> Option<Self> {
         let id = sys::project_id(top).ok().filter(|id| OWN_IDS.contains(id))?;
         sys::enforces_project_quotas(top).then_some(Self { top, id })
     }
 
-    /// Makes the directory a project, with all that it holds. `None` if no limit would be enforced.
+    /// Puts the directory and its contents in a project. `None` if no limit would be enforced.
     pub fn create(top: &'a File) -> Result<Option<Self>> {
         let existing = Self::of(top);
         if existing.is_some() || !sys::enforces_project_quotas(top) {
             return Ok(existing);
         }
-        let (random, range) = (RandomState::new(), OWN_IDS.end - OWN_IDS.start);
+        let random = RandomState::new();
+        let range = OWN_IDS.end - OWN_IDS.start;
         let candidates =
             (0..64).filter_map(|seed| u32::try_from(random.hash_one(seed) % u64::from(range)).ok());
         let mut projects = candidates.map(|offset| Self { top, id: OWN_IDS.start + offset });
         let project = projects.find(Self::is_unused).context("no project ID is free")?;
         tree::walk(top, |entry| entry.open()?.map_or(Ok(()), |file| project.add(&file)))?;
-        // Last, so that a walk which was cut short is made again.
+        // The top directory comes last, so that an interrupted walk is repeated.
         project.add(top).map(|()| Some(project))
     }
 

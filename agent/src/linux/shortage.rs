@@ -1,8 +1,9 @@
-//! Tells the errors of a process or a node that has run out of something. They pass, and say nothing of a daemon.
+//! Recognizes errors that mean that the process or the node has run out of a resource. Such errors are temporary, and
+//! are no evidence about a daemon.
 
 const CODES: [i32; 5] = [libc::EMFILE, libc::ENFILE, libc::ENOMEM, libc::EAGAIN, libc::ETOOMANYREFS];
 
-/// It goes by the root cause's text, which is all that a helper's error keeps.
+/// Matches the text of the root cause, because a helper's error keeps only its text.
 pub fn is_shortage(error: &anyhow::Error) -> bool {
     let cause = error.root_cause().to_string();
     CODES.iter().any(|code| cause.ends_with(&format!("(os error {code})")))

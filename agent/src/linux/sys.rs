@@ -13,8 +13,8 @@ fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// Runs `child` in a copy of this process, which is born inside `cgroup` if one is given. The copy
-/// has no descriptors but the standard three and `keep`, and exits with the code that `child` returns.
+/// Runs `child` in a fork of this process, which starts inside `cgroup` if one is given. The fork keeps only the
+/// standard streams and `keep`, and exits with the code that `child` returns.
 ///
 /// The caller must have one thread, as the keeper does.
 pub fn fork(
@@ -22,16 +22,27 @@ pub fn fork(
     keep: &[BorrowedFd<'_>],
     child: impl FnOnce() -> i32,
 ) -> io::Result<Pid> {
-    // The kernel's `struct clone_args`: flags first, the exit signal fifth, and the cgroup last.
-    let mut arguments = [0_u64; 11];
-    arguments[4] = libc::SIGCHLD.unsigned_abs().into();
+    let mut arguments = libc::clone_args {
+        flags: 0,
+        pidfd: 0,
+        child_tid: 0,
+        parent_tid: 0,
+        exit_signal: libc::SIGCHLD.unsigned_abs().into(),
+        stack: 0,
+        stack_size: 0,
+        tls: 0,
+        set_tid: 0,
+        set_tid_size: 0,
+        cgroup: 0,
+    };
     if let Some(cgroup) = cgroup {
-        (arguments[0], arguments[10]) = (CLONE_INTO_CGROUP, cgroup.as_raw_fd().unsigned_abs().into());
+        arguments.flags = CLONE_INTO_CGROUP;
+        arguments.cgroup = cgroup.as_raw_fd().unsigned_abs().into();
     }
     // SAFETY: without CLONE_VM or a stack this is fork(2). With one thread, no lock is held in the
     // copy, so it may allocate. libc's fork cannot name a cgroup.
     let pid =
-        checked(unsafe { libc::syscall(libc::SYS_clone3, arguments.as_ptr(), size_of_val(&arguments)) })?;
+        checked(unsafe { libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments)) })?;
     if let Some(pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) {
         return Ok(pid);
     }
@@ -47,17 +58,17 @@ pub fn fork(
     }
     // A panic must not unwind into the keeper's loop.
     let code = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).unwrap_or(101);
-    // SAFETY: it ends the process, and skips the destructors of what was closed above.
+    // SAFETY: `_exit` ends the process without running the destructors of the descriptors closed above.
     unsafe { libc::_exit(code) }
 }
 
-/// Closes every descriptor above the standard three. Call it before any is opened.
+/// Closes every descriptor above the standard streams. Call this before opening any descriptor.
 pub fn close_inherited_descriptors() {
     // SAFETY: nothing in this process owns one of them yet.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
 }
 
-/// Takes over a descriptor that the parent process named. Call it before any is opened.
+/// Duplicates a descriptor that the parent process passed by number. Call this before opening any descriptor.
 pub fn inherited_descriptor(fd: RawFd) -> io::Result<OwnedFd> {
     // SAFETY: F_DUPFD_CLOEXEC touches no memory, and fails if `fd` is not open.
     let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3) };
@@ -68,15 +79,24 @@ pub fn inherited_descriptor(fd: RawFd) -> io::Result<OwnedFd> {
 
 /// Gives every signal its default action, and unblocks them all.
 pub fn reset_signals() {
-    // The kernel's `struct sigaction` with SIG_DFL, and the empty set, are both all zeros.
-    let zeros = [0_u64; 4];
+    /// The kernel's `struct sigaction`, whose layout differs from libc's.
+    #[derive(Default)]
+    #[repr(C)]
+    struct SignalAction {
+        handler: libc::sighandler_t,
+        flags: u64,
+        restorer: usize,
+        mask: u64,
+    }
+    let action = SignalAction { handler: libc::SIG_DFL, ..SignalAction::default() };
+    let empty_set = 0_u64;
     let none = std::ptr::null_mut::<u64>();
     for signal in 1..=64 {
         // SAFETY: SIG_DFL runs no code of ours. libc's wrapper would skip its own signals.
-        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, zeros.as_ptr(), none, 8) };
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &raw const action, none, 8) };
     }
-    // SAFETY: the kernel reads 8 bytes of `zeros`.
-    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, zeros.as_ptr(), none, 8) };
+    // SAFETY: the kernel reads the 8 bytes of `empty_set`.
+    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, &raw const empty_set, none, 8) };
 }
 
 /// Has the kernel send this process SIGIO when a socket gets data, or is hung up on.
@@ -101,8 +121,7 @@ pub fn owner_of_namespace(namespace: &File) -> io::Result<File> {
 
 /// `mount_setattr(2)` on a mount and those below it. A `propagation` of 0 leaves it as it is.
 pub fn set_mount_attributes(mount: BorrowedFd<'_>, set: u64, clear: u64, propagation: u64) -> io::Result<()> {
-    // The kernel's `struct mount_attr`; its last field is for ID mappings.
-    let attributes = [set, clear, propagation, 0];
+    let attributes = libc::mount_attr { attr_set: set, attr_clr: clear, propagation, userns_fd: 0 };
     // SAFETY: the kernel reads the empty path and exactly the size given of `attributes`.
     checked(unsafe {
         libc::syscall(
@@ -110,7 +129,7 @@ pub fn set_mount_attributes(mount: BorrowedFd<'_>, set: u64, clear: u64, propaga
             mount.as_raw_fd(),
             c"".as_ptr(),
             libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,
-            attributes.as_ptr(),
+            &raw const attributes,
             size_of_val(&attributes),
         )
     })
@@ -120,11 +139,20 @@ pub fn set_mount_attributes(mount: BorrowedFd<'_>, set: u64, clear: u64, propaga
 /// Whether the mount with this unique ID is in this namespace. `None` before Linux 6.8, or if seccomp hides the call.
 pub fn is_mounted(unique_id: u64) -> Option<bool> {
     const SYS_STATMOUNT: libc::c_long = 457;
-    // The kernel's `struct mnt_id_req`: its size, the ID, and which facts are wanted.
-    let (request, mut stat) = ([24, unique_id, 0], [0_u64; 64]);
+    /// The first version of the kernel's `struct mnt_id_req`.
+    #[repr(C)]
+    struct Request {
+        size: u32,
+        spare: u32,
+        mount_id: u64,
+        wanted_fields: u64,
+    }
+    let request = Request { size: 24, spare: 0, mount_id: unique_id, wanted_fields: 0 };
+    // Room for a `struct statmount`, which is never read.
+    let mut stat = [0_u64; 64];
     // SAFETY: the kernel reads the 24 bytes of `request`, and writes at most the size given of `stat`.
     match checked(unsafe {
-        libc::syscall(SYS_STATMOUNT, request.as_ptr(), stat.as_mut_ptr(), size_of_val(&stat), 0)
+        libc::syscall(SYS_STATMOUNT, &raw const request, stat.as_mut_ptr(), size_of_val(&stat), 0)
     }) {
         Ok(_) => Some(true),
         Err(error) => (error.kind() == io::ErrorKind::NotFound).then_some(false),
@@ -136,9 +164,11 @@ pub fn is_mounted(unique_id: u64) -> Option<bool> {
 #[repr(C)]
 struct FileAttributes {
     flags: u32,
-    extents: [u32; 2],
+    extent_size: u32,
+    extent_count: u32,
     project: u32,
-    rest: [u32; 3],
+    cow_extent_size: u32,
+    padding: [u8; 8],
 }
 
 fn file_attributes(file: &File) -> io::Result<FileAttributes> {
@@ -155,12 +185,12 @@ pub fn project_id(file: &File) -> io::Result<u32> {
     Ok(file_attributes(file)?.project)
 }
 
-/// What is made in a directory that `passes_on` its project joins that.
-pub fn set_project_id(file: &File, project: u32, passes_on: bool) -> io::Result<()> {
+/// If `inherit` is set, files that are created in the directory join its project.
+pub fn set_project_id(file: &File, project: u32, inherit: bool) -> io::Result<()> {
     const FS_IOC_FSSETXATTR: u32 = 0x401c_5820;
     const FS_XFLAG_PROJINHERIT: u32 = 0x200;
     let mut attributes = FileAttributes { project, ..file_attributes(file)? };
-    attributes.flags |= if passes_on { FS_XFLAG_PROJINHERIT } else { 0 };
+    attributes.flags |= if inherit { FS_XFLAG_PROJINHERIT } else { 0 };
     // SAFETY: the kernel reads one `struct fsxattr`.
     checked(unsafe {
         libc::syscall(libc::SYS_ioctl, file.as_raw_fd(), FS_IOC_FSSETXATTR, &raw const attributes)
@@ -178,7 +208,8 @@ pub struct Quota {
     hard_files: u64,
     soft_files: u64,
     pub used_files: u64,
-    grace_times: [u64; 2],
+    block_grace_time: u64,
+    file_grace_time: u64,
     valid_fields: u32,
 }
 
@@ -190,7 +221,7 @@ unsafe fn project_quotactl<T>(file: &File, command: u32, project: u32, data: &mu
     const SYS_QUOTACTL_FD: libc::c_long = 443;
     const PRJQUOTA: u32 = 2;
     let data = std::ptr::from_mut(data);
-    // SAFETY: the caller answers for `data`.
+    // SAFETY: the caller guarantees that `data` has the right type.
     checked(unsafe {
         libc::syscall(SYS_QUOTACTL_FD, file.as_raw_fd(), command << 8 | PRJQUOTA, project, data)
     })
@@ -228,8 +259,8 @@ pub fn enforces_project_quotas(file: &File) -> bool {
         && state.flags & FS_QUOTA_PDQ_ENFD != 0
 }
 
-/// Finds a child that has ended, and leaves it a zombie so that /proc still describes it. Returns
-/// its pid, whether a signal killed it, and that signal or its exit code. Fails if there is no child.
+/// Finds a child that has ended, and leaves it a zombie so that /proc still describes it. Returns its pid, whether a
+/// signal killed it, and the signal or exit code. Fails if there are no children.
 pub fn peek_zombie() -> io::Result<Option<(Pid, bool, i32)>> {
     // SAFETY: all zeros is a valid `siginfo_t`, which `waitid` fills in for SIGCHLD or leaves so.
     // rustix does not give the pid, and nix rejects real-time signals.

@@ -1,4 +1,5 @@
-//! Walks a file tree that others may be changing: by descriptor, through no symbolic link and into no other mount.
+//! Walks a file tree that other processes may be changing. The walk uses descriptors, follows no symbolic link, and
+//! enters no other mount.
 
 use super::files::unless_missing;
 use anyhow::{Context, Result, ensure};
@@ -12,13 +13,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// No path of the kernel's leads deeper, and each level takes a descriptor.
+/// No path within `PATH_MAX` is deeper, and each level takes a descriptor.
 const MAX_DEPTH: usize = 2048;
 
 pub struct Entry<'a> {
     parent: BorrowedFd<'a>,
     name: &'a OsStr,
-    /// From the top of the walk.
+    /// Relative to the top of the walk.
     pub path: &'a Path,
     pub stat: Stat,
 }
@@ -37,7 +38,7 @@ impl Entry<'_> {
             .with_context(|| format!("cannot chown {:?}", self.path))
     }
 
-    /// Opens a directory or a regular file for reading. `None` for anything else, and for what is gone.
+    /// Opens a directory or a regular file for reading. `None` for other types, and if the file is gone.
     pub fn open(&self) -> Result<Option<File>> {
         match self.kind() {
             FileType::Directory | FileType::RegularFile => open(self.parent, self.name.as_ref()),
@@ -56,7 +57,7 @@ pub fn open(parent: impl AsFd, path: &Path) -> Result<Option<File>> {
     }
 }
 
-/// Visits all that is below `top`, a directory before its contents. What is deleted meanwhile is passed over.
+/// Visits everything below `top`, each directory before its contents. Skips files that are deleted meanwhile.
 pub fn walk(top: &File, mut visit: impl FnMut(&Entry<'_>) -> Result<()>) -> Result<()> {
     let mut folders = vec![Dir::read_from(top)?];
     let mut path = PathBuf::new();
@@ -101,7 +102,8 @@ mod tests {
         std::fs::create_dir_all(top.path().join("a/b")).unwrap();
         ["a/b/c", "a/d", "e"].iter().for_each(|file| std::fs::write(top.path().join(file), "").unwrap());
         std::os::unix::fs::symlink("a", top.path().join("link")).unwrap();
-        let (folder, mut paths) = (File::open(top.path()).unwrap(), Vec::new());
+        let folder = File::open(top.path()).unwrap();
+        let mut paths = Vec::new();
         walk(&folder, |entry| {
             paths.push(entry.path.to_str().unwrap().to_owned());
             Ok(())

@@ -1,4 +1,5 @@
-//! What `fusermount` and `sidecar` ask of the agent. They may be of an earlier release, so these messages never change.
+//! The messages between the agent and `fusermount` or `sidecar`. Those programs may be from an earlier release, so
+//! these messages never change.
 
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;

@@ -1,11 +1,11 @@
-//! What a supervisor says to the keeper.
+//! The messages between the supervisor and the keeper.
 //!
 //! An order is one SEQPACKET message. Its first descriptor is a *channel*: a stream socket on which
 //! the keeper's new child reads one line of work and writes lines of results. So the keeper never
 //! waits for a child, and never holds a caller's data.
 //!
-//! A supervisor's first order to a keeper that it did not start is `Become`, and after that both are
-//! one version. So `Become`, a reply's form and `keeper_argv` must never change; the rest may.
+//! If the supervisor did not start the keeper, its first order is `Become`. After that, both are the same version. So
+//! `Become`, the format of a reply and `keeper_argv` must never change. The rest may.
 
 use crate::layout::RunDir;
 use anyhow::{Context, Result};
@@ -15,18 +15,19 @@ use std::io::{BufRead, Write};
 use std::os::unix::net::UnixStream;
 
 pub const MAX_ORDER_BYTES: usize = 256;
-/// How the keeper's error begins when it could not begin a job at all.
+/// The prefix of the keeper's error when it could not start a job at all.
 pub const CANNOT_FORK: &str = "cannot fork a helper";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     /// Execute the second descriptor. That closes the channel and the connection.
     Become,
-    /// Fork into the cgroup of the second descriptor; the work is a `Launch`, which may need a third.
+    /// Fork into the cgroup of the second descriptor. The work is a `Launch`, which may need a third descriptor.
     Spawn {
         run: String,
     },
-    /// Fork a helper, which holds the lock of the second descriptor; the work is a `Job`, which may need a third.
+    /// Fork a helper, which holds the lock of the second descriptor. The work is a `Job`, which may need a third
+    /// descriptor.
     Helper,
     Ping,
 }
@@ -37,7 +38,7 @@ pub fn keeper_argv(dir: &RunDir) -> [&OsStr; 3] {
     ["mountwarden".as_ref(), "keeper".as_ref(), dir.path().as_os_str()]
 }
 
-/// What follows the line is the work's input.
+/// Reads one line of work. The rest of the channel is the work's input.
 pub fn read_work<T: DeserializeOwned>(channel: &mut impl BufRead) -> Result<T> {
     let mut line = String::new();
     channel.read_line(&mut line)?;

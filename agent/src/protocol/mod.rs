@@ -1,4 +1,5 @@
-//! The messages that the agent's own programs exchange. Each file says which of them cross releases.
+//! The messages that the agent's own programs exchange. Each file says which messages must stay compatible across
+//! releases.
 
 pub mod fuse;
 pub mod keeper;

@@ -1,4 +1,4 @@
-//! What `systemd-run` asks of the agent.
+//! The messages between `systemd-run` and the agent.
 //!
 //! A driver's copy of `systemd-run` may be older than the agent, so these messages only gain fields that have defaults.
 //! With `pipe`, a second message carries the caller's descriptors.

@@ -1,4 +1,4 @@
-//! Binds: the further places where a unit's mount shows.
+//! Binds: additional paths at which a unit's mount appears.
 
 use super::checks::{MAX_PATH_BYTES, check_path, check_text, refuse_any};
 use super::{MountId, Refusal};
@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 pub const MAX_BINDS: usize = 4096;
 
-/// As it was asked for.
+/// A bind as the caller requested it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bind {
     pub target: PathBuf,
@@ -20,21 +20,21 @@ pub struct Bind {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResolvedBind {
     pub bind: Bind,
-    /// Its target, resolved.
+    /// The bind's target, resolved.
     pub path: PathBuf,
-    /// `None` while it has yet to be made.
+    /// `None` until the bind is mounted.
     pub mount: Option<MountId>,
 }
 
 impl Bind {
-    /// `field` is where the request has it.
+    /// `field` is the bind's position in the request, for error messages.
     pub fn check(&self, field: &str) -> Result<(), Refusal> {
         check_path(&format!("{field}.target"), &self.target)?;
         let subpath = format!("{field}.subpath");
         check_text(&subpath, &self.subpath.to_string_lossy(), MAX_PATH_BYTES)?;
-        let leaves =
+        let escapes =
             self.subpath.components().any(|part| !matches!(part, Component::Normal(_) | Component::CurDir));
-        refuse_any([(leaves, &subpath, "must be relative, and have no `..`")])
+        refuse_any([(escapes, &subpath, "must be relative, and have no `..`")])
     }
 }
 

@@ -1,4 +1,4 @@
-//! The rules for single fields, which several parts of a request share.
+//! Validation of single fields, shared by several parts of a request.
 
 use super::Refusal;
 use std::path::Path;

@@ -1,5 +1,5 @@
-//! The options of a FUSE mount as its library gives them to `fusermount`, and which are safe to take
-//! from a daemon that has no privileges.
+//! Parses the options that a FUSE library passes to `fusermount`, and decides which are safe to accept from an
+//! unprivileged daemon.
 
 use super::mount_options::{self, SAFE_FLAGS};
 use rustix::mount::MountFlags;
@@ -9,7 +9,7 @@ pub struct FuseOptions {
     pub source: Option<String>,
     pub subtype: Option<String>,
     pub flags: MountFlags,
-    /// For the kernel's FUSE, which refuses those that it does not know.
+    /// Passed to the kernel's FUSE driver, which refuses unknown options.
     pub data: Vec<String>,
 }
 
@@ -39,7 +39,8 @@ impl FuseOptions {
         Ok(options)
     }
 
-    /// For a mount that the agent makes. That always has `allow_other`, without which no pod could use it.
+    /// Parses the options of a mount that the agent makes. Such a mount always has `allow_other`, because no pod
+    /// could use it otherwise.
     pub fn parse_safe(text: &str) -> Result<Self, String> {
         let mut options = Self::parse(text)?;
         options.data.retain(|option| option != "allow_other");
@@ -53,7 +54,7 @@ impl FuseOptions {
         if !options.flags.contains(SAFE_FLAGS) {
             return Err("the options suid and dev are not allowed; leave them out".to_owned());
         }
-        // Daemons put a bucket's prefix or a remote path there, and it is only a label.
+        // Truncate a long source. Daemons put a bucket's prefix or a remote path there, and it is only a label.
         while let Some(source) =
             options.source.as_mut().filter(|source| source.len() > mount_options::MAX_VALUE_BYTES)
         {
@@ -61,12 +62,13 @@ impl FuseOptions {
         }
         let mut names = options.source.iter().chain(&options.subtype);
         if names.any(|name| name.len() > mount_options::MAX_VALUE_BYTES || name.contains(char::is_control)) {
-            return Err("subtype is too long, or it or fsname has a control character".to_owned());
+            return Err("subtype is too long, or subtype or fsname has a control character".to_owned());
         }
         Ok(options)
     }
 
-    /// A sidecar's mount is there before its daemon is, so what would restrict it must be in the spec.
+    /// A sidecar's mount is made before its daemon starts. So the spec must already have each restriction that the
+    /// daemon asks for.
     pub fn check_covers(&self, asked: &Self) -> Result<(), String> {
         let checks_modes = |options: &Self| options.data.iter().any(|option| option == "default_permissions");
         let lacks = |flag| asked.flags.contains(flag) && !self.flags.contains(flag);

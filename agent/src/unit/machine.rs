@@ -1,45 +1,45 @@
 //! The state machine: `(status, event) → (status, effects)`.
 //!
-//! A phase's step ends by reporting one event. Beginning a step cancels the one before it, so no
-//! report is ever stale.
+//! A phase's step ends by reporting one event. Beginning a step cancels the previous step, so no event is ever stale.
 
 use super::{Cause, Ending, Health, MountId, Phase, RepairReport, ResolvedBind, Spec, UnitStatus, Wanted};
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// A run that stays ready for this long wipes out the failures before it.
+/// A run that stays ready for this long resets the failure count.
 pub const STEADY_AFTER: Duration = Duration::from_secs(10);
 const DAEMON_WAS_DOWN: &str = "the daemon was down, so the flush command could not run";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// Someone asked for the unit, whose target was just found to be bare.
+    /// A caller requested the unit, and its target was just found to be bare.
     Created,
-    /// Someone asked again for a unit at rest.
+    /// A caller requested an idle unit again.
     Revived,
-    /// The agent that drained the unit for its own sake is back. No caller waits, so a failure is retried.
+    /// The agent is back after it drained the unit for its own shutdown. No caller is waiting, so a failure is
+    /// retried.
     Resumed,
-    /// Someone asked for a stop or a drain, perhaps with less than the unit's own grace.
+    /// A caller requested a stop or a drain. `within` may shorten the unit's grace period.
     Stop {
         wanted: Wanted,
         within: Option<Duration>,
     },
-    /// A new agent read this life from a record.
+    /// A new agent has loaded this status from a record.
     Adopted,
     /// A call has added or removed a bind.
     BindsChanged(Vec<ResolvedBind>),
 
     Done,
-    /// The step could not be done, or not in time, for this reason.
+    /// The step failed or timed out, for this reason.
     Failed(String),
-    /// The step is taking too long, and goes on.
+    /// The step is taking too long, but continues.
     Overdue(String),
-    /// A stop has run out of time to bring its daemon back.
+    /// A stop has run out of time to restart the daemon for the flush.
     OutOfTime,
-    /// The daemon that a stop was to bring back has nothing to upload.
+    /// The daemon that a stop was going to restart has nothing to upload.
     NothingPending,
     Ready(Option<MountId>),
-    /// A service has mounted there. The spec that comes with this event has that target.
+    /// A service has mounted on `target`. The spec that comes with this event already has that target.
     Discovered {
         target: PathBuf,
         mount: MountId,
@@ -105,11 +105,13 @@ impl Transition<'_> {
             (_, BindsChanged(binds)) => self.status.binds = binds,
             (Idle, Adopted) => self.effects.push(Effect::Begin(Idle)),
             (_, Adopted) => {
-                // The clock starts over: time that no agent used must not be taken from an upload.
-                let is_asked = self.status.wanted != Wanted::Up;
-                if is_asked || matches!(phase, Unbinding | Flushing | Unmounting | AwaitingExit | Terminating)
+                // The grace period starts over, so that time without an agent is not taken from an upload.
+                let is_stop_requested = self.status.wanted != Wanted::Up;
+                if is_stop_requested
+                    || matches!(phase, Unbinding | Flushing | Unmounting | AwaitingExit | Terminating)
                 {
-                    let grace = if is_asked { self.spec.grace() } else { self.spec.grace_when_unmounted() };
+                    let grace =
+                        if is_stop_requested { self.spec.grace() } else { self.spec.grace_when_unmounted() };
                     self.effects.push(Effect::StopWithin(grace));
                 }
                 self.enter(phase);
@@ -120,7 +122,7 @@ impl Transition<'_> {
                 self.status = UnitStatus {
                     wanted: Wanted::Up,
                     established: self.status.established && event == Resumed,
-                    repair: self.status.repair.take().filter(|_| self.status.served),
+                    repair: if self.status.served { self.status.repair.take() } else { None },
                     failures: 0,
                     flushed: false,
                     forced: None,
@@ -139,7 +141,7 @@ impl Transition<'_> {
                     // Consumers keep the dead mount, so that nothing is written after the flush.
                     self.unbind_or_flush();
                 } else if self.status.served || self.status.run > 1 && self.spec.is_fuse() {
-                    // After a drain, containers may still hold the mount that it ended.
+                    // After a drain, containers may still hold the old mount.
                     self.enter(Repairing);
                 } else {
                     self.bind();
@@ -150,11 +152,12 @@ impl Transition<'_> {
                 self.enter(CleaningUp);
             }
             (BackingOff | ClearingTarget | Starting, OutOfTime) => {
-                self.force(format!("{DAEMON_WAS_DOWN}; it did not come back in the grace period"));
+                self.mark_forced(format!("{DAEMON_WAS_DOWN}; it did not come back in the grace period"));
                 self.enter(if phase == Starting { Terminating } else { CleaningUp });
             }
             (Starting | Running, Discovered { mount, .. }) => {
-                (self.status.mount, self.status.remained) = (Some(mount), None);
+                self.status.mount = Some(mount);
+                self.status.remained = None;
                 self.become_ready();
             }
             (Starting | Running, Remained(cause)) => {
@@ -179,7 +182,7 @@ impl Transition<'_> {
                     self.status.repair.get_or_insert_default().failures.extend(failures);
                     self.become_ready();
                 } else {
-                    self.note_ending(Cause::NotStarted(failures.join("; ")));
+                    self.record_ending(Cause::NotStarted(failures.join("; ")));
                     self.enter(Killing);
                 }
             }
@@ -187,9 +190,9 @@ impl Transition<'_> {
             (Running, Steady) => self.status.failures = 0,
             (Running, Checked(health)) => self.set_health(health),
             (Running, Ended(Cause::Unmounted)) if !self.spec.owns_target() => {
-                self.note_ending(Cause::Unmounted);
+                self.record_ending(Cause::Unmounted);
                 if self.spec.flushes() {
-                    self.force(
+                    self.mark_forced(
                         "it was unmounted from outside, so the flush command could not run".to_owned(),
                     );
                 }
@@ -197,18 +200,18 @@ impl Transition<'_> {
                 self.enter(if self.status.binds.is_empty() { AwaitingExit } else { Unbinding });
             }
             (ClearingTarget | Starting | Running, Ended(cause)) => {
-                self.note_ending(cause);
+                self.record_ending(cause);
                 self.enter(Killing);
             }
             (BlockingTarget | BackingOff, Ended(cause)) => {
-                self.note_ending(cause);
+                self.record_ending(cause);
                 self.enter(CleaningUp);
             }
 
             // The dead mount of a failed unit was removed, which changes nothing about why it failed.
             (Idle, Ended(_)) => self.enter(CleaningUp),
 
-            // If a bind is still there, the daemon will not leave, and Releasing tries again.
+            // If a bind is still there, the daemon will not exit, and `CleaningUp` tries again.
             (Unbinding, Done | Failed(_)) if self.status.run_has_ended() => self.enter(AwaitingExit),
             (Unbinding, Done | Failed(_)) => self.flush(),
             (Flushing, Done) => {
@@ -216,47 +219,48 @@ impl Transition<'_> {
                 self.unmount_or_terminate();
             }
             (Flushing, Failed(why)) => {
-                self.force(format!("the flush command {why}"));
+                self.mark_forced(format!("the flush command {why}"));
                 self.unmount_or_terminate();
             }
             (Flushing, Ended(cause)) => {
                 let why = format!("the flush command was cut short, because the daemon {cause}");
-                self.note_ending(cause);
+                self.record_ending(cause);
                 if self.status.restarts_to_flush(self.spec) {
                     self.enter(Killing);
                 } else {
-                    self.force(why);
+                    self.mark_forced(why);
                     self.unmount_or_terminate();
                 }
             }
             (Unmounting, Done) => self.enter(AwaitingExit),
             (Unmounting, Failed(why)) => {
                 if self.status.flushed {
-                    self.force(why);
+                    self.mark_forced(why);
                 }
                 self.enter(AwaitingExit);
             }
             // A daemon that unmounts first and reports its failure late.
             (AwaitingExit, Ended(cause)) if cause.is_error_exit() && self.may_have_unmounted_itself() => {
-                (self.status.forced, self.status.failures) = (None, self.status.failures.saturating_sub(1));
-                self.status.binds.iter_mut().for_each(|bound| bound.mount = None);
-                self.note_ending(cause);
+                self.status.forced = None;
+                self.status.failures = self.status.failures.saturating_sub(1);
+                self.status.binds.iter_mut().for_each(|bind| bind.mount = None);
+                self.record_ending(cause);
                 self.enter(Killing);
             }
             (AwaitingExit, Ended(cause)) => {
                 if cause.is_crash() {
-                    self.force(format!("the daemon {cause}"));
+                    self.mark_forced(format!("the daemon {cause}"));
                 }
                 self.enter(Killing);
             }
             (AwaitingExit, Failed(why)) => {
-                self.force(why);
+                self.mark_forced(why);
                 self.enter(Terminating);
             }
             (Terminating, Ended(_)) => self.enter(Killing),
             (Terminating, Failed(why)) => {
                 if self.status.established {
-                    self.force(why);
+                    self.mark_forced(why);
                 }
                 self.enter(Killing);
             }
@@ -279,19 +283,22 @@ impl Transition<'_> {
                 self.advance(if self.must_block_target() { Idle } else { CleaningUp });
             }
             (CleaningUp, Done) => {
-                (self.status.mount, self.status.served, self.status.stranded) = (None, false, Vec::new());
-                // Undoing a drain makes them again, and the last event of a unit shows what it had.
+                self.status.mount = None;
+                self.status.served = false;
+                self.status.stranded = Vec::new();
+                // Keep the binds of a stopped unit: undoing a drain recreates them, and the unit's last event lists
+                // them.
                 self.status.binds.retain(|_| self.status.wanted != Wanted::Up);
-                self.status.binds.iter_mut().for_each(|bound| bound.mount = None);
+                self.status.binds.iter_mut().for_each(|bind| bind.mount = None);
                 self.advance(if self.status.wanted == Wanted::Removed { Gone } else { Idle });
             }
-            (Killing | BlockingTarget | RunningStopPost | CleaningUp, Overdue(why)) => self.stick(why),
+            (Killing | BlockingTarget | RunningStopPost | CleaningUp, Overdue(why)) => self.mark_stuck(why),
             (Killing | BlockingTarget | CleaningUp, Failed(why)) => {
-                self.stick(why);
+                self.mark_stuck(why);
                 self.enter(phase);
             }
 
-            // The agent's own trouble is no verdict on the daemon, so the step is begun again.
+            // A failure of the agent says nothing about the daemon, so the step begins again.
             (Idle | BackingOff | ClearingTarget | Starting | Repairing | Binding | Running, Failed(why)) => {
                 if phase == Running {
                     self.set_health(Health::Degraded(format!("it cannot be watched: {why}")));
@@ -308,7 +315,8 @@ impl Transition<'_> {
 
     fn stop(&mut self, wanted: Wanted, within: Option<Duration>) {
         use Phase::*;
-        let (phase, was_wanted) = (self.status.phase, self.status.wanted);
+        let phase = self.status.phase;
+        let was_wanted = self.status.wanted;
         // Undoing a drain must not start a unit that had already ended.
         if wanted == Wanted::Drained && was_wanted == Wanted::Up && self.status.is_ending(self.spec) {
             self.status.served = false;
@@ -321,14 +329,14 @@ impl Transition<'_> {
                 && self.status.failed(self.spec);
             let is_flush_lost = self.spec.flushes() && !self.status.restarts_to_flush(self.spec);
             if daemon_is_down && self.status.served && is_flush_lost {
-                self.force(DAEMON_WAS_DOWN.to_owned());
+                self.mark_forced(DAEMON_WAS_DOWN.to_owned());
             }
         }
         let grace = self.spec.grace();
         self.effects.push(Effect::StopWithin(within.map_or(grace, |within| within.min(grace))));
         match phase {
             Repairing | Binding | Running => self.unbind_or_flush(),
-            // The back-off begins anew and short, since the stop has little time.
+            // Reset the back-off, because the stop has little time.
             Idle | BackingOff if was_wanted == Wanted::Up && self.status.restarts_to_flush(self.spec) => {
                 self.status.failures = 0;
                 self.enter(BackingOff);
@@ -336,13 +344,13 @@ impl Transition<'_> {
             _ if self.status.restarts_to_flush(self.spec) => {}
             Starting => {
                 if self.status.served {
-                    self.force("the daemon was signalled while it was restarting".to_owned());
+                    self.mark_forced("the daemon was signalled while it was restarting".to_owned());
                 }
                 self.enter(Terminating);
             }
             ClearingTarget | BlockingTarget | BackingOff => self.advance(CleaningUp),
             Idle if self.status.mount.is_some() => self.enter(CleaningUp),
-            // A drain keeps the pins that its undoing needs.
+            // A drained unit still has the pins that undoing the drain would need.
             Idle if self.status.wanted == Wanted::Removed && was_wanted == Wanted::Drained => {
                 self.enter(CleaningUp)
             }
@@ -352,7 +360,7 @@ impl Transition<'_> {
         }
     }
 
-    /// A service's caller is known to unmount, and its daemon may then serve on for days.
+    /// Never true for a service: its caller is expected to unmount, and its daemon may keep serving for days.
     fn may_have_unmounted_itself(&self) -> bool {
         let is_wanted = self.status.wanted == Wanted::Up && self.status.served;
         is_wanted && self.status.cause() == Some(&Cause::Unmounted) && !self.spec.is_service()
@@ -371,7 +379,8 @@ impl Transition<'_> {
 
     fn begin_run(&mut self, phase: Phase) {
         self.status.run = self.status.run.saturating_add(1);
-        (self.status.remained, self.status.stop_post_done) = (None, false);
+        self.status.remained = None;
+        self.status.stop_post_done = false;
         self.announce(Notification::Starting);
         self.enter(phase);
     }
@@ -385,21 +394,22 @@ impl Transition<'_> {
     }
 
     fn become_ready(&mut self) {
-        (self.status.established, self.status.served, self.status.health) =
-            (true, self.spec.mounts(), Health::Ok);
+        self.status.established = true;
+        self.status.served = self.spec.mounts();
+        self.status.health = Health::Ok;
         self.announce(Notification::Ready);
         self.enter(Phase::Running);
     }
 
-    fn note_ending(&mut self, cause: Cause) {
-        let was_to_flush = self.status.restarts_to_flush(self.spec);
+    fn record_ending(&mut self, cause: Cause) {
+        let needed_flush = self.status.restarts_to_flush(self.spec);
         self.status.counters.oom_kills += u64::from(cause == Cause::Oom);
         self.status.ending =
             Some(Ending { run: self.status.run, cause, was_ready: self.status.phase == Phase::Running });
         self.status.failures = self.status.failures.saturating_add(1);
         self.status.stuck = None;
-        if was_to_flush && !self.status.restarts_to_flush(self.spec) {
-            self.force(DAEMON_WAS_DOWN.to_owned());
+        if needed_flush && !self.status.restarts_to_flush(self.spec) {
+            self.mark_forced(DAEMON_WAS_DOWN.to_owned());
         }
         self.announce(Notification::Ended);
     }
@@ -412,7 +422,7 @@ impl Transition<'_> {
         if self.spec.flushes() { self.enter(Phase::Flushing) } else { self.unmount_or_terminate() }
     }
 
-    fn stick(&mut self, why: String) {
+    fn mark_stuck(&mut self, why: String) {
         if self.status.stuck.replace(why).is_none() {
             self.announce(Notification::Stuck);
         }
@@ -422,8 +432,8 @@ impl Transition<'_> {
         self.enter(if self.spec.mounts() { Phase::Unmounting } else { Phase::Terminating });
     }
 
-    /// The first reason is the one that matters.
-    fn force(&mut self, why: String) {
+    /// Marks the stop as forced. Only the first reason is kept.
+    fn mark_forced(&mut self, why: String) {
         self.status.counters.forced_stops += u64::from(self.status.forced.is_none());
         self.status.forced.get_or_insert(why);
     }

@@ -1,4 +1,4 @@
-//! What a unit is: its spec, the rules for one, and its life as a state machine.
+//! What a unit is: its spec, the validation of specs, and its state machine.
 //! Everything here is pure: no I/O and no clock.
 
 mod bind;

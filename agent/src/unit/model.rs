@@ -8,7 +8,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 const MOUNT: MountId = MountId { id: 1, device: 1, unique: None };
 const MAX_RESTARTS: u32 = 3;
-const HICCUPS: [Phase; 7] = {
+const RETRIED_PHASES: [Phase; 7] = {
     use Phase::*;
     [Idle, BackingOff, ClearingTarget, Starting, Repairing, Binding, Running]
 };
@@ -65,9 +65,9 @@ enum Operation {
     /// The daemon dies under the flush command, if that is running.
     CrashInFlush,
     /// A clean-up fails once.
-    Jam,
-    /// Any other step fails once, for a reason of the agent's own.
-    Hiccup,
+    CleanUpFails,
+    /// Any other step fails once, because of the agent and not the daemon.
+    StepFails,
     /// Either before the present step has done its work, or after that and before its report.
     AgentIsKilled {
         after_work: bool,
@@ -79,9 +79,9 @@ fn operation() -> impl Strategy<Value = Operation> {
     let causes = [Cause::Exited(0), Cause::Exited(1), Cause::Signalled(9), Cause::Oom, Cause::Unknown];
     prop_oneof![
         4 => Just(Start),
-        2 => prop::sample::select(vec![Stop, Drain, Resume, Unmount, FailsLate, Hiccup]),
+        2 => prop::sample::select(vec![Stop, Drain, Resume, Unmount, FailsLate, StepFails]),
         3 => prop::sample::select(causes.to_vec()).prop_map(Crash),
-        1 => prop::sample::select(vec![Bind, Bind, StaysUp, Jam, Breaks(true), Breaks(false), Hangs(true), Hangs(false)]),
+        1 => prop::sample::select(vec![Bind, Bind, StaysUp, CleanUpFails, Breaks(true), Breaks(false), Hangs(true), Hangs(false)]),
         6 => Just(Step),
         2 => Just(CrashInFlush),
         3 => any::<bool>().prop_map(|after_work| AgentIsKilled { after_work }),
@@ -99,12 +99,12 @@ struct FakeKernel {
     /// Whether containers were given the mount, and whether they hold a dead one.
     consumers: bool,
     consumers_broken: bool,
-    /// Whether a daemon that had served was ended against its will.
+    /// Whether a daemon that had served was stopped by force.
     cut_short: bool,
     /// Whether consumers have had the mount since the last flush.
     unflushed: bool,
-    /// Whether a run has begun since a service's epilogue last ran.
-    owes_epilogue: bool,
+    /// Whether a run has begun since the service's `ExecStopPost` last ran.
+    owes_stop_post: bool,
     breaks: bool,
     hangs: bool,
 }
@@ -134,7 +134,7 @@ impl Agent {
                     assert!(self.kernel.daemon && self.kernel.mounted == self.spec.mounts())
                 }
                 Effect::Announce(Notification::Starting) => {
-                    self.kernel.owes_epilogue = self.spec.is_service()
+                    self.kernel.owes_stop_post = self.spec.is_service()
                 }
                 Effect::Announce(_) => {}
             }
@@ -149,7 +149,8 @@ impl Agent {
 
     /// Does the present step's work, and returns its report. `None` if the unit is at rest.
     fn work(&mut self) -> Option<Event> {
-        let (kernel, mounts) = (&mut self.kernel, self.spec.mounts());
+        let kernel = &mut self.kernel;
+        let mounts = self.spec.mounts();
         let waits = [Phase::Flushing, Phase::AwaitingExit, Phase::Terminating];
         assert!(self.has_deadline || !waits.contains(&self.status.phase), "a stop has no deadline");
         Some(match self.status.phase {
@@ -223,12 +224,12 @@ impl Agent {
             }
             Phase::BackingOff => Event::Done,
             Phase::RunningStopPost => {
-                assert!(!kernel.daemon, "the epilogue runs beside the program");
-                kernel.owes_epilogue = false;
+                assert!(!kernel.daemon, "ExecStopPost runs beside the program");
+                kernel.owes_stop_post = false;
                 Event::Done
             }
             Phase::CleaningUp => {
-                assert!(!kernel.daemon, "the mount is released under its daemon");
+                assert!(!kernel.daemon, "the mount is removed under its daemon");
                 (kernel.mounted, kernel.bound, kernel.guarded) = (false, false, false);
                 kernel.consumers = false;
                 kernel.consumers_broken &= self.status.wanted == Wanted::Drained;
@@ -240,9 +241,10 @@ impl Agent {
     fn settle(&mut self) -> State {
         for _ in 0..100 {
             let Some(event) = self.work() else {
-                let (state, kernel) = (self.status.state(&self.spec), &mut self.kernel);
+                let state = self.status.state(&self.spec);
+                let kernel = &mut self.kernel;
                 assert_eq!(kernel.daemon, state == State::Ready);
-                assert!(state == State::Ready || !kernel.owes_epilogue, "the epilogue never ran");
+                assert!(state == State::Ready || !kernel.owes_stop_post, "ExecStopPost never ran");
                 assert!(!kernel.guarded, "the guard outlasts the restart");
                 assert_eq!(kernel.bound, kernel.mounted && !self.status.binds.is_empty());
                 match state {
@@ -271,7 +273,7 @@ impl Agent {
     }
 }
 
-/// Where the unit will come to rest, with no notion of steps.
+/// Predicts the state in which the unit settles, without modelling steps.
 struct Model {
     state: State,
     failures: u32,
@@ -301,16 +303,16 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
             Operation::Stop
                 | Operation::Step
                 | Operation::CrashInFlush
-                | Operation::Jam
-                | Operation::Hiccup
+                | Operation::CleanUpFails
+                | Operation::StepFails
                 | Operation::AgentIsKilled { .. }
         );
         // A start that is bound to fail is drained if it has not failed yet, which the model cannot know.
         if !in_mid_step && (agent.kernel.breaks || !matches!(operation, Operation::Drain)) {
             assert_eq!(agent.settle(), model.state);
         }
-        let (mounts, comes_up) =
-            (agent.spec.mounts(), if agent.kernel.breaks { State::Failed } else { State::Ready });
+        let mounts = agent.spec.mounts();
+        let comes_up = if agent.kernel.breaks { State::Failed } else { State::Ready };
         match operation {
             Operation::Start if model.state == State::Ready => agent.apply(Event::Revived),
             Operation::Start => {
@@ -350,7 +352,7 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
                 (agent.kernel.daemon, agent.kernel.consumers_broken) = (false, mounts);
                 agent.apply(Event::Ended(if kind == Kind::Sidecar { Cause::DeadMount } else { cause }));
             }
-            // No one can have meant that.
+            // The agent chose the target, so no caller can have meant to unmount it.
             Operation::Unmount if model.state == State::Ready && kind == Kind::Daemon => {
                 model.fail(&agent.spec, comes_up);
                 (agent.kernel.mounted, agent.kernel.guarded, agent.kernel.consumers_broken) =
@@ -374,7 +376,7 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
                 (agent.kernel.daemon, agent.kernel.consumers_broken) = (false, true);
                 agent.apply(Event::Ended(Cause::Exited(1)));
                 assert_eq!(agent.status.cause(), Some(&Cause::Exited(1)));
-                // Killing and Covering, after which the target is safe again.
+                // `Killing` and `BlockingTarget`, after which the target is safe again.
                 (0..2).for_each(|_| agent.work().into_iter().for_each(|event| agent.apply(event)));
                 agent.kernel.consumers = true;
             }
@@ -400,7 +402,7 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
             Operation::Breaks(breaks) => agent.kernel.breaks = breaks && kind != Kind::Sidecar,
             Operation::Hangs(hangs) => agent.kernel.hangs = hangs && agent.spec.program().is_some(),
             Operation::Step => agent.work().into_iter().for_each(|event| agent.apply(event)),
-            Operation::Jam
+            Operation::CleanUpFails
                 if matches!(
                     agent.status.phase,
                     Phase::Killing | Phase::BlockingTarget | Phase::CleaningUp
@@ -409,14 +411,14 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
                 agent.apply(Event::Failed("jammed".to_owned()));
                 assert_eq!(agent.status.state(&agent.spec), State::Stuck);
             }
-            Operation::Hiccup if HICCUPS.contains(&agent.status.phase) => {
+            Operation::StepFails if RETRIED_PHASES.contains(&agent.status.phase) => {
                 let (phase, run) = (agent.status.phase, agent.status.run);
                 agent.step = Some(Phase::Gone);
                 agent.apply(Event::Failed("too many open files".to_owned()));
                 assert_eq!(
                     (agent.status.phase, agent.status.run),
                     (phase, run),
-                    "the daemon paid for the agent's trouble"
+                    "a failure of the agent changed the phase or the run"
                 );
             }
             Operation::AgentIsKilled { after_work } => {
@@ -432,10 +434,10 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
             | Operation::Resume
             | Operation::Unmount
             | Operation::FailsLate
-            | Operation::Hiccup
+            | Operation::StepFails
             | Operation::Bind
             | Operation::StaysUp
-            | Operation::Jam => {}
+            | Operation::CleanUpFails => {}
         }
     }
     assert_eq!(agent.settle(), model.state);

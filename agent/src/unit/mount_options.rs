@@ -2,7 +2,7 @@
 
 use rustix::mount::MountFlags;
 
-/// The most that `fsconfig` takes.
+/// The longest value that `fsconfig` accepts.
 pub const MAX_VALUE_BYTES: usize = 255;
 
 /// Options that name another device, which would get round the source roots.
@@ -11,10 +11,10 @@ const OTHER_DEVICES: [&str; 6] = ["device", "journal_dev", "journal_path", "logd
 /// Options for fstab and its readers, which mount(8) does not pass on.
 const FOR_FSTAB: [&str; 8] = ["", "_netdev", "auto", "comment", "defaults", "noauto", "nofail", "nouser"];
 
-/// A name for the file system, with its value unquoted.
+/// An option for the file system: its name, and its unquoted value.
 pub type Parameter = (String, Option<String>);
 
-/// The options of a kernel mount, sorted by who takes them.
+/// The options of a kernel mount, split into mount flags and file system parameters.
 #[derive(Debug, PartialEq, Eq)]
 pub struct KernelOptions {
     pub flags: MountFlags,
@@ -52,7 +52,7 @@ pub fn for_kernel(text: &str) -> Result<KernelOptions, String> {
     Ok(options)
 }
 
-/// The names of those flags that belong to a file system, and not to one mount of it.
+/// The names of the flags that apply to a whole file system, and not to one mount.
 pub fn of_file_system(flags: MountFlags) -> impl Iterator<Item = &'static str> {
     let names = [
         (MountFlags::RDONLY, "ro"),
@@ -87,7 +87,9 @@ pub fn flag(option: &str) -> Option<(MountFlags, bool)> {
 
 /// Splits at commas, except within a value in double quotes. FUSE libraries also use backslashes.
 pub fn split(text: &str, backslash_escapes: bool) -> Vec<String> {
-    let (mut options, mut current, mut quoted) = (Vec::new(), String::new(), false);
+    let mut options = Vec::new();
+    let mut current = String::new();
+    let mut quoted = false;
     let mut characters = text.chars();
     while let Some(character) = characters.next() {
         match character {
@@ -127,7 +129,7 @@ mod tests {
     }
 
     #[test]
-    fn what_cannot_be_honoured_is_refused() {
+    fn unsupported_options_are_refused() {
         for text in [r#"context="a,b"#, "bind", "journal_path=/dev/sda", &format!("a={}", "x".repeat(256))] {
             assert!(for_kernel(text).is_err(), "{text}");
         }

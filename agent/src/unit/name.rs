@@ -10,7 +10,7 @@ const MAX_NAME_CHARS: usize = 255;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Name(String);
 
-/// Whose names these are.
+/// A namespace for the names of units and runtimes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Owner(String);
 
@@ -42,14 +42,14 @@ impl Digest {
 }
 
 impl Key {
-    /// Stands for the key in a file's name, and is the same in every release.
+    /// A file name for the key. It is the same in every release.
     pub fn file_name(&self) -> String {
         Digest::of(Sha256::new_with_prefix(format!("{}/{}", self.owner, self.name))).0
     }
 }
 
 impl Owner {
-    /// The operator chooses it, and it names the folder of the owner's socket.
+    /// The operator chooses an owner's name, which also names the folder of the owner's socket.
     pub fn parse(text: &str) -> Result<Self, &'static str> {
         let is_plain = text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '.' | '-'));
         if is_plain && (1..=63).contains(&text.len()) && !text.starts_with('.') {

@@ -4,9 +4,9 @@ use super::mount_options::Parameter;
 
 const NEWEST_FIRST: [&str; 4] = ["4.2", "4.1", "4.0", "3"];
 /// Only version 3 has a separate mount service.
-const OF_MOUNT_SERVICE: [&str; 5] = ["mountaddr", "mounthost", "mountport", "mountproto", "mountvers"];
-/// How long to keep trying is the caller's choice here.
-const OF_RETRIES: [&str; 3] = ["bg", "fg", "retry"];
+const MOUNT_SERVICE_OPTIONS: [&str; 5] = ["mountaddr", "mounthost", "mountport", "mountproto", "mountvers"];
+/// The retry options are ignored, because the caller decides how long to keep trying.
+const RETRY_OPTIONS: [&str; 3] = ["bg", "fg", "retry"];
 
 #[derive(Debug)]
 pub struct NfsOptions {
@@ -19,7 +19,7 @@ pub struct NfsOptions {
 }
 
 impl NfsOptions {
-    /// `kind` is `nfs` or `nfs4`. Of several versions the last counts.
+    /// `kind` is `nfs` or `nfs4`. If several versions are given, the last one wins.
     pub fn new(kind: &str, given: Vec<Parameter>) -> Self {
         let mut options = Self { versions: Vec::new(), is_sloppy: false, parameters: Vec::new() };
         let mut version = (kind == "nfs4").then(|| "4".to_owned());
@@ -30,12 +30,12 @@ impl NfsOptions {
                 ("v2" | "v3" | "v4" | "v4.0" | "v4.1" | "v4.2", None) => version = Some(name[1..].to_owned()),
                 ("minorversion", Some(value)) => minor = Some(value),
                 ("sloppy", None) => options.is_sloppy = true,
-                _ if OF_RETRIES.contains(&name.as_str()) => {}
+                _ if RETRY_OPTIONS.contains(&name.as_str()) => {}
                 (_, value) => options.parameters.push((name, value)),
             }
         }
         let needs_version_3 = options.transport().is_some_and(|transport| transport.starts_with("udp"));
-        let prefers_version_3 = OF_MOUNT_SERVICE.iter().any(|name| options.value(name).is_some());
+        let prefers_version_3 = MOUNT_SERVICE_OPTIONS.iter().any(|name| options.value(name).is_some());
         options.versions = match (version.as_deref(), minor) {
             (None | Some("4"), Some(minor)) => vec![format!("4.{minor}")],
             (Some("4"), None) => NEWEST_FIRST[..3].iter().map(ToString::to_string).collect(),

@@ -7,7 +7,7 @@ use std::path::Path;
 
 const MAX_UID_CHARS: usize = 64;
 
-/// Plain enough to look a cgroup up by.
+/// A pod's UID, restricted to characters that are safe in a cgroup's name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PodUid(String);
 
@@ -21,19 +21,22 @@ impl PodUid {
         Err(Refusal::invalid(field, "is not a pod's UID; give its metadata.uid"))
     }
 
-    /// The daemon dies with its pod, so no other pod may depend on it. `places` are all where it would show.
+    /// The daemon dies with its pod, so no other pod may depend on the mount. `paths` are the unit's target and
+    /// binds.
     pub fn check_not_shared<'a>(
         &self,
         field: &str,
-        places: impl Iterator<Item = &'a Path>,
+        paths: impl Iterator<Item = &'a Path>,
     ) -> Result<(), Refusal> {
-        let (places, folder): (Vec<&Path>, _) = (places.collect(), Path::new("pods").join(&self.0));
-        let is_own = |place: &&Path| {
-            place.iter().all(|part| part != "..") && place.ancestors().any(|path| path.ends_with(&folder))
+        let paths: Vec<&Path> = paths.collect();
+        let folder = Path::new("pods").join(&self.0);
+        let is_own = |path: &&Path| {
+            path.iter().all(|part| part != "..")
+                && path.ancestors().any(|ancestor| ancestor.ends_with(&folder))
         };
-        // kubelet's names for pods' folders, and for the one where a volume is staged for all of them.
-        let is_for_pods = |place: &&Path| place.iter().any(|part| part == "pods" || part == "globalmount");
-        if places.iter().all(is_own) || places.len() == 1 && !places.iter().any(is_for_pods) {
+        // kubelet keeps each pod's folder under `pods`, and stages a shared volume in `globalmount`.
+        let is_for_pods = |path: &&Path| path.iter().any(|part| part == "pods" || part == "globalmount");
+        if paths.iter().all(is_own) || paths.len() == 1 && !paths.iter().any(is_for_pods) {
             return Ok(());
         }
         Err(Refusal::invalid(
@@ -65,9 +68,9 @@ mod tests {
     }
 
     #[test]
-    fn further_places_must_be_the_pods_own() {
-        let allows = |places: &[&str]| {
-            PodUid("a".into()).check_not_shared("binds", places.iter().map(Path::new)).is_ok()
+    fn binds_must_be_in_the_pods_own_folder() {
+        let allows = |paths: &[&str]| {
+            PodUid("a".into()).check_not_shared("binds", paths.iter().map(Path::new)).is_ok()
         };
         assert!(allows(&["/k/anywhere"]) && allows(&["/k/pods/a/x", "/k/pods/a/y"]));
         assert!(!allows(&["/k/pods/b/x"]) && !allows(&["/k/plugins/kubernetes.io/csi/d/1/globalmount"]));

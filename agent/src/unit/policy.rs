@@ -17,18 +17,18 @@ pub struct Policy {
     version: u32,
     #[serde(default)]
     pub owners: Vec<Grant>,
-    /// The first that matches a service applies.
+    /// The first rule that matches a service applies.
     #[serde(default)]
     pub rules: Vec<Rule>,
 }
 
-/// What one owner may do. What it does not list is forbidden, except to the operator.
+/// What one owner may do. Anything not listed is forbidden, except to the operator.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Grant {
     #[serde(rename = "name", deserialize_with = "owner")]
     pub owner: Owner,
-    #[serde(default = "root_alone")]
+    #[serde(default = "only_root")]
     pub uids: Vec<u32>,
     #[serde(default)]
     programs: Vec<ProgramRule>,
@@ -37,7 +37,7 @@ pub struct Grant {
     #[serde(default)]
     kernel_mounts: Vec<String>,
     /// Empty if the file leaves it out.
-    #[serde(default, deserialize_with = "some_roots")]
+    #[serde(default, deserialize_with = "non_empty_roots")]
     pub mount_roots: Vec<PathBuf>,
     #[serde(default, deserialize_with = "roots")]
     pub source_roots: Vec<PathBuf>,
@@ -74,12 +74,12 @@ pub enum MountFlag {
 impl Policy {
     /// Takes UTF-8 or UTF-16, with or without a byte order mark, and any line ending.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
             String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
         };
         let text = match bytes {
-            [0xff, 0xfe, rest @ ..] | rest @ [1..=255, 0, ..] => wide(rest, u16::from_le_bytes),
-            [0xfe, 0xff, rest @ ..] | rest @ [0, 1..=255, ..] => wide(rest, u16::from_be_bytes),
+            [0xff, 0xfe, rest @ ..] | rest @ [1..=255, 0, ..] => utf16(rest, u16::from_le_bytes),
+            [0xfe, 0xff, rest @ ..] | rest @ [0, 1..=255, ..] => utf16(rest, u16::from_be_bytes),
             [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
         };
         let text = text.ok_or("it is neither UTF-8 nor UTF-16; save it as UTF-8")?;
@@ -100,14 +100,14 @@ impl Policy {
 }
 
 impl Grant {
-    /// Root on the agent's own socket, who may run anything.
+    /// The grant of root on the agent's own socket. The operator may run anything.
     pub fn operator(
         mount_roots: Vec<PathBuf>,
         source_roots: Vec<PathBuf>,
         mount_flags: Vec<MountFlag>,
         systemd_socket: Option<PathBuf>,
     ) -> Self {
-        Self { uids: root_alone(), mount_roots, source_roots, mount_flags, systemd_socket, ..Self::default() }
+        Self { uids: only_root(), mount_roots, source_roots, mount_flags, systemd_socket, ..Self::default() }
     }
 
     pub fn is_operator(&self) -> bool {
@@ -122,14 +122,14 @@ impl Grant {
         Ok(Key { owner: self.owner.clone(), name: Name::parse("name", name)? })
     }
 
-    /// The operator can name another's unit as `OWNER/NAME`.
+    /// The operator can name another owner's unit as `OWNER/NAME`.
     pub fn qualified_key(&self, name: &str) -> Result<Key, Refusal> {
-        match name.split_once('/').filter(|_| self.is_operator()) {
-            Some((owner, name)) => Ok(Key {
+        match name.split_once('/') {
+            Some((owner, name)) if self.is_operator() => Ok(Key {
                 owner: Owner::parse(owner).map_err(|why| Refusal::invalid("name", why))?,
                 ..self.key(name)?
             }),
-            None => self.key(name),
+            _ => self.key(name),
         }
     }
 
@@ -167,13 +167,15 @@ impl Grant {
         )
     }
 
-    /// `commands` are the spec's, as they would run. Paths are checked against the roots when they are resolved.
+    /// `commands` are the spec's command lines as they would run. Paths are checked against the roots later, when
+    /// they are resolved.
     pub fn check(&self, spec: &Spec, commands: &[Vec<String>]) -> Result<(), Refusal> {
         match &spec.source {
             Source::Program(Program { runtime: Some(runtime), .. }) => self.check_runtime(runtime),
             Source::Program(_) if self.is_operator() => Ok(()),
             Source::Program(program) => {
-                // The agent cannot know what a caller goes on to execute, outside its container's cgroup.
+                // A scope moves the caller out of its container's cgroup, and the agent cannot know what it executes
+                // next.
                 if spec.scope().is_some() {
                     return self.require(self.scopes, "scopes", "scopes are not allowed".to_owned());
                 }
@@ -204,7 +206,7 @@ impl Grant {
         }
     }
 
-    /// A comma in a target would add options where it is expanded into a list of them.
+    /// A target that is expanded into a list of options must have no comma, which would add options.
     pub fn check_expansion(&self, spec: &Spec, target: &Path) -> Result<(), Refusal> {
         let is_expanded = spec.program().is_some_and(|program| program.expand);
         let is_plain = !is_expanded || !target.to_string_lossy().contains(',');
@@ -215,7 +217,7 @@ impl Grant {
         )
     }
 
-    /// A refusal by `rule`, which for the operator is a flag of `serve`.
+    /// A refusal that names `rule`. For the operator, it names the matching flag of `serve`.
     pub fn forbid(&self, rule: &str, why: impl Display) -> Refusal {
         let rule = match rule {
             "mountRoots" if self.is_operator() => "--mount-root".to_owned(),
@@ -240,7 +242,7 @@ impl Grant {
         match rule
             .forbidden_flags
             .iter()
-            .find(|flag| argv.iter().skip(1).any(|argument| spells(argument, flag)))
+            .find(|flag| argv.iter().skip(1).any(|argument| matches_flag(argument, flag)))
         {
             Some(flag) => {
                 Err(self.forbid("programs.forbiddenFlags", format!("the flag {flag} is forbidden")))
@@ -250,11 +252,12 @@ impl Grant {
     }
 }
 
-/// Whether a program could take an argument for a flag: with one dash or two, with `_` for `-`, with
-/// a value after `=`, abbreviated as getopt allows, or as an item of a list after `-o`.
-fn spells(argument: &str, flag: &str) -> bool {
+/// Whether a program could read `argument` as `flag`: with one dash or two, with `_` for `-`, with a value after `=`,
+/// abbreviated as getopt allows, or as an item of a list after `-o`.
+fn matches_flag(argument: &str, flag: &str) -> bool {
     let plain = |text: &str| text.trim_start_matches('-').replace('_', "-");
-    let (name, is_long) = (plain(flag), argument.starts_with("--"));
+    let name = plain(flag);
+    let is_long = argument.starts_with("--");
     let is_short = name.len() == 1 && argument.starts_with('-') && !is_long;
     let lists =
         [Some(argument), argument.strip_prefix("-o"), argument.split_once('=').map(|(_, value)| value)];
@@ -269,7 +272,7 @@ fn spells(argument: &str, flag: &str) -> bool {
         || items.any(|item| item == name)
 }
 
-fn root_alone() -> Vec<u32> {
+fn only_root() -> Vec<u32> {
     vec![0]
 }
 
@@ -297,8 +300,8 @@ fn roots<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> 
     Ok(Vec::<Root>::deserialize(input)?.into_iter().map(|root| root.0).collect())
 }
 
-/// Leaving the key out grants the agent's roots, so an empty list must not be taken for that.
-fn some_roots<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
+/// Omitting the key grants the agent's roots. An empty list is refused, so that it cannot have the same effect.
+fn non_empty_roots<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
     Some(roots(input)?)
         .filter(|roots| !roots.is_empty())
         .ok_or_else(|| D::Error::custom("mountRoots is empty; list a folder"))
@@ -312,7 +315,7 @@ fn some_absolute<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathBuf>,
 mod tests {
     use super::*;
 
-    /// The manual's example, which is also the stored form that later releases must read.
+    /// The example in the docs. Later releases must still read this format.
     fn example() -> &'static str {
         include_str!("../../../docs/security.md")
             .split("```yaml\n")
@@ -331,8 +334,8 @@ mod tests {
             (Some(2 << 30), &[0][..])
         );
         let windows = format!("\u{feff}{}", example().replace('\n', "\r\n"));
-        let wide = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect::<Vec<u8>>();
-        for bytes in [windows.clone().into_bytes(), wide(u16::to_le_bytes), wide(u16::to_be_bytes)] {
+        let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect::<Vec<u8>>();
+        for bytes in [windows.clone().into_bytes(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
             assert_eq!(Policy::parse(&bytes).unwrap(), policy);
         }
     }
@@ -350,13 +353,13 @@ mod tests {
             ("  - name: ../b", "lower-case letters", "line 4"),
             ("  - name: root", "the operator's", "line 4"),
             ("rules: [{name: a, memory: 1Ki}]", "too small", "rules[0]"),
-            ("rules: [{name: a, restart: always}]", "not no or on-failure", "line 4"),
+            ("rules: [{name: a, restart: always}]", "write no or on-failure", "line 4"),
             ("rules: [{memory: 1Gi}]", "neither name nor program", "rules[0]"),
         ];
-        for (lines, cause, place) in cases {
+        for (lines, cause, location) in cases {
             let error =
                 Policy::parse(format!("version: 1\nowners:\n  - name: a\n{lines}\n").as_bytes()).unwrap_err();
-            assert!(error.contains(cause) && error.contains(place), "{error}");
+            assert!(error.contains(cause) && error.contains(location), "{error}");
         }
         assert!(Policy::parse(b"version: 2\nowners: []").unwrap_err().contains("version 2"));
     }
@@ -373,11 +376,11 @@ mod tests {
             "-ocache-dir=/",
             "--o=ro,cache\\-dir",
         ] {
-            assert!(spells(argument, "--cache-dir"), "{argument}");
+            assert!(matches_flag(argument, "--cache-dir"), "{argument}");
         }
         for argument in ["--cache-dirs", "--", "/cache-dir", "--dir", "--vfs-cache-dir=x"] {
-            assert!(!spells(argument, "--cache-dir"), "{argument}");
+            assert!(!matches_flag(argument, "--cache-dir"), "{argument}");
         }
-        assert!(spells("-fF/x", "-F") && !spells("--Foo", "-F"));
+        assert!(matches_flag("-fF/x", "-F") && !matches_flag("--Foo", "-F"));
     }
 }

@@ -1,4 +1,4 @@
-//! The program of a unit: its rules, and the values that can be put into its arguments.
+//! The program of a unit: its validation, and the placeholders in its arguments.
 
 use super::checks::{MAX_PATH_BYTES, MAX_STRING_BYTES, check_argv, check_count, check_text, refuse_any};
 use super::{FuseOptions, Name, Refusal, Spec, Target};
@@ -25,14 +25,14 @@ pub struct Program {
     pub cache: Option<Cache>,
     pub expand: bool,
     pub user: Option<User>,
-    /// The options with which the agent mounts for it, and gives it the connection as descriptor 3.
+    /// If set, the agent mounts with these options, and passes the connection to the program as descriptor 3.
     pub fuse: Option<String>,
     /// The command that counts pending uploads. Empty if there is none.
     #[serde(default)]
     pub report: Vec<String>,
 }
 
-/// Whom a program runs as, with no capabilities.
+/// The user that a program runs as. Such a program has no capabilities.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {
     pub uid: u32,
@@ -43,9 +43,9 @@ pub struct User {
 pub struct Cache {
     pub size: Option<u64>,
     pub disposable: bool,
-    /// What the files belong to. A new unit takes over a left-over cache that has this ID.
+    /// Identifies the data that is cached. A new unit takes over a left-over cache that has this ID.
     pub id: Option<String>,
-    /// It also takes over the left-over cache of a unit that had one of these names.
+    /// A new unit also takes over the left-over cache of a unit that had one of these names.
     #[serde(default)]
     pub former_units: Vec<Name>,
 }
@@ -61,7 +61,7 @@ pub struct Placeholders {
 }
 
 impl Placeholders {
-    /// Fails with a name that has no value.
+    /// The error is the name of a placeholder that has no value.
     pub fn expand<'a>(&self, mut text: &'a str) -> Result<String, &'a str> {
         let mut expanded = String::new();
         while let Some((before, after)) = text.split_once(OPENING) {
@@ -102,7 +102,7 @@ impl Program {
                 if name.is_empty() || name.contains(['=', '\0']) || name == SECRETS_VARIABLE {
                     return Err(Refusal::invalid(
                         field,
-                        format!("{name:?} is no name for a variable of the caller's"),
+                        format!("{name:?} is not a valid variable name, or is reserved; choose another"),
                     ));
                 }
                 check_text(&format!("{field}[{name:?}]"), &format!("{name}={value}"), MAX_STRING_BYTES)?;
@@ -111,7 +111,7 @@ impl Program {
         if let Some(name) =
             self.capabilities.iter().flatten().find(|name| name.parse::<caps::Capability>().is_err())
         {
-            let why = format!("{name:?} is no capability; write it like CAP_SYS_ADMIN");
+            let why = format!("{name:?} is not a capability; write it like CAP_SYS_ADMIN");
             return Err(Refusal::invalid("spec.program.capabilities.keep", why));
         }
         check_text(
@@ -133,12 +133,12 @@ impl Program {
             (
                 self.user.is_some_and(|user| user.uid == 0 || user.uid == u32::MAX || user.gid == u32::MAX),
                 "spec.program.user",
-                "is root, or has the number 4294967295, which is no one's; choose another",
+                "is root, or has the number 4294967295, which is not a valid ID; choose another",
             ),
             (
                 self.user.is_some() && self.capabilities.as_ref().is_some_and(|keep| !keep.is_empty()),
                 "spec.program.capabilities",
-                "a program with a user has none; leave one of the two out",
+                "a program that runs as a user has no capabilities; leave out user or capabilities",
             ),
             (
                 self.mount_helper && (self.user.is_some() || self.fuse.is_some()),
@@ -178,8 +178,11 @@ impl Program {
             cache_size: self.cache.as_ref().and_then(|cache| cache.size),
             ..Placeholders::default()
         };
+        if !self.expand {
+            return Ok(());
+        }
         let commands = self.argv.iter().chain(&spec.stop.flush).chain(&self.report);
-        let mut texts = commands.chain(self.env.values()).filter(|_| self.expand);
+        let mut texts = commands.chain(self.env.values());
         texts.try_for_each(|text| available.expand(text).map(drop)).map_err(|name| {
             let why = format!("{OPENING}{name}) has no value in this unit; correct it, or write ${OPENING} for the text itself");
             Refusal::invalid("spec.program.expand", why)

@@ -1,4 +1,4 @@
-//! Why a request was not carried out, in terms that every front can translate.
+//! Why a request was refused, in terms that each front end can translate.
 
 use std::fmt::Display;
 

@@ -1,4 +1,4 @@
-//! What a restart did for the consumers that held the dead mount.
+//! The result of repairing the consumers that held a dead mount.
 
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -10,7 +10,7 @@ const MAX_NAMED: usize = 5;
 pub struct Consumer {
     pub inode: u64,
     pub pid: u32,
-    /// Names it for people.
+    /// A name for messages.
     pub label: String,
 }
 
@@ -19,7 +19,7 @@ pub struct RepairReport {
     pub repaired: u32,
     /// One line for each consumer that stays broken.
     pub failures: Vec<String>,
-    /// The consumers whose repair hangs, and goes on.
+    /// The consumers whose repair hangs and is still being retried.
     #[serde(default)]
     pub waiting: Vec<Consumer>,
 }
@@ -33,7 +33,8 @@ impl RepairReport {
 
 impl fmt::Display for RepairReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (repaired, failed) = (self.repaired, self.failed());
+        let repaired = self.repaired;
+        let failed = self.failed();
         write!(
             f,
             "consumers: {repaired} repaired, {failed} not; files that were open at the crash stay broken"

@@ -51,18 +51,19 @@ impl Resources {
             Err(Refusal::invalid(&format!("{prefix}{field}"), format!("{} is {remedy}", show(value))))
         };
         let count = |value: u64| value.to_string();
-        let (most_memory, most_cpu) =
-            (self.memory_limit.unwrap_or(MAX_MEMORY), self.cpu_limit.unwrap_or(MAX_CPU));
+        let max_memory_request = self.memory_limit.unwrap_or(MAX_MEMORY);
+        let max_cpu_request = self.cpu_limit.unwrap_or(MAX_CPU);
         check("memory_limit_bytes", self.memory_limit, MIN_MEMORY..=MAX_MEMORY, show_bytes)?;
-        check("memory_request_bytes", self.memory_request, 0..=most_memory, show_bytes)?;
+        check("memory_request_bytes", self.memory_request, 0..=max_memory_request, show_bytes)?;
         check("swap_limit_bytes", self.swap_limit, 0..=MAX_MEMORY, show_bytes)?;
         check("cpu_limit_millis", self.cpu_limit, MIN_CPU_LIMIT..=MAX_CPU, show_millis)?;
-        check("cpu_request_millis", self.cpu_request, 0..=most_cpu, show_millis)?;
+        check("cpu_request_millis", self.cpu_request, 0..=max_cpu_request, show_millis)?;
         check("pids_limit", self.pids_limit, 1..=MAX_PIDS, count)?;
         check("open_files_limit", self.open_files_limit, OPEN_FILES, count)
     }
 
-    /// A limit given alone is also the request. A request given alone lifts a lower default limit.
+    /// A limit without a request is also the request. A request without a limit raises the default limit if that is
+    /// lower.
     pub fn limits(&self, defaults: &Limits) -> Limits {
         let memory_request = self.memory_request.or(self.memory_limit).unwrap_or(defaults.memory_request);
         let default_cpu_limit = defaults.cpu_limit.map(|limit| limit.max(self.cpu_request.unwrap_or(0)));
@@ -79,7 +80,8 @@ impl Resources {
 }
 
 impl Limits {
-    /// What is absent stays, except that a request which equalled its limit follows it.
+    /// Fields that `change` omits keep their values, except that a request which equalled its limit follows the new
+    /// limit.
     pub fn changed_by(&self, change: &Resources) -> Self {
         let request = |request: u64, old_limit: Option<u64>, new_limit: Option<u64>| match new_limit {
             Some(limit) if old_limit == Some(request) => limit,

@@ -31,7 +31,7 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// A program is known by its path, and by its last component.
+    /// The pattern `program` may match the program's whole path or its file name.
     pub fn matches(&self, name: &Name, spec: &Spec) -> bool {
         let path = spec.program().and_then(|program| program.argv.first()).map_or("", String::as_str);
         let fits = |pattern: &Option<String>, texts: &[&str]| {
@@ -43,7 +43,7 @@ impl Rule {
             && fits(&self.program, &[path, path.rsplit('/').next().unwrap_or(path)])
     }
 
-    /// What the rule says replaces what the caller said. A request and its limit go together.
+    /// The rule's values override the caller's. A request and its limit are replaced together.
     pub fn apply(&self, spec: &mut Spec) {
         let Spec { resources, restart, stop, .. } = spec;
         if self.memory.or(self.memory_request).is_some() {
@@ -64,7 +64,7 @@ impl Rule {
         stop.grace = self.grace.or(stop.grace);
     }
 
-    /// A mistake must stop the agent's rollout, and not the first mount that matches.
+    /// Runs when the policy loads, so that a mistake stops the agent's rollout and not the first matching mount.
     pub(super) fn check(&self) -> Result<(), String> {
         if self.name.is_none() && self.program.is_none() {
             return Err("it has neither name nor program; for every service, write name: \"*\"".to_owned());
@@ -104,15 +104,15 @@ fn millis<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> 
 
 fn time<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
     parsed(input, |text| {
-        humantime::parse_duration(text).map_err(|_| format!("{text:?} is no time; write it like 20s"))
+        humantime::parse_duration(text).map_err(|_| format!("{text:?} is not a duration; write it like 20s"))
     })
 }
 
 fn restart<'de, D: Deserializer<'de>>(input: D) -> Result<Option<RestartMode>, D::Error> {
     parsed(input, |text| match text {
-        // Helm and kubectl read a bare `no` as a boolean, and write it back so.
+        // Helm and kubectl read a bare `no` as a boolean, and write it back as `false`.
         "no" | "false" => Ok(RestartMode::No),
         "on-failure" => Ok(RestartMode::OnFailure),
-        _ => Err(format!("{text:?} is not no or on-failure")),
+        _ => Err(format!("{text:?} is not a restart mode; write no or on-failure")),
     })
 }

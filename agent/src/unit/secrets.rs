@@ -1,4 +1,4 @@
-//! A unit's secrets, and their rules. They cannot be printed.
+//! A unit's secrets and their validation. `Secrets` has no `Debug`, so it cannot be printed by accident.
 
 use super::checks::check_count;
 use super::{Program, Refusal, Spec};
@@ -24,7 +24,7 @@ impl Secrets {
         check_count("secrets", self.0.len(), MAX_SECRETS)?;
         for (key, value) in &self.0 {
             let is_plain = key.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
-            // The key is not shown: it may be a value in the wrong place.
+            // The error omits the key, which may be a secret value in the wrong field.
             if !is_plain || key.is_empty() || key.starts_with('.') || key.len() > MAX_KEY_BYTES {
                 return refuse(format!(
                     "a key is not 1 to {MAX_KEY_BYTES} letters, digits and _.- with no dot first"

@@ -1,7 +1,7 @@
-//! A service: a unit that was asked for in systemd's terms, and how it looks in those terms.
+//! Services: units that were requested through systemd's interfaces, and their status in systemd's terms.
 //!
-//! It names no target. It is a plain process until a mount of its own is discovered, and from then on a
-//! mount like any other, except that its caller may take that away at any time.
+//! A service names no target. It is a plain process until its mount is discovered. From then on it is like any other
+//! mount, except that its caller may unmount it at any time.
 
 use super::checks::{check_argv, check_count, check_duration, check_text};
 use super::{Cause, Phase, Refusal, Spec, UnitStatus, Wanted};
@@ -18,26 +18,26 @@ const EXIT_EXEC: i32 = 203;
 pub struct Service {
     pub kind: ServiceKind,
     pub description: String,
-    /// However its program ends, that is a success.
+    /// The program counts as successful however it ends.
     pub ignores_failure: bool,
-    /// The same for its stop command, unless that runs out of time.
+    /// A failure of the stop command is ignored, unless the command times out.
     pub ignores_stop_failure: bool,
-    /// It stays active after its program has succeeded.
+    /// The service stays active after its program has succeeded.
     pub remains: bool,
-    /// It is forgotten when it has failed, and not only when it has succeeded.
+    /// The service is removed after a failure too, and not only after success.
     pub collects_failed: bool,
     pub restart_on: RestartOn,
-    /// In place of the back-off.
+    /// Replaces the back-off.
     pub restart_delay: Option<Duration>,
-    /// In place of SIGTERM.
+    /// Replaces SIGTERM.
     pub stop_signal: Option<i32>,
-    /// Commands for when it has ended for good.
+    /// `ExecStopPost`: commands that run once the service has ended and will not restart.
     #[serde(rename = "epilogue")]
     pub stop_post: Vec<Vec<String>>,
     pub memory_high: Option<u64>,
-    /// In place of the weight that follows from the CPU request.
+    /// Replaces the weight that follows from the CPU request.
     pub cpu_weight: Option<u64>,
-    /// Where a scope's caller was, if the agent can start the same again.
+    /// The working directory of a scope's caller. Set only if the agent can restart the scope's command.
     pub directory: Option<PathBuf>,
 }
 
@@ -48,11 +48,11 @@ pub enum ServiceKind {
     Exec,
     Forking,
     Oneshot,
-    /// Its first run is the caller's own process.
+    /// The first run is the caller's own process.
     Scope,
 }
 
-/// The endings that a unit which restarts at all is restarted after.
+/// Which endings cause a restart, if the service restarts at all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RestartOn {
     #[default]
@@ -73,12 +73,12 @@ pub struct ServiceStatus {
 }
 
 impl Service {
-    /// Whether it is ready only once its first process has exited.
+    /// Whether the service is ready only once its first process has exited.
     pub fn starts_by_exiting(&self) -> bool {
         matches!(self.kind, ServiceKind::Forking | ServiceKind::Oneshot)
     }
 
-    /// Whether it ends with its first process, and not with its last.
+    /// Whether the service ends with its first process, and not with its last.
     pub fn has_main_process(&self) -> bool {
         !matches!(self.kind, ServiceKind::Forking | ServiceKind::Scope)
     }
@@ -115,7 +115,7 @@ impl Service {
 }
 
 impl ServiceStatus {
-    /// That of a name which no unit has.
+    /// The status of a unit that does not exist.
     pub const ABSENT: Self = Self { active: "inactive", sub: "dead", result: "success", main: (0, 0) };
 
     /// The code with which `systemd-run --wait` passes the result on.
@@ -137,7 +137,8 @@ pub fn is_collectable(status: &UnitStatus, spec: &Spec) -> bool {
 
 pub fn status_of(status: &UnitStatus, spec: &Spec) -> ServiceStatus {
     use Phase::*;
-    // A driver is not told of a restart, which it did not ask for. Nor has a daemon ended that was only unmounted.
+    // A restart is hidden from the driver, which did not ask for it. A daemon that was only unmounted also counts as
+    // running.
     let serves = !status.is_ending(spec)
         || status.wanted == Wanted::Up && matches!(status.phase, Unbinding | AwaitingExit);
     if status.served && serves {

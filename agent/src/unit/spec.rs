@@ -1,4 +1,4 @@
-//! What an owner asks for, as sent: independent parts, their defaults, and how they may be combined.
+//! A unit's spec as the owner sent it: its independent parts, their defaults, and how they may be combined.
 
 use super::checks::{
     MAX_PATH_BYTES, check_argv, check_count, check_duration, check_path, check_text, refuse_any,
@@ -14,11 +14,11 @@ const MAX_LABELS: usize = 64;
 const MAX_LABEL_BYTES: usize = 512;
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(60);
-/// Less than kubelet's two minutes, so that the daemon's last lines reach it and not a bare timeout.
+/// Less than kubelet's two minutes, so that kubelet gets the daemon's last log lines and not a bare timeout.
 const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(90);
 const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 const DEFAULT_MAX_RESTARTS: u32 = 100;
-/// The copy of the agent's binary in a sidecar's folder, and the helper that listens there.
+/// Covers the copy of the agent's binary in a sidecar's folder, and the helper that listens there.
 const SIDECAR_MEMORY: u64 = 8 << 20;
 
 pub type Labels = BTreeMap<String, String>;
@@ -50,7 +50,7 @@ pub enum Source {
 /// A FUSE mount whose daemon runs in a pod.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sidecar {
-    /// Of that pod alone. It gets the socket, and the programs that call it.
+    /// A folder that only this pod uses. The agent puts the socket and its client programs there.
     pub folder: PathBuf,
     pub options: String,
 }
@@ -108,7 +108,7 @@ impl Spec {
 
     /// Every command line that the unit may run.
     pub fn commands(&self) -> impl Iterator<Item = &Vec<String>> {
-        let flush = Some(&self.stop.flush).filter(|_| self.flushes());
+        let flush = self.flushes().then_some(&self.stop.flush);
         let daemon = self.program().map(|program| &program.argv);
         daemon.into_iter().chain(flush).chain(self.report()).chain(self.stop_post())
     }
@@ -166,7 +166,7 @@ impl Spec {
         self.mounts() && (self.has_daemon() || self.sidecar().is_some())
     }
 
-    /// Whether only the unit's own program knows the target, so that no one else can have meant to unmount it.
+    /// Whether only the unit's own program knows the target. If so, no caller can have meant to unmount it.
     pub fn owns_target(&self) -> bool {
         self.target == Target::Chosen && self.program().is_some()
     }
@@ -184,7 +184,7 @@ impl Spec {
         self.stop.grace.unwrap_or(DEFAULT_GRACE)
     }
 
-    /// A service's daemon may go on serving the binds that its driver made, so it is not hurried.
+    /// A service has no deadline, because its daemon may keep serving the binds that its driver made.
     pub fn grace_when_unmounted(&self) -> Duration {
         if self.is_service() { NEVER } else { self.grace() }
     }
@@ -207,7 +207,7 @@ impl Spec {
         if restarts { self.restart.max_restarts.unwrap_or(DEFAULT_MAX_RESTARTS) } else { 0 }
     }
 
-    /// Checks all that can be known without looking at the host.
+    /// Checks everything that does not depend on the host.
     pub fn check(&self) -> Result<(), Refusal> {
         match &self.source {
             Source::Program(program) => program.check(self)?,
@@ -234,14 +234,15 @@ impl Spec {
         let mut texts = self.labels.iter().flat_map(|(key, value)| [key, value]);
         texts.try_for_each(|text| check_text("spec.labels", text, MAX_LABEL_BYTES))?;
 
-        let (no_program, no_mount) = (self.program().is_none(), !self.mounts());
+        let no_program = self.program().is_none();
+        let no_mount = !self.mounts();
         let is_local = match &self.source {
             Source::Kernel(mount) => mount.is_on_device(),
             Source::Directory { .. } => true,
             Source::Program(_) | Source::Sidecar(_) => false,
         };
-        let (zero, needs_program) =
-            ("is zero; give it some time, or leave it out", "needs a program; leave it out");
+        let zero = "is zero; give it some time, or leave it out";
+        let needs_program = "needs a program; leave it out";
         refuse_any([
             (self.labels.contains_key(""), "spec.labels", "has an empty key"),
             (self.start_timeout == Some(Duration::ZERO), "spec.start_timeout", zero),
@@ -270,7 +271,7 @@ impl Spec {
             (
                 self.owning_group == Some(u32::MAX),
                 "spec.owning_group",
-                "is no group's number; choose another",
+                "is not a valid group ID; choose another",
             ),
         ])
     }
@@ -285,8 +286,8 @@ impl Spec {
             Target::Path { path, .. } => Some(path),
             Target::None | Target::Chosen => None,
         };
-        let places = own.into_iter().chain(binds.map(|bind| bind.target.as_path()));
-        self.pod.as_ref().map_or(Ok(()), |pod| pod.check_not_shared(field, places))
+        let paths = own.into_iter().chain(binds.map(|bind| bind.target.as_path()));
+        self.pod.as_ref().map_or(Ok(()), |pod| pod.check_not_shared(field, paths))
     }
 }
 

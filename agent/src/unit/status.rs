@@ -1,4 +1,4 @@
-//! The state of one unit. Wanted, running and ready are separate facts; `machine` changes them.
+//! The status of one unit. Whether it is wanted, running and ready are tracked separately. `machine` changes them.
 
 use super::{RepairReport, ResolvedBind, Spec};
 use serde::{Deserialize, Serialize};
@@ -18,13 +18,13 @@ pub struct UnitStatus {
     pub run: u32,
     /// Whether the start that was asked for has succeeded. Until then a failure is not retried.
     pub established: bool,
-    /// Whether consumers may hold a mount of this unit, so that its target must never lie bare.
+    /// Whether consumers may hold a mount of this unit. If so, the bare target must never be exposed.
     pub served: bool,
     /// The unit's mount at its target, alive or dead.
     pub mount: Option<MountId>,
     pub binds: Vec<ResolvedBind>,
     pub health: Health,
-    /// Failures since a run last stayed ready for long.
+    /// The number of failures since a run last stayed ready for `STEADY_AFTER`.
     pub failures: u32,
     pub ending: Option<Ending>,
     /// Consumers of a dead mount that could not be pinned, which no repair may touch.
@@ -38,14 +38,14 @@ pub struct UnitStatus {
     pub stuck: Option<String>,
     #[serde(default, rename = "tally")]
     pub counters: Counters,
-    /// How the program of a service ended that remains active all the same.
+    /// How a service's program ended, if the service remains active afterwards.
     pub remained: Option<Cause>,
-    /// Whether a service's epilogue has run.
+    /// Whether a service's `ExecStopPost` has run.
     #[serde(default, rename = "concluded")]
     pub stop_post_done: bool,
 }
 
-/// The unit's mishaps, over all of its runs.
+/// Counts of failures, over all of the unit's runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
     pub oom_kills: u64,
@@ -63,8 +63,8 @@ pub enum Wanted {
     Removed,
 }
 
-/// The one step that is under way. Each can be begun again from its start, which is all that an
-/// agent needs to do to carry on after another one's death.
+/// The step that is under way. Every step can be restarted from its beginning, which is how a new agent continues
+/// after the previous agent died.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     /// Nothing runs, and nothing will until someone asks.
@@ -83,7 +83,7 @@ pub enum Phase {
     Unbinding,
     Flushing,
     Unmounting,
-    /// Waiting for the daemon to leave by itself.
+    /// Waiting for the daemon to exit by itself.
     #[serde(rename = "Leaving")]
     AwaitingExit,
     /// Waiting after SIGTERM.
@@ -94,7 +94,7 @@ pub enum Phase {
     #[serde(rename = "Covering")]
     BlockingTarget,
     BackingOff,
-    /// Running a service's epilogue.
+    /// Running a service's `ExecStopPost`.
     #[serde(rename = "Concluding")]
     RunningStopPost,
     /// Removing the dead mount, its binds, the pins and the guard.
@@ -103,7 +103,7 @@ pub enum Phase {
     Gone,
 }
 
-/// What users see of a life.
+/// A unit's state as users see it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Starting,
@@ -118,7 +118,7 @@ pub enum State {
 }
 
 impl Phase {
-    /// Whether a restart passes through it on the way from a crash to a mount that answers.
+    /// Whether this phase lies between a crash and the restarted mount's first answer.
     pub fn is_of_restart(self) -> bool {
         matches!(
             self,
@@ -128,14 +128,14 @@ impl Phase {
 }
 
 impl State {
-    /// Those that a unit which exists can be in.
+    /// The states that an existing unit can be in.
     pub const LISTED: [Self; 8] = {
         use State::*;
         [Starting, Ready, Restarting, Stopping, Stuck, Failed, Exited, Drained]
     };
 }
 
-/// Tells one mount from another. The kernel reuses `id` and `device` at once, and `unique` never.
+/// Identifies a mount. The kernel reuses `id` and `device` at once, but never reuses `unique`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MountId {
     pub id: u64,
@@ -200,7 +200,7 @@ impl UnitStatus {
         matches!(self.phase, Phase::Idle | Phase::Gone)
     }
 
-    /// Whether the unit is on its way to rest, and will not run again unless someone asks.
+    /// Whether the unit is stopping or stopped, and will not run again unless a caller asks.
     pub fn is_ending(&self, spec: &Spec) -> bool {
         self.wanted != Wanted::Up || self.run_has_ended() && !self.will_restart(spec)
     }
@@ -214,7 +214,7 @@ impl UnitStatus {
         self.cause().is_some()
     }
 
-    /// Whether the phase cannot do without a run.
+    /// Whether the phase needs a run.
     pub fn needs_run(&self) -> bool {
         use Phase::*;
         matches!(
@@ -231,7 +231,7 @@ impl UnitStatus {
         )
     }
 
-    /// Whether the last run ended in failure. A daemon that exits 0 from under its mount has failed.
+    /// Whether the last run ended in failure. A daemon that exits with 0 while still mounted has failed.
     pub fn failed(&self, spec: &Spec) -> bool {
         self.ending.as_ref().is_some_and(|ending| match (&ending.cause, &spec.service) {
             (Cause::Unmounted, _) => spec.owns_target(),
@@ -271,7 +271,7 @@ impl UnitStatus {
 }
 
 impl Cause {
-    /// Its name in metrics, which is the one that the command line's JSON has.
+    /// The cause's name in metrics and in the command line's JSON.
     pub fn word(&self) -> &'static str {
         match self {
             Self::Exited(_) => "exited",
@@ -286,7 +286,8 @@ impl Cause {
         }
     }
 
-    /// Whether the daemon itself said that it had failed. A signal may be the work of whoever stops it.
+    /// Whether the daemon itself reported a failure. A signal does not count, because whoever stops the daemon may
+    /// have sent it.
     pub fn is_error_exit(&self) -> bool {
         matches!(self, Self::Exited(1..))
     }

@@ -13,7 +13,7 @@ pub fn expand(argv: &[String], variables: &BTreeMap<String, String>) -> Vec<Stri
     argv.iter().take(1).cloned().chain(arguments).collect()
 }
 
-/// The most that `expand` can add, which a few references to a long value make huge.
+/// An upper bound on the bytes that `expand` adds. A few references to a long value can make it huge.
 pub fn growth(argv: &[String], variables: &BTreeMap<String, String>) -> usize {
     let growth_by = |(name, value): (&String, &String)| {
         let (alone, braced) = (format!("${name}"), format!("${{{name}}}"));
@@ -23,7 +23,7 @@ pub fn growth(argv: &[String], variables: &BTreeMap<String, String>) -> usize {
     variables.iter().map(growth_by).fold(0, usize::saturating_add)
 }
 
-/// The command line that `expand` turns into this one.
+/// The inverse of `expand`: escapes each `$` in the arguments.
 pub fn escape(argv: Vec<String>) -> Vec<String> {
     let mut words = argv.into_iter();
     words.next().into_iter().chain(words.map(|word| word.replace('$', "$$"))).collect()
@@ -59,7 +59,9 @@ fn substitute<'a>(mut word: &str, value: impl Fn(&str) -> &'a str) -> String {
 
 /// Splits at white space outside quotes. A quote that is not closed ends with the text.
 fn split(value: &str) -> Vec<String> {
-    let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
+    let mut words = Vec::new();
+    let mut word: Option<String> = None;
+    let mut quote = None;
     let mut characters = value.chars();
     while let Some(character) = characters.next() {
         match character {
