@@ -114,7 +114,7 @@ impl RunDir {
     }
 
     /// Names the folders whose unmounting means that the host is shutting down.
-    pub fn anchors(&self) -> PathBuf {
+    pub fn host_disks(&self) -> PathBuf {
         self.state().join("anchors.json")
     }
 
@@ -238,7 +238,7 @@ impl DataDir {
     }
 
     /// Like `guard`, for one of the unit's targets while the unit waits for the agent's container to come back.
-    pub fn new_pause_guard(&self, unit: UnitId) -> PathBuf {
+    pub fn new_exit_guard(&self, unit: UnitId) -> PathBuf {
         self.guards().join(format!("{unit}-{}", UnitId::generate()))
     }
 }

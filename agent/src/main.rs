@@ -19,6 +19,15 @@ use std::path::Path;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    // The tests' build unwinds. A panic must end its process too, and not only one task.
+    #[cfg(panic = "unwind")]
+    {
+        let print = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            print(panic);
+            std::process::abort();
+        }));
+    }
     let called_as = std::env::args_os().next().unwrap_or_default();
     match Path::new(&called_as).file_name().and_then(|name| name.to_str()) {
         Some(name) if layout::FUSERMOUNT_NAMES.contains(&name) => commands::fusermount::main(),

@@ -46,7 +46,7 @@ pub fn mount_fuse(target: &Path, device: impl AsFd, options: &str, user: Option<
 pub enum SidecarMount {
     /// The given descriptor is the mount's connection.
     New(MountId),
-    /// An earlier agent made the mount.
+    /// An earlier helper made the mount.
     Existing(MountId),
 }
 

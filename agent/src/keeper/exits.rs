@@ -28,6 +28,7 @@ pub struct ExitRecord {
     /// How the spawned process ended.
     pub first: Option<ExitStatus>,
     /// The exit that best explains the end of the run, and its time since boot.
+    #[serde(rename = "telling")]
     deciding: Option<(ExitStatus, Duration)>,
     /// Whether the keeper has reaped the last process.
     pub finished: bool,
@@ -149,6 +150,14 @@ mod tests {
         }
         assert_eq!(record.padded().unwrap().len(), RECORD_BYTES);
         record.status_at(Duration::from_secs(1000))
+    }
+
+    #[test]
+    fn an_exit_record_of_the_first_release_opens_whole() {
+        let stored = r#"{"first_pid":7,"first":{"Exited":0},"telling":[{"Signalled":9},{"secs":5,"nanos":0}],"finished":true}"#;
+        let record: ExitRecord = serde_json::from_str(stored).unwrap();
+        assert_eq!(record.status(), Some(Signalled(9)));
+        assert_eq!(serde_json::to_string(&record).unwrap(), stored);
     }
 
     #[test]

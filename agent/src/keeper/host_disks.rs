@@ -22,12 +22,12 @@ pub struct HostDisks {
 
 impl HostDisks {
     /// Records which folders to watch. The supervisor calls this, with paths that have no symbolic link.
-    pub fn note(dir: &RunDir, folders: &[PathBuf]) -> Result<()> {
-        files::replace(&dir.anchors(), &serde_json::to_vec(folders)?)
+    pub fn save_folders(dir: &RunDir, folders: &[PathBuf]) -> Result<()> {
+        files::replace(&dir.host_disks(), &serde_json::to_vec(folders)?)
     }
 
     pub fn watch(dir: &RunDir) -> Option<Self> {
-        let folders: Vec<PathBuf> = files::read_json(&dir.anchors()).ok()??;
+        let folders: Vec<PathBuf> = files::read_json(&dir.host_disks()).ok()??;
         let table = File::open(mount_table::OWN).ok()?;
         let entries = mount_table::read().ok()?;
         let mounts = folders.iter().map(|folder| mount_table::holding(&entries, folder).cloned());

@@ -3,19 +3,21 @@
 //! It runs on one thread, and makes no system call that a FUSE daemon answers: helpers make those. It may die at
 //! any moment, and the next supervisor carries on from the records.
 //!
-//! Each folder imports only from the rows below it:
+//! Each module imports only from the rows below it:
 //!
-//! | folder | job |
+//! | module | job |
 //! |---|---|
 //! | `requests` | What the servers in `front` call |
 //! | `phases` | The step that a unit performs in each phase |
+//! | `handle` | `Supervisor`, which bundles what requests and phases share |
 //! | `sources` | What differs between a program, a kernel mount, a sidecar and a systemd service |
 //! | `health`, `logs` | Probes, pressure and pending uploads; reading a unit's output |
 //! | `table` | All units, their share of the budget, and the event stream |
 //! | `unit` | One unit's record, and the only way to change it |
 //! | `runs` | One process tree in one cgroup |
 //! | `stores` | Caches, runtimes, secrets and the results of forced stops |
-//! | `env` | The node: settings, folders, cgroups, the keeper and watchers |
+//! | `env` | The node: folders, cgroups, the keeper and watchers |
+//! | `record`, `settings` | What is stored of a unit; the operator's flags |
 
 mod env;
 mod handle;

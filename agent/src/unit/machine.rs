@@ -325,7 +325,7 @@ impl Transition<'_> {
         }
         if was_wanted == Wanted::Up && self.status.wanted != Wanted::Up {
             self.announce(Notification::Stopping);
-            let daemon_is_down = (phase.is_of_restart() || matches!(phase, RunningStopPost | Idle))
+            let daemon_is_down = (phase.is_part_of_restart() || matches!(phase, RunningStopPost | Idle))
                 && self.status.failed(self.spec);
             let is_flush_lost = self.spec.flushes() && !self.status.restarts_to_flush(self.spec);
             if daemon_is_down && self.status.served && is_flush_lost {
@@ -363,7 +363,7 @@ impl Transition<'_> {
     /// Never true for a service: its caller is expected to unmount, and its daemon may keep serving for days.
     fn may_have_unmounted_itself(&self) -> bool {
         let is_wanted = self.status.wanted == Wanted::Up && self.status.served;
-        is_wanted && self.status.cause() == Some(&Cause::Unmounted) && !self.spec.is_service()
+        is_wanted && self.status.cause() == Some(&Cause::Unmounted) && !self.spec.caller_may_unmount()
     }
 
     fn set_health(&mut self, health: Health) {

@@ -1,21 +1,23 @@
-//! Stars out exact copies of secrets, and of their lines. Offsets stay as they are.
+//! Masks exact copies of secrets, and of their lines, with stars. Offsets stay as they are.
 //!
-//! A secret is looked for in short pieces, so the work for each byte of a log does not grow with it.
+//! A secret is searched for in short pieces, so the work for each byte of a log does not grow with the secret.
+//! The pieces are in a sorted list. For the 4 MiB of secrets that a unit may have, an Aho-Corasick automaton
+//! takes over 100 MiB, and stalls the supervisor for more than a second.
 
 use std::collections::HashSet;
 
 const PIECE_BYTES: usize = 64;
-/// Anything shorter is part of ordinary words, and the stars in those would give it away.
+/// A shorter secret occurs in ordinary words, where the stars would give it away.
 const MIN_BYTES: usize = 4;
 /// A shorter secret counts only as a whole word. A shorter line of one, such as a lone brace, does not count.
 const MIN_BYTES_ANYWHERE: usize = 8;
 
-/// It cannot be printed.
+/// It has no `Debug`, so that no secret can be printed.
 #[derive(Default)]
 pub struct Mask {
     /// Sorted.
     pieces: Vec<Box<[u8]>>,
-    /// How the pieces begin, which rules out most places of a text at once.
+    /// The first bytes of each piece. They rule out most positions in a text at once.
     beginnings: HashSet<[u8; MIN_BYTES]>,
     reach: usize,
 }
@@ -61,7 +63,7 @@ impl Mask {
         (1..=self.reach.min(text.len())).rev().find(is_unfinished).unwrap_or(0)
     }
 
-    /// 0 if none begins there.
+    /// The length of the longest piece that begins at `start`, or 0.
     fn longest_copy(&self, text: &[u8], start: usize) -> usize {
         let is_letter = |index: usize| text.get(index).is_some_and(u8::is_ascii_alphanumeric);
         let splits_word = |index: usize| index > 0 && is_letter(index - 1) && is_letter(index);
@@ -83,7 +85,7 @@ impl Mask {
     }
 }
 
-/// The last overlaps the one before it, so that it is as telling as the others.
+/// The last piece overlaps the one before it, so that it is as long as the others.
 fn pieces_of(needle: &[u8]) -> impl Iterator<Item = &[u8]> {
     let last = &needle[needle.len().saturating_sub(PIECE_BYTES)..];
     needle.chunks_exact(PIECE_BYTES).chain([last]).map(<[u8]>::trim_ascii)

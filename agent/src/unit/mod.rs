@@ -2,12 +2,14 @@
 //! Everything here is pure: no I/O and no clock.
 
 mod bind;
+mod cause;
 mod checks;
 mod fuse_options;
 pub mod machine;
 mod mask;
 #[cfg(test)]
 mod model;
+mod mount_id;
 pub mod mount_options;
 mod name;
 pub mod nfs_options;
@@ -21,16 +23,20 @@ mod repair;
 mod resources;
 mod rule;
 mod secrets;
-pub mod service;
+mod service;
+pub mod service_status;
 mod spec;
 mod status;
+mod target;
 pub mod variables;
 
 pub use bind::{Bind, MAX_BINDS, ResolvedBind};
+pub use cause::Cause;
 pub use checks::{MAX_DURATION, check_duration, check_path};
 pub use fuse_options::FuseOptions;
 pub use machine::{Effect, Event, Notification, STEADY_AFTER};
 pub use mask::Mask;
+pub use mount_id::MountId;
 pub use name::{Digest, Key, Name, Owner};
 pub use pod::PodUid;
 pub use policy::{Grant, MountFlag, Policy};
@@ -40,6 +46,8 @@ pub use repair::{Consumer, RepairReport};
 pub use resources::{Limits, MIN_MEMORY, Resources};
 pub use rule::Rule;
 pub use secrets::{MAX_SECRET_BYTES, MAX_SECRETS, Secrets};
-pub use service::{RestartOn, Service, ServiceKind, ServiceStatus};
-pub use spec::{KernelMount, Labels, Restart, RestartMode, Sidecar, Source, Spec, Stop, Target};
-pub use status::{Cause, Counters, Ending, Health, MountId, Phase, State, UnitStatus, Wanted};
+pub use service::{RestartOn, Service, ServiceKind};
+pub use service_status::ServiceStatus;
+pub use spec::{KernelMount, Labels, Restart, RestartMode, Sidecar, Source, Spec, Stop};
+pub use status::{Counters, Ending, Health, Phase, State, UnitStatus, Wanted};
+pub use target::Target;

@@ -1,7 +1,7 @@
 //! The program of a unit: its validation, and the placeholders in its arguments.
 
 use super::checks::{MAX_PATH_BYTES, MAX_STRING_BYTES, check_argv, check_count, check_text, refuse_any};
-use super::{FuseOptions, Name, Refusal, Spec, Target};
+use super::{FuseOptions, Name, Refusal, Target};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -92,7 +92,7 @@ impl Placeholders {
 }
 
 impl Program {
-    pub(super) fn check(&self, spec: &Spec) -> Result<(), Refusal> {
+    pub(super) fn check(&self, target: &Target, flush: &[String]) -> Result<(), Refusal> {
         check_argv("spec.program.argv", &self.argv)?;
         for (field, variables) in
             [("spec.program.env", &self.env), ("spec.program.secret_env", &self.secret_env)]
@@ -126,7 +126,8 @@ impl Program {
             check_text("spec.program.cache.id", id.as_deref().unwrap_or_default(), MAX_CACHE_ID_BYTES)?;
             check_count("spec.program.cache.former_units", former_units.len(), MAX_FORMER_UNITS)?;
         }
-        self.check_placeholders(spec)?;
+        let mounts = *target != Target::None;
+        self.check_placeholders(mounts, flush)?;
         self.fuse.iter().try_for_each(|options| check_fuse_options("spec.program.fuse.options", options))?;
         let is_set_twice = |name: &String| name == "PATH" || self.env.contains_key(name);
         refuse_any([
@@ -152,7 +153,7 @@ impl Program {
                 "spec.program.cache.disposable",
                 "would delete a cache that was taken over; leave out id and former_units",
             ),
-            (self.fuse.is_some() && !spec.mounts(), "spec.program.fuse", "needs a target; leave it out"),
+            (self.fuse.is_some() && !mounts, "spec.program.fuse", "needs a target; leave it out"),
             (
                 self.secret_env.keys().any(is_set_twice),
                 "spec.program.secret_env",
@@ -164,16 +165,16 @@ impl Program {
                 "needs a runtime; leave it out",
             ),
             (
-                self.runtime.is_some() && matches!(spec.target, Target::Path { .. }),
+                self.runtime.is_some() && matches!(target, Target::Path { .. }),
                 "spec.target",
                 "a program in a runtime cannot see that path; set chosen_by_agent, and bind the mount there",
             ),
         ])
     }
 
-    fn check_placeholders(&self, spec: &Spec) -> Result<(), Refusal> {
+    fn check_placeholders(&self, mounts: bool, flush: &[String]) -> Result<(), Refusal> {
         let available = Placeholders {
-            target: spec.mounts().then(String::new),
+            target: mounts.then(String::new),
             cache: self.cache.as_ref().map(|_| String::new()),
             cache_size: self.cache.as_ref().and_then(|cache| cache.size),
             ..Placeholders::default()
@@ -181,7 +182,7 @@ impl Program {
         if !self.expand {
             return Ok(());
         }
-        let commands = self.argv.iter().chain(&spec.stop.flush).chain(&self.report);
+        let commands = self.argv.iter().chain(flush).chain(&self.report);
         let mut texts = commands.chain(self.env.values());
         texts.try_for_each(|text| available.expand(text).map(drop)).map_err(|name| {
             let why = format!("{OPENING}{name}) has no value in this unit; correct it, or write ${OPENING} for the text itself");

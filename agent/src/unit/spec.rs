@@ -4,7 +4,7 @@ use super::checks::{
     MAX_PATH_BYTES, check_argv, check_count, check_duration, check_path, check_text, refuse_any,
 };
 use super::program::check_fuse_options;
-use super::{Bind, Cache, PodUid, Program, Refusal, Resources, Service, ServiceKind, mount_options};
+use super::{Bind, Cache, PodUid, Program, Refusal, Resources, Service, ServiceKind, Target, mount_options};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -60,13 +60,6 @@ pub struct KernelMount {
     pub kind: String,
     pub source: String,
     pub options: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Target {
-    None,
-    Path { path: PathBuf, create: bool },
-    Chosen,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -186,7 +179,7 @@ impl Spec {
 
     /// A service has no deadline, because its daemon may keep serving the binds that its driver made.
     pub fn grace_when_unmounted(&self) -> Duration {
-        if self.is_service() { NEVER } else { self.grace() }
+        if self.caller_may_unmount() { NEVER } else { self.grace() }
     }
 
     pub fn start_timeout(&self) -> Duration {
@@ -210,7 +203,7 @@ impl Spec {
     /// Checks everything that does not depend on the host.
     pub fn check(&self) -> Result<(), Refusal> {
         match &self.source {
-            Source::Program(program) => program.check(self)?,
+            Source::Program(program) => program.check(&self.target, &self.stop.flush)?,
             Source::Kernel(mount) => mount.check()?,
             Source::Directory { path, .. } => check_path("spec.local_directory.path", path)?,
             Source::Sidecar(Sidecar { folder, options }) => {

@@ -1,8 +1,7 @@
 //! The status of one unit. Whether it is wanted, running and ready are tracked separately. `machine` changes them.
 
-use super::{RepairReport, ResolvedBind, Spec};
+use super::{Cause, MountId, RepairReport, ResolvedBind, Spec};
 use serde::{Deserialize, Serialize};
-use std::fmt;
 use std::time::Duration;
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
@@ -119,7 +118,7 @@ pub enum State {
 
 impl Phase {
     /// Whether this phase lies between a crash and the restarted mount's first answer.
-    pub fn is_of_restart(self) -> bool {
+    pub fn is_part_of_restart(self) -> bool {
         matches!(
             self,
             Self::Killing | Self::BlockingTarget | Self::BackingOff | Self::ClearingTarget | Self::Starting
@@ -135,15 +134,6 @@ impl State {
     };
 }
 
-/// Identifies a mount. The kernel reuses `id` and `device` at once, but never reuses `unique`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MountId {
-    pub id: u64,
-    pub device: u64,
-    /// Known from Linux 6.8 on, for mounts that root may look into.
-    pub unique: Option<u64>,
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Health {
     #[default]
@@ -157,19 +147,6 @@ pub struct Ending {
     pub run: u32,
     pub cause: Cause,
     pub was_ready: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Cause {
-    Exited(i32),
-    Signalled(i32),
-    Oom,
-    DeadMount,
-    Unmounted,
-    Unresponsive,
-    StartTimeout,
-    NotStarted(String),
-    Unknown,
 }
 
 impl UnitStatus {
@@ -267,54 +244,5 @@ impl UnitStatus {
         let can_restart = spec.has_daemon() && !spec.is_service() && spec.max_restarts() > 0;
         let is_unflushed = self.served && spec.flushes() && !self.flushed && self.forced.is_none();
         self.wanted != Wanted::Up && can_restart && is_unflushed && self.failed(spec)
-    }
-}
-
-impl Cause {
-    /// The cause's name in metrics and in the command line's JSON.
-    pub fn word(&self) -> &'static str {
-        match self {
-            Self::Exited(_) => "exited",
-            Self::Signalled(_) => "signalled",
-            Self::Oom => "oom",
-            Self::DeadMount => "dead-mount",
-            Self::Unmounted => "unmounted",
-            Self::Unresponsive => "unresponsive",
-            Self::StartTimeout => "start-timeout",
-            Self::NotStarted(_) => "not-started",
-            Self::Unknown => "unknown",
-        }
-    }
-
-    /// Whether the daemon itself reported a failure. A signal does not count, because whoever stops the daemon may
-    /// have sent it.
-    pub fn is_error_exit(&self) -> bool {
-        matches!(self, Self::Exited(1..))
-    }
-
-    /// Whether the daemon is known to have ended badly.
-    pub fn is_crash(&self) -> bool {
-        matches!(self, Self::Exited(1..) | Self::Signalled(_) | Self::Oom)
-    }
-}
-
-impl fmt::Display for Cause {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Exited(code) => write!(f, "exited with code {code}"),
-            Self::Signalled(number) => match nix::sys::signal::Signal::try_from(*number) {
-                Ok(name) => write!(f, "was killed by signal {number} ({name})"),
-                Err(_) => write!(f, "was killed by signal {number}"),
-            },
-            Self::Oom => f.write_str("ran out of memory and was killed (OOM)"),
-            Self::DeadMount => f.write_str("left a dead mount while other processes of the unit lived on"),
-            Self::Unmounted => f.write_str("was unmounted from outside"),
-            Self::Unresponsive => f.write_str("was unresponsive for too long and was killed"),
-            Self::StartTimeout => f.write_str("was not ready within its start timeout and was killed"),
-            Self::NotStarted(why) => write!(f, "could not be started: {why}"),
-            Self::Unknown => {
-                f.write_str("ended for an unknown reason: its exit status was lost with the keeper")
-            }
-        }
     }
 }

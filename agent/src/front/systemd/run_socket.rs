@@ -11,7 +11,7 @@ use crate::linux::packets::{self, Socket};
 use crate::protocol::systemd_run::{Reply, Request};
 use crate::supervisor::requests::StartRequest;
 use crate::supervisor::{CallerHandoff, Supervisor};
-use crate::unit::service;
+use crate::unit::service_status;
 use crate::unit::{
     Code, Grant, MAX_SECRET_BYTES, MAX_SECRETS, Refusal, SECRETS_VARIABLE, ServiceKind, variables,
 };
@@ -80,7 +80,7 @@ async fn serve_connection(
         record = unit.ended() => record,
         () = packets::until_hung_up(socket) => None.context("the caller has gone")?,
     };
-    let status = service::status_of(&record.status, &record.spec);
+    let status = service_status::status_of(&record.status, &record.spec);
     Ok(Reply::Ended { result: status.result.to_owned(), code: status.exit_code() })
 }
 

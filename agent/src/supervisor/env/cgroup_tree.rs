@@ -1,8 +1,8 @@
 //! The agent's part of the cgroup tree: `<parent>/mountwarden`, which holds the budget, and under it
 //! one cgroup for each run and one for the keeper. A pod's units are in `<pod>/mountwarden` instead.
 //!
-//! kubelet kills any child of `kubepods` whose name contains `pod`, so that level's name is fixed. The
-//! level also keeps limits in force under systemd, which cannot take away a controller that it uses.
+//! kubelet kills any child of `kubepods` whose name contains `pod`, so the middle level has a fixed name. That level
+//! also keeps the limits in force under systemd, which cannot disable a controller that a child cgroup has enabled.
 
 use super::kubepods::Kubepods;
 use crate::layout::{CGROUP, UnitId};

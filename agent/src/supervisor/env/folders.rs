@@ -22,7 +22,7 @@ pub fn open(path: &Path) -> Result<RunDir> {
 }
 
 pub fn take_lock(dir: &RunDir) -> Result<File> {
-    // A daemon that is not root passes through it, to its secrets and its target.
+    // A daemon that is not root needs to search this folder, to reach its secrets and its target.
     files::make_folder(&dir.state(), 0o711)?;
     let path = dir.supervisor_lock();
     let lock = File::options()
@@ -55,9 +55,9 @@ pub fn prepare(dir: &RunDir, log_space: u64) -> Result<()> {
     files::list(&dir.binaries()).iter().filter(|old| **old != program).try_for_each(|old| files::remove(old))
 }
 
-/// Gives the agent's binary a place that outlives its container, and returns that.
+/// Copies the agent's binary to a folder that outlives its container, and returns the copy's path.
 ///
-/// It is a tmpfs of its own: /run is often `noexec`, and a program on /var would keep that busy at shutdown.
+/// The folder is a tmpfs of its own: /run is often `noexec`, and a program on /var would keep that busy at shutdown.
 pub fn install_binary(run_dir: &Path, binary: &[u8]) -> Result<PathBuf> {
     let folder = open(run_dir)?.binaries();
     mount_own(&folder, "tmpfs", FOR_PROGRAMS, "size=128m,mode=755", Propagation::Private)?;
@@ -79,13 +79,13 @@ fn mount_own(
 ) -> Result<()> {
     files::make_folder(point, 0o700)?;
     if PathFd::open(point)?.stat()?.is_mount_root {
-        // It cannot shrink below what it holds, and then keeps its size until the next start.
+        // A tmpfs cannot shrink below what it holds. If the remount fails, the old size stays until the next start.
         let _ = mount_remount(point, flags, options);
     } else {
         mount("mountwarden", point, kind, flags, &*CString::new(options)?)
             .with_context(|| format!("cannot mount a {kind} on {point:?}"))?;
-        // It leaves the group of whatever it is mounted on, so that no other namespace gets its mounts.
-        // Those of a confined agent must reach the host, or they would end with its container.
+        // The mount is made private first, so that mounts under it reach no other namespace.
+        // In container mode they must reach the host, or they would end with the container.
         if !host::is_container_mode() {
             PathFd::open(point)?.set_propagation(Propagation::Private)?;
         }
@@ -93,7 +93,7 @@ fn mount_own(
     PathFd::open(point)?.set_propagation(propagation)
 }
 
-/// Links and not copies, because /run is often `noexec`. Running daemons never find a link missing.
+/// These are links and not copies, because /run is often `noexec`. Each is replaced atomically, for running daemons.
 fn link_fusermount(dir: &RunDir, program: &Path) -> Result<()> {
     let draft = dir.bin().join(".draft");
     for name in FUSERMOUNT_NAMES {

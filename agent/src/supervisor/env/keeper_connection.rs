@@ -76,9 +76,8 @@ async fn take_over(dir: &RunDir) -> Result<Connection> {
     // The second connection waits in the backlog, where it outlasts the `execve`.
     let (first, second) = (dial(dir)?, dial(dir)?);
     let mut channel = send(&first, &Order::Become, [Some(File::open(OWN_BINARY)?.as_fd()), None]).await?;
-    if let Err(error) = channel.read::<()>().await {
-        tracing::warn!("{error:#}");
-    }
+    // A keeper of another release would not understand the jobs. It keeps its daemons, and a new keeper is started.
+    channel.read::<()>().await.inspect_err(|error| tracing::warn!("{error:#}"))?;
     drop(first);
     ping(&second).await?;
     Ok(second)

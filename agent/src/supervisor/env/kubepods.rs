@@ -10,7 +10,7 @@ const USUAL: [&str; 2] = ["kubepods", "kubepods.slice"];
 pub struct Kubepods(Vec<Cgroup>);
 
 impl Kubepods {
-    /// kubelet's `cgroupRoot` need not be `/`. Any cgroup below its pods' tells where they are.
+    /// kubelet's `cgroupRoot` need not be `/`. The path of any cgroup inside a pod shows where the pods are.
     pub fn around(hints: impl Iterator<Item = Cgroup>) -> Self {
         let is_kubepods =
             |cgroup: &Cgroup| USUAL.contains(&cgroup.name()) || cgroup.name().ends_with("-kubepods.slice");

@@ -80,7 +80,7 @@ impl Env {
         let real_roots: HashMap<_, _> = roots.map(|root| (root.clone(), real(root))).collect();
         let on_disks: Vec<PathBuf> = real_roots.values().cloned().chain([real(&settings.data_dir)]).collect();
         // A node whose /run is full still needs its agent.
-        let _ = HostDisks::note(&run_dir, &on_disks).inspect_err(|error| tracing::warn!("{error:#}"));
+        let _ = HostDisks::save_folders(&run_dir, &on_disks).inspect_err(|error| tracing::warn!("{error:#}"));
         let env = Self {
             keeper: KeeperClient::open(run_dir.clone(), cgroups.clone()).await?,
             file_watcher: FileWatcher::open()?,

@@ -1,8 +1,9 @@
 //! Probes one unit's mount, in a helper of its own.
 
 use crate::helper::{ProbeResult, jobs};
+use crate::supervisor::record::Record;
 use crate::supervisor::unit::Unit;
-use crate::unit::{Health, MountId, Phase};
+use crate::unit::MountId;
 use std::time::Duration;
 use tokio::time::timeout;
 
@@ -28,11 +29,7 @@ pub async fn probe(unit: &Unit, mount: MountId) -> ProbeResult {
 
 /// Returns `TimedOut` at once if the mount is down, or is known to hang.
 pub async fn probe_for_caller(unit: &Unit) -> ProbeResult {
-    let is_healthy = unit
-        .read(|record| record.status.phase == Phase::Running && record.status.health != Health::Unresponsive);
-    let (Some(mount), true) = (unit.read(|record| record.status.mount), is_healthy) else {
-        return ProbeResult::TimedOut;
-    };
+    let Some(mount) = unit.read(Record::responsive_mount) else { return ProbeResult::TimedOut };
     // A probe waits for as long as the agent is held up, and a caller must not.
     let held_up =
         |_| ProbeResult::Obstructed("the agent cannot probe it now; see the agent's log".to_owned());

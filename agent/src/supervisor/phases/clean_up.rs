@@ -34,7 +34,7 @@ pub async fn clean_up(context: &StepContext, record: &Record) -> Result<Event> {
     let end_report = context.uploads().end_report(record);
     unit.report_if_stuck("the report command remains after SIGKILL", end_report).await?;
     CacheStore::new(unit.env()).release(record).await;
-    // A stop may have overtaken the drain.
+    // If a stop has arrived meanwhile, the pins that were kept for undoing the drain must go too.
     if may_restart && !may_be_undrained(unit) {
         remove_mounts(unit, record, false).await?;
     }

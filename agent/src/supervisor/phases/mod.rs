@@ -16,7 +16,7 @@ use super::handle::Supervisor;
 use super::record::Record;
 use super::sources::{CallerHandoff, service};
 use super::unit::Unit;
-use crate::unit::service::is_collectable;
+use crate::unit::service_status::is_collectable;
 use crate::unit::{Cause, Event, Phase, Wanted};
 use anyhow::Result;
 use context::StepContext;
@@ -45,8 +45,9 @@ pub fn drive(supervisor: &Arc<Supervisor>, unit: &Arc<Unit>, handoff: Option<Cal
                 _ = changes.changed() => continue,
                 event = perform(&context, &record) => context.unit().apply(event),
             }
+            // The event has almost always begun the next step already.
             let _ = changes.changed().await;
-            // Whoever waits for the unit gets to see each phase.
+            // Yield, so that waiters see this phase before the next step changes it.
             tokio::task::yield_now().await;
         }
     });
@@ -92,7 +93,7 @@ fn step<'a>(context: &'a StepContext, record: &'a Record) -> BoxFuture<'a, Resul
         Phase::Binding => start::bind(context, record).boxed(),
         Phase::Running => running::watch(context, record).boxed(),
 
-        Phase::BlockingTarget => restart::block_target(context, record).boxed(),
+        Phase::BlockingTarget => restart::block_target(unit, record).boxed(),
         Phase::BackingOff => restart::back_off(context, record).boxed(),
         Phase::ClearingTarget => restart::clear_target(unit, record).boxed(),
         Phase::Repairing => repair::repair(unit, record).boxed(),

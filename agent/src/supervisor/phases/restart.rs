@@ -8,13 +8,14 @@ use crate::unit::{Cause, Event, MountId, Wanted};
 use anyhow::Result;
 use tokio::time::sleep;
 
-pub async fn block_target(context: &StepContext, record: &Record) -> Result<Event> {
-    let unit = context.unit();
+pub async fn block_target(unit: &Unit, record: &Record) -> Result<Event> {
+    // A daemon that exited with an error is taken to have unmounted by itself.
+    let has_failed = record.status.cause().is_some_and(Cause::is_error_exit);
     let job = jobs::BlockTarget {
         paths: unit.target_paths()?,
         mount: record.status.mount,
         binds: if record.spec.has_daemon() { record.status.binds.clone() } else { Vec::new() },
-        caller_may_unmount: context.source().bare_target_is_callers_work(record),
+        caller_may_unmount: record.spec.caller_may_unmount() && !has_failed,
     };
     Ok(match unit.report_if_stuck("putting a dead mount on the target takes long", unit.ask(job)).await? {
         BlockOutcome::Blocked { mount, stranded } => Event::TargetBlocked { mount, stranded },

@@ -130,7 +130,7 @@ async fn name_holders(context: &StepContext, record: &Record) -> Option<String> 
 pub async fn terminate(context: &StepContext, record: &Record) -> Result<Event> {
     let unit = context.unit();
     let run = Run::of(unit.env(), record)?;
-    // The keeper may not yet have spawned a run that the stop has overtaken.
+    // The stop may arrive before the keeper has spawned the process.
     unit.env().keeper().catch_up().await;
     let signal = context.source().stop_signal(&record.spec);
     retry_in_shortage(|| run.cgroup().signal(signal)).await?;

@@ -10,7 +10,9 @@ pub use backlog::{Backlog, Pending, Uploads};
 use crate::layout::{CacheLabel, RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::files;
-use crate::unit::{Digest, Key, Limits, Phase, Spec, State, Target, UnitStatus, service};
+use crate::unit::{
+    Digest, Health, Key, Limits, MountId, Phase, Spec, State, Target, UnitStatus, service_status,
+};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
@@ -86,8 +88,19 @@ impl Record {
         self.status.binds.iter().map(|bound| &bound.path)
     }
 
+    /// Whether the run is the caller of `systemd-run --scope` itself, and so is not the keeper's child.
+    pub fn runs_callers_process(&self) -> bool {
+        self.spec.scope().is_some() && self.status.run == 1
+    }
+
+    /// The unit's mount, if it is up and not known to hang.
+    pub fn responsive_mount(&self) -> Option<MountId> {
+        let is_responsive = self.status.phase == Phase::Running && self.status.health != Health::Unresponsive;
+        if is_responsive { self.status.mount } else { None }
+    }
+
     pub fn is_loaded_service(&self) -> bool {
-        self.spec.is_service() && !service::is_collectable(&self.status, &self.spec)
+        self.spec.is_service() && !service_status::is_collectable(&self.status, &self.spec)
     }
 
     /// A service names no target. Once its mount is found, it has one as any other unit does.

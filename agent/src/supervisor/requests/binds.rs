@@ -12,8 +12,7 @@ use crate::supervisor::sync::uncancelled;
 use crate::supervisor::unit::Unit;
 use crate::unit::paths::is_plainly_inside;
 use crate::unit::{
-    Bind, Code, Event, Grant, Health, Key, MAX_BINDS, MountId, Phase, Refusal, ResolvedBind, Wanted,
-    check_path,
+    Bind, Code, Event, Grant, Key, MAX_BINDS, MountId, Phase, Refusal, ResolvedBind, Wanted, check_path,
 };
 use std::path::Path;
 use std::sync::Arc;
@@ -61,7 +60,7 @@ pub async fn unbind(supervisor: &Supervisor, grant: &Grant, target: &Path) -> Re
         return Ok(Unbound::StillRunning);
     }
     let outcome = stop_unit(&unit, None).await?;
-    // This caller is told now, so nothing needs to be kept for it.
+    // This caller gets the outcome now, so the saved reasons for a forced stop are dropped.
     let key = unit.read(|record| record.key.clone());
     forced_stops.take(StopSubject::Bind(&key.owner, target));
     forced_stops.take(StopSubject::Unit(&key));
@@ -82,7 +81,7 @@ pub async fn resolve_bind(
     let ResolvedPath { path, mount } =
         resolve(supervisor.env(), grant, key, field, &bind.target, role).await?;
     check_bind_is_free(supervisor, grant, field, &path)?;
-    // What was kept for an earlier bind on this target no longer applies.
+    // The saved reason for the forced stop of an earlier bind on this target no longer applies.
     ForcedStops::new(supervisor.env().run_dir()).take(StopSubject::Bind(&key.owner, &bind.target));
     if mount.is_some() { Err(occupied(field, &path)) } else { Ok(ResolvedBind { bind, path, mount }) }
 }
@@ -164,15 +163,16 @@ async fn make(unit: &Unit, job: jobs::MakeBinds) -> Result<MountId, Refusal> {
 }
 
 fn mount_to_bind(unit: &Unit) -> Result<MountId, Refusal> {
-    let Record { key, spec, status, .. } = unit.record();
+    let record = unit.record();
+    let Record { key, spec, status, .. } = &record;
     let name = &key.name;
-    match status.mount {
+    match record.responsive_mount() {
         _ if !spec.mounts() => Err(Refusal::invalid("name", format!("{name} has no mount"))),
         _ if status.is_over() => {
             Err(Code::FailedPrecondition.because(format!("{name} has ended; start it again")))
         }
-        _ if status.is_ending(&spec) => Err(being_stopped(&key)),
-        Some(mount) if status.phase == Phase::Running && status.health != Health::Unresponsive => Ok(mount),
+        _ if status.is_ending(spec) => Err(being_stopped(key)),
+        Some(mount) => Ok(mount),
         _ => Err(Code::Unavailable.because(format!("{name} is starting or unresponsive; try again"))),
     }
 }

@@ -50,7 +50,7 @@ async fn drain_unit(unit: &Unit, began: Instant) {
 async fn guard_targets(unit: &Unit, record: &Record) {
     let target = if record.spec.target == Target::Chosen { None } else { record.target.as_ref() };
     for directory in target.into_iter().chain(record.bind_paths()).cloned() {
-        let journal = unit.env().data_dir().new_pause_guard(record.id);
+        let journal = unit.env().data_dir().new_exit_guard(record.id);
         if let Err(error) = unit.ask(jobs::RaiseGuard { directory, journal }).await {
             tracing::warn!(unit = %record.key.name, "{error:#}");
         }

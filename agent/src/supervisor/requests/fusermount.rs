@@ -1,4 +1,4 @@
-//! Mounts and unmounts for a unit's daemon that runs as an ordinary user, and so cannot.
+//! Mounts and unmounts for a unit's daemon that runs as an ordinary user, which lacks the privilege to do that.
 
 use crate::helper::jobs;
 use crate::layout::{UnitId, inside};
@@ -28,7 +28,7 @@ pub fn unit_of_daemon(supervisor: &Supervisor, pid: Pid) -> Result<Key> {
     Ok(unit.context(why)?.read(|record| record.key.clone()))
 }
 
-/// Returns the connection of a new mount.
+/// Returns the FUSE connection for a mount request, and `None` for an unmount request.
 pub async fn serve_daemon(supervisor: &Supervisor, key: &Key, request: FuseRequest) -> Result<Option<File>> {
     let unit = supervisor.units().require(key)?;
     let record = unit.record();

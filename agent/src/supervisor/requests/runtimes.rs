@@ -16,8 +16,10 @@ pub async fn import_runtime(
 ) -> Result<Digest, Refusal> {
     let store = RuntimeStore::new(supervisor.env());
     if let Some(stored) = digest.clone().filter(|digest| store.has(digest)) {
-        store.set_current(&key, &stored)?;
-        supervisor.units().delete_unused_runtimes();
+        if store.current(&key).as_ref() != Ok(&stored) {
+            store.set_current(&key, &stored)?;
+            supervisor.units().delete_unused_runtimes();
+        }
         return Ok(stored);
     }
     let first = archive.next().await.ok_or_else(|| match &digest {

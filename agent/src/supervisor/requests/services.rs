@@ -1,4 +1,4 @@
-//! The requests of callers that speak to systemd, about the transient units that they start.
+//! The requests of `systemd-run` and of D-Bus callers.
 
 use super::drain::check_not_draining;
 use super::start::{Admission, admit};
@@ -10,7 +10,7 @@ use crate::supervisor::record::Record;
 use crate::supervisor::sources::CallerHandoff;
 use crate::supervisor::sync::uncancelled;
 use crate::supervisor::unit::Unit;
-use crate::unit::service::{is_collectable, start_result};
+use crate::unit::service_status::{is_collectable, start_result};
 use crate::unit::{Code, Grant, Key, Refusal, UnitStatus};
 use std::sync::Arc;
 

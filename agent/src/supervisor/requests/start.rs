@@ -195,7 +195,7 @@ fn new_record(
 fn create(supervisor: &Supervisor, record: &Record, secrets: &Secrets) -> Result<Arc<Unit>, Refusal> {
     let env = supervisor.env();
     let units = supervisor.units();
-    // What was kept for an earlier unit of this name no longer applies.
+    // The saved reason for the forced stop of an earlier unit of this name no longer applies.
     ForcedStops::new(env.run_dir()).take(StopSubject::Unit(&record.key));
     units.drop_old_results();
     let unit = units.new_unit(record.clone())?;

@@ -8,15 +8,12 @@ use crate::supervisor::env::Env;
 use crate::supervisor::handle::Supervisor;
 use crate::supervisor::sources::{self, SourcePath, service};
 use crate::unit::paths::{is_plainly_inside, overlaps};
-use crate::unit::{
-    Bind, Grant, Key, MAX_BINDS, MountId, Refusal, ResolvedBind, Secrets, Spec, Target, variables,
-};
+use crate::unit::{Bind, Grant, Key, MAX_BINDS, MountId, Refusal, ResolvedBind, Secrets, Spec, Target};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub const TARGET_FIELD: &str = "spec.target.path";
 pub const BIND_FIELD: &str = "binds.target";
-const MAX_GROWTH: usize = 1 << 20;
 const MAX_CANDIDATES: usize = 8;
 
 /// Every server turns its own kind of start into this.
@@ -53,7 +50,7 @@ impl StartRequest {
         }
         self.binds.iter().try_for_each(|bind| bind.check("binds"))?;
         self.spec.check_sharing("binds", self.binds.iter())?;
-        grant.check(&self.spec, &self.commands()?)
+        grant.check(&self.spec, &service::expand_commands(&self.spec, &self.secrets)?)
     }
 
     /// Resolves the target, the source and the given `binds`.
@@ -71,11 +68,7 @@ impl StartRequest {
             paths.target = Some(target.path);
             paths.mount_on_target = target.mount;
         }
-        if self.spec.is_service()
-            && let Some(argv) = self.commands()?.first()
-        {
-            paths.candidates = self.find_candidates(env, grant, argv).await;
-        }
+        paths.candidates = self.find_candidates(env, grant).await?;
         if let Some(SourcePath { field, path, role }) = sources::source_path(&self.spec) {
             paths.source = Some(resolve(env, grant, &self.key, field, &path, role).await?.path);
         }
@@ -109,13 +102,12 @@ impl StartRequest {
     }
 
     /// The bare directories under a mount root that a service's command line names.
-    async fn find_candidates(&self, env: &Env, grant: &Grant, argv: &[String]) -> Vec<PathBuf> {
+    async fn find_candidates(&self, env: &Env, grant: &Grant) -> Result<Vec<PathBuf>, Refusal> {
         let real_roots = grant.mount_roots.iter().filter_map(|root| env.real_root(root));
         let roots: Vec<PathBuf> = real_roots.chain(&grant.mount_roots).cloned().collect();
-        let named: Vec<PathBuf> = service::path_arguments(argv)
-            .filter(|path| is_plainly_inside(&roots, path))
-            .take(MAX_CANDIDATES)
-            .collect();
+        let mut named = service::path_arguments(&self.spec, &self.secrets)?;
+        named.retain(|path| is_plainly_inside(&roots, path));
+        named.truncate(MAX_CANDIDATES);
         let mut candidates = Vec::new();
         for path in named {
             let resolved =
@@ -124,19 +116,6 @@ impl StartRequest {
                 candidates.push(path);
             }
         }
-        candidates
-    }
-
-    /// The command lines as they would run, the program's first.
-    fn commands(&self) -> Result<Vec<Vec<String>>, Refusal> {
-        let Some(program) = self.spec.program().filter(|_| self.spec.is_service()) else {
-            return Ok(self.spec.commands().cloned().collect());
-        };
-        let values = self.secrets.variables(program);
-        let expand = |argv: &Vec<String>| match variables::growth(argv, &values) {
-            ..=MAX_GROWTH => Ok(variables::expand(argv, &values)),
-            _ => Err(Refusal::invalid("Environment", "makes a command line longer than 1 MiB")),
-        };
-        self.spec.commands().map(expand).collect()
+        Ok(candidates)
     }
 }

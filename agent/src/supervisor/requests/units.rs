@@ -4,6 +4,7 @@ use crate::helper::{ProbeResult, Statistics};
 use crate::supervisor::handle::Supervisor;
 use crate::supervisor::health::probe_for_caller;
 use crate::supervisor::logs::LogReader;
+use crate::supervisor::sources::service;
 use crate::supervisor::stores::CacheStore;
 use crate::unit::{Code, Grant, Key, Refusal, Secrets};
 
@@ -32,13 +33,7 @@ pub fn logs(
 
 pub fn set_secrets(supervisor: &Supervisor, key: &Key, secrets: &Secrets) -> Result<(), Refusal> {
     let unit = supervisor.units().require(key)?;
-    // A service's secrets are its variables, and the policy has checked its command line with those.
-    if unit.read(|record| record.spec.is_service()) {
-        return Err(Refusal::invalid(
-            "name",
-            format!("{} is a service, whose variables are fixed", key.name),
-        ));
-    }
+    unit.read(service::check_secrets_may_change)?;
     unit.read(|record| secrets.check(&record.spec))?;
     Ok(unit.set_secrets(secrets)?)
 }

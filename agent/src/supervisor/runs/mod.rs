@@ -36,13 +36,12 @@ pub fn command_limits(env: &Env, record: &Record) -> Limits {
 impl<'a> Run<'a> {
     /// The run of the unit's own program.
     pub fn of(env: &'a Env, record: &Record) -> Result<Self> {
-        let is_callers_process = record.spec.scope().is_some() && record.status.run == 1;
         let assumed = if record.spec.mounts() { Cause::Unknown } else { Cause::Exited(0) };
         Ok(Self {
             env,
             pod: record.pod.clone(),
             cgroup: record.cgroup.clone().context("the unit has no run")?,
-            assumed_cause: is_callers_process.then_some(assumed),
+            assumed_cause: record.runs_callers_process().then_some(assumed),
         })
     }
 

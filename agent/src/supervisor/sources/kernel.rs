@@ -3,7 +3,7 @@
 use crate::helper::jobs;
 use crate::supervisor::record::Record;
 use crate::supervisor::unit::Unit;
-use crate::unit::{Event, KernelMount, Source};
+use crate::unit::{Event, KernelMount, Source, Spec};
 use anyhow::Result;
 
 pub async fn start(unit: &Unit, record: &Record) -> Result<Event> {
@@ -24,6 +24,10 @@ pub async fn start(unit: &Unit, record: &Record) -> Result<Event> {
         timeout: record.spec.start_timeout(),
     };
     Ok(Event::Ready(Some(unit.ask(job).await?)))
+}
+
+pub fn is_on_device(spec: &Spec) -> bool {
+    matches!(&spec.source, Source::Kernel(mount) if mount.is_on_device())
 }
 
 /// There is no process to watch, so only probes can show that the mount works.

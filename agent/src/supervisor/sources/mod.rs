@@ -1,4 +1,4 @@
-//! What differs between the kinds of unit. The phases call `MountSource`, and never ask which kind it is.
+//! What differs between the kinds of unit. The steps that all kinds share ask `MountSource`.
 
 mod kernel;
 mod lost_mount;
@@ -119,11 +119,6 @@ impl MountSource {
         }
     }
 
-    /// Whether a bare target after the end of a run is the work of the unit's caller.
-    pub fn bare_target_is_callers_work(&self, record: &Record) -> bool {
-        matches!(self, Self::Service(_)) && !record.status.cause().is_some_and(Cause::is_error_exit)
-    }
-
     /// Waits until a new run could succeed.
     pub async fn before_restart(&self, unit: &Unit, record: &Record) {
         if let Self::Sidecar(_) = self {
@@ -137,19 +132,19 @@ impl MountSource {
     }
 
     pub fn ignores_flush_failure(&self, spec: &Spec) -> bool {
-        spec.service.as_ref().is_some_and(|service| service.ignores_stop_failure)
+        matches!(self, Self::Service(_)) && service::ignores_stop_failure(spec)
     }
 
     pub fn stop_signal(&self, spec: &Spec) -> Signal {
-        spec.service
-            .as_ref()
-            .and_then(|service| Signal::from_named_raw(service.stop_signal?))
-            .unwrap_or(Signal::TERM)
+        match self {
+            Self::Service(_) => service::stop_signal(spec).unwrap_or(Signal::TERM),
+            Self::Program | Self::Kernel | Self::Sidecar(_) => Signal::TERM,
+        }
     }
 
     /// Whether the unit mounts a disk, which its caller may detach right after the stop.
     pub fn holds_device(&self, spec: &Spec) -> bool {
-        matches!(&spec.source, Source::Kernel(mount) if mount.is_on_device())
+        matches!(self, Self::Kernel) && kernel::is_on_device(spec)
     }
 
     /// Whether the FUSE connection is the unit's own even when it has no process. A mount helper or a local

@@ -12,15 +12,18 @@ use crate::supervisor::sync::lock;
 use crate::supervisor::table::UnitTable;
 use crate::supervisor::unit::Unit;
 use crate::unit::paths::overlaps;
-use crate::unit::{Cause, Event, Limits, Service, ServiceKind, Wanted};
+use crate::unit::{Cause, Event, Limits, Refusal, Secrets, Service, ServiceKind, Spec, Wanted, variables};
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal};
 use std::future::pending;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use tokio::time::{sleep, timeout};
+
+/// How many bytes the variables may add to a command line.
+const MAX_GROWTH: usize = 1 << 20;
 
 /// The stdio or the process that a caller hands to a service's first run.
 pub enum CallerHandoff {
@@ -97,10 +100,8 @@ impl ServiceSource {
             Some(CallerHandoff::Stdio(socket)) => program::spawn(unit, run, Some(socket)).await,
             None => {
                 let needs_caller = unit.read(|record| {
-                    record
-                        .spec
-                        .scope()
-                        .is_some_and(|scope| record.status.run == 1 || scope.directory.is_none())
+                    record.runs_callers_process()
+                        || record.spec.scope().is_some_and(|scope| scope.directory.is_none())
                 });
                 ensure!(!needs_caller || run.has_begun(), "only its caller can start this scope");
                 program::spawn(unit, run, None).await
@@ -143,12 +144,30 @@ impl ServiceSource {
     }
 }
 
-/// The arguments that may name the service's mount point. Most daemons take it last, so the last comes first.
-pub fn path_arguments(argv: &[String]) -> impl Iterator<Item = PathBuf> {
-    argv.iter().skip(1).rev().map(|word| match word.split_once('=') {
+/// A unit's command lines as they would run, the program's first. Only those of a service have variables.
+pub fn expand_commands(spec: &Spec, secrets: &Secrets) -> Result<Vec<Vec<String>>, Refusal> {
+    let (Some(program), true) = (spec.program(), spec.is_service()) else {
+        return Ok(spec.commands().cloned().collect());
+    };
+    let values = secrets.variables(program);
+    let expand = |argv: &Vec<String>| match variables::growth(argv, &values) {
+        ..=MAX_GROWTH => Ok(variables::expand(argv, &values)),
+        _ => Err(Refusal::invalid("Environment", "makes a command line longer than 1 MiB")),
+    };
+    spec.commands().map(expand).collect()
+}
+
+/// The arguments that may name a service's mount point. Most daemons take it last, so the last comes first.
+pub fn path_arguments(spec: &Spec, secrets: &Secrets) -> Result<Vec<PathBuf>, Refusal> {
+    if !spec.is_service() {
+        return Ok(Vec::new());
+    }
+    let argv = expand_commands(spec, secrets)?.into_iter().next().unwrap_or_default();
+    let value = |word: &String| match word.split_once('=') {
         Some((flag, value)) if flag.starts_with('-') => value.into(),
         _ => word.into(),
-    })
+    };
+    Ok(argv.iter().skip(1).rev().map(value).collect())
 }
 
 /// Runs each `ExecStopPost`. The mount is gone by now if the agent stopped the unit, so a failure is only logged.
@@ -178,6 +197,23 @@ pub fn collect(unit: &Unit, record: &Record) -> Event {
         tracing::warn!(unit = %record.key.name, why = describe_failure(unit, record).message, "collected");
     }
     Event::Stop { wanted: Wanted::Removed, within: None }
+}
+
+pub(super) fn ignores_stop_failure(spec: &Spec) -> bool {
+    spec.service.as_ref().is_some_and(|service| service.ignores_stop_failure)
+}
+
+pub(super) fn stop_signal(spec: &Spec) -> Option<Signal> {
+    Signal::from_named_raw(spec.service.as_ref()?.stop_signal?)
+}
+
+/// Refuses to replace a service's secrets. They are its variables, and the policy checked its command line with those.
+pub fn check_secrets_may_change(record: &Record) -> Result<(), Refusal> {
+    if record.spec.is_service() {
+        let why = format!("{} is a service, whose variables are fixed", record.key.name);
+        return Err(Refusal::invalid("name", why));
+    }
+    Ok(())
 }
 
 fn has(record: &Record, property: impl FnOnce(&Service) -> bool) -> bool {

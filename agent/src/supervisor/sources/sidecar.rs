@@ -38,7 +38,11 @@ impl SidecarSource {
         let job = jobs::MountForSidecar { target: target.clone(), sidecar: resolved(record)?, is_first };
         let (mount, device) = match unit.ask_with(job, Some(device.as_fd())).await? {
             SidecarMount::New(mount) => (mount, Some(device)),
-            SidecarMount::Existing(mount) => (mount, None),
+            SidecarMount::Existing(mount) => {
+                // If a helper died after it had mounted, this is the mount's connection, and no one would serve it.
+                drop(device);
+                (mount, None)
+            }
         };
         if is_first {
             self.set_unclaimed(unit, device);

@@ -35,7 +35,7 @@ pub struct Unit {
     observer: Observer,
     deadlines: StopDeadlines,
     probes: ProbeState,
-    /// It outlasts the secrets, because a reader of the log may.
+    /// Kept after the secrets are deleted, because a log reader may still be running.
     mask: Mutex<Arc<Mask>>,
     limits_lock: tokio::sync::Mutex<()>,
     binds_lock: tokio::sync::Mutex<()>,
@@ -174,7 +174,7 @@ impl Unit {
         self.record.send_modify(|record| record.backlog = backlog);
     }
 
-    /// Changes fields that the state machine does not own. Nothing changes if the record cannot be saved.
+    /// Makes a change that is no transition, such as new limits. Nothing changes if the record cannot be saved.
     pub fn edit(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
         let mut record = self.record();
         change(&mut record);

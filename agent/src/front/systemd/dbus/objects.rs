@@ -3,7 +3,7 @@
 use crate::front::systemd::draft::{KINDS, RESTARTS};
 use crate::supervisor::Record;
 use crate::unit::ServiceStatus;
-use crate::unit::service;
+use crate::unit::service_status;
 use std::collections::BTreeMap;
 use std::time::Duration;
 use zbus::{ObjectPath, Variant};
@@ -51,7 +51,7 @@ pub fn name_at(path: &str) -> Option<String> {
 }
 
 pub fn status(record: Option<&Record>) -> ServiceStatus {
-    record.map_or(ServiceStatus::ABSENT, |record| service::status_of(&record.status, &record.spec))
+    record.map_or(ServiceStatus::ABSENT, |record| service_status::status_of(&record.status, &record.spec))
 }
 
 pub fn row(name: &str, record: Option<&Record>) -> Row {
