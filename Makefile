@@ -1,6 +1,9 @@
-# Each target installs what it needs, given Rust and Go.
+# Each target installs what it needs, given Rust and Go. Each step prints its time, and adds it to target/times.
 
-.PHONY: bench demo dist lint soak test test-all
+.PHONY: bench check demo dist guests lint profiles soak test test-all unit
+
+ARCH ?= x86_64 aarch64
+step := @scripts/timed
 
 bench:
 	scripts/bench
@@ -9,33 +12,55 @@ demo:
 	scripts/demo
 
 dist:
-	scripts/dist
+	scripts/dist dist $(ARCH)
+
+# All that needs no guest.
+check: lint unit profiles
+
+test: unit profiles guests
+
+# These two test an agent that is quick to build. test-all tests the release build.
+check test: export MOUNTWARDEN_QUICK_BUILD = 1
 
 lint:
-	scripts/lint
-	scripts/lint-go
+	$(step) scripts/lint
+	$(step) scripts/lint-go
+
+# lint-go has run vet.
+unit:
+	$(step) cargo test --locked
+	$(step) go -C api/go test -trimpath -vet=off ./...
+	$(step) go -C csi-driver test -trimpath -vet=off ./...
+
+# As in the builds, so that no Go package is compiled twice.
+unit: export CGO_ENABLED = 0
+
+profiles:
+	$(step) scripts/test-profiles
+
+guests:
+	$(step) vm-tests/run bare
+	$(step) vm-tests/run no-controllers
+	$(step) vm-tests/run node
+	$(step) vm-tests/run go
+	$(step) vm-tests/run peers
+	$(step) vm-tests/run cluster
+
+test-all: unit profiles guests
+	$(step) vm-tests/run node-slow
+	$(step) vm-tests/run cluster-slow
+	$(step) vm-tests/run upgrade
+	$(step) vm-tests/run slow
+	$(step) vm-tests/run soak
+	$(step) vm-tests/run peers-systemd
+	$(step) vm-tests/run old-kernel
+	$(step) vm-tests/run talos
+	$(step) vm-tests/run flatcar
+	$(step) vm-tests/run arm64
+	$(step) vm-tests/run cluster-systemd
+	$(step) scripts/demo
+	$(step) scripts/test-install
+	$(step) scripts/test-dist
 
 soak:
 	MOUNTWARDEN_SOAK_CYCLES=5000 vm-tests/run soak
-
-test:
-	cargo test --locked
-	cd api/go && go test ./...
-	cd csi-driver && CGO_ENABLED=0 go test -trimpath ./...
-	scripts/test-profiles
-	vm-tests/run
-
-test-all: test
-	vm-tests/run upgrade
-	vm-tests/run slow
-	vm-tests/run soak
-	vm-tests/run peers-systemd
-	vm-tests/run old-kernel
-	vm-tests/run talos
-	vm-tests/run flatcar
-	vm-tests/run arm64
-	vm-tests/run cluster-slow
-	vm-tests/run cluster-systemd
-	scripts/demo
-	scripts/test-install
-	scripts/test-dist

@@ -31,8 +31,11 @@ need_packages() {
   done
   [ ${#missing[@]} -gt 0 ] || return 0
   say "installing ${missing[*]}"
-  as_root apt-get update -qq >&2
-  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+  {
+    flock 9
+    as_root apt-get update -qq
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+  } >&2 9>"$cache/apt.lock"
 }
 
 # need_tool NAME: puts a program that Debian lacks, or has too old, in $cache/bin. It comes from
@@ -53,14 +56,15 @@ need_tool() {
     *) die "no recipe for $name" ;;
   esac
   local prefix=$cache/tools/$package-$release
-  if [ ! -x "$prefix/bin/$name" ]; then
+  # Two scripts may be installing at once.
+  if flock 9 && [ ! -x "$prefix/bin/$name" ]; then
     say "installing $name $release"
     if ! { command -v micromamba >/dev/null && micromamba create -q -y -p "$prefix" -c conda-forge "$package=$release" >&2; }; then
       [ -n "$module" ] || die "$name comes from conda-forge; install micromamba"
       command -v go >/dev/null || die "$name needs micromamba or Go; install either one"
       CGO_ENABLED=0 GOBIN=$prefix/bin go install "$module@v$release"
     fi
-  fi
+  fi 9>"$cache/tools.lock"
   ln -sf "$prefix/bin/$name" "$cache/bin/$name"
 }
 

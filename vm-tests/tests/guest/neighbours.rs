@@ -166,7 +166,8 @@ pub fn as_the_driver_does(target: String) -> v1::ListRequest {
 fn looking_up_one_volume_reads_no_file_of_any_unit() {
     let node = Node::with("--probe-interval 24h");
     (0..3).for_each(|index| _ = node.mount(&format!("v{index}"), "", ""));
-    assert_eq!(look_up_each(&node, 3, as_the_driver_does).0, 0);
+    // The starts are followed by a few reads of their own.
+    wait_until("a lookup that opens no file", || look_up_each(&node, 3, as_the_driver_does).0 == 0);
     assert!(look_up_each(&node, 3, |_| v1::ListRequest::default()).0 > 0);
 }
 
@@ -174,12 +175,12 @@ fn looking_up_one_volume_reads_no_file_of_any_unit() {
 fn a_helper_that_reads_a_tenants_archive_is_the_first_to_be_killed_for_memory() {
     let node = Node::new();
     let mut import = Process::spawn(node.command("runtime import tools -").stdin(Stdio::piped()));
-    // Send only one chunk, so that the helper waits for the next.
+    // Send only half of the file, so that the helper waits for the rest.
     let mut header = tar::Header::new_gnu();
     header.set_path("file").unwrap();
-    header.set_size(1 << 20);
+    header.set_size(16 << 20);
     header.set_cksum();
-    let chunk = [&header.as_bytes()[..], &[0; 600 << 10]].concat();
+    let chunk = [&header.as_bytes()[..], &vec![0; 8 << 20]].concat();
     std::io::Write::write_all(import.0.stdin.as_mut().unwrap(), &chunk).unwrap();
     wait_until("the helper", || {
         let score = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/oom_score_adj")).unwrap_or_default();

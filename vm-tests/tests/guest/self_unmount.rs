@@ -43,7 +43,7 @@ fn the_bare_target_takes_no_write_while_its_daemon_is_leaving_and_a_late_failure
     let node = Node::new();
     let volume = node.mount("a", "", "--leave-after GATE --fail-at-end");
     volume.tell("unmount");
-    wait_until("the guard", || is_immutable(&volume.target));
+    wait_until("the guard", || mounts_at(&volume.target).is_empty() && is_immutable(&volume.target));
     node.wait_state("a", v1::State::Stopping);
     assert!(!is_immutable(&volume.target), "whoever has unmounted cannot remove the directory");
     volume.open_gate();
