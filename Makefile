@@ -1,8 +1,10 @@
 # Each target installs what it needs, given Rust and Go. Each step prints its time, and adds it to target/times.
 
 .PHONY: bench check demo dist guests lint profiles soak test test-all unit
+# Some tests have deadlines.
+.NOTPARALLEL:
 
-ARCH ?= x86_64 aarch64
+ARCH = x86_64 aarch64
 step := @scripts/timed
 
 bench:

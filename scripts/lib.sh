@@ -133,3 +133,6 @@ released_source() {
 
 # archive TAR_ARGUMENT...: the same files always give the same bytes.
 archive() { tar --create --format=gnu --sort=name --mtime=@0 --owner=0 --group=0 --numeric-owner --mode=u+w,go-w,a+rX "$@"; }
+
+# require_go_test: passes the output of `go test -v` on, and fails if no test ran.
+require_go_test() { awk '{ print; fflush() } /^--- / { ran = 1 } END { if (!ran) print "error: no test ran"; exit !ran }'; }

@@ -1,4 +1,4 @@
-// Sizes and CPU amounts, written as Kubernetes quantities. The agent reads them in the same way.
+// Sizes and CPU amounts, written as Kubernetes quantities.
 
 package config
 
@@ -30,7 +30,8 @@ var (
 	cpuSyntax = regexp.MustCompile(numberPattern + `([num]|` + exponentPattern + `)?$`)
 )
 
-// parseQuantity returns the quantity in units of the scale, rounded up.
+// parseQuantity returns the quantity in units of the scale. The library rounds up, but this rounds down:
+// the value is part of a unit's name, and release 0.1.0 rounded down.
 func parseQuantity(text string, syntax *regexp.Regexp, scale resource.Scale) (value uint64, ok bool) {
 	text = strings.TrimSpace(text)
 	if len(text) > maxQuantityLength || !syntax.MatchString(text) {
@@ -40,13 +41,17 @@ func parseQuantity(text string, syntax *regexp.Regexp, scale resource.Scale) (va
 	if err != nil || quantity.Cmp(*resource.NewScaledQuantity(maxQuantity, scale)) > 0 {
 		return 0, false
 	}
-	return uint64(quantity.ScaledValue(scale)), true
+	scaled := quantity.ScaledValue(scale)
+	if resource.NewScaledQuantity(scaled, scale).Cmp(quantity) > 0 {
+		scaled--
+	}
+	return uint64(scaled), true
 }
 
 // Bytes is a size such as 64Mi.
 type Bytes uint64
 
-// ParseBytes parses a size. It rounds a fraction of a byte up.
+// ParseBytes parses a size. It drops a fraction of a byte.
 func ParseBytes(text string) (Bytes, error) {
 	value, ok := parseQuantity(text, bytesSyntax, 0)
 	if !ok {

@@ -1,4 +1,4 @@
-// Tests of quantities. They include the cases of the agent's own parser.
+// Tests of quantities. They include the spellings of the agent's own parser.
 
 package config
 
@@ -8,11 +8,11 @@ import (
 	"time"
 )
 
-func TestSizesAreReadAsTheAgentReadsThem(t *testing.T) {
+func TestSizesTakeKubernetesSpellingsAndRoundDown(t *testing.T) {
 	for text, want := range map[string]Bytes{
 		"64Mi": 64 << 20, "1G": 1e9, "1.5Gi": 3 << 29, ".5Ki": 512, "129e6": 129e6, "12E+3": 12e3, "+4k": 4000,
-		"1048576": 1 << 20, "0.1": 1, "1.1Ki": 1127, "1.": 1, "1.Ki": 1024, "0": 0, "0Gi": 0, "007M": 7e6, "15e-1": 2,
-		" 2T\n": 2e12, "1023Ti": 1023 << 40, "1Pi": 1 << 50, "0000000000000000001.000000001Ki": 1025,
+		"1048576": 1 << 20, "0.1": 0, "1.1Ki": 1126, "1.": 1, "1.Ki": 1024, "0": 0, "0Gi": 0, "007M": 7e6, "15e-1": 1,
+		" 2T\n": 2e12, "1023Ti": 1023 << 40, "1Pi": 1 << 50, "0000000000000000001.000000001Ki": 1024,
 	} {
 		if got, err := ParseBytes(text); err != nil || got != want {
 			t.Errorf("%q: got %d, %v; want %d", text, got, err, want)
@@ -30,7 +30,7 @@ func TestSizesAreReadAsTheAgentReadsThem(t *testing.T) {
 
 func TestCPUIsReadInThousandths(t *testing.T) {
 	for text, want := range map[string]Millis{
-		"500m": 500, "0.5": 500, ".5": 500, "2": 2000, "0.0001": 1, "250000u": 250, "1.5m": 2, "5e-1": 500,
+		"500m": 500, "0.5": 500, ".5": 500, "2": 2000, "0.0001": 0, "250000u": 250, "1.5m": 1, "5e-1": 500,
 	} {
 		if got, err := parseMillis(text); err != nil || got != want {
 			t.Errorf("%q: got %d, %v; want %d", text, got, err, want)

@@ -68,20 +68,12 @@ func (p daemonPlan) cacheID(command config.Command) string {
 
 // releasedNames returns the names that release 0.1.0 may have given to this daemon and its cache.
 func (p daemonPlan) releasedNames() (names []string) {
-	memories := []config.Bytes{p.daemon.Limits.Memory}
-	// That release rounded a size such as 1.1Gi down, and this one rounds it up.
-	if memory := p.daemon.Limits.Memory; memory%1024 != 0 {
-		memories = append(memories, memory-1)
-	}
 	for _, form := range config.ReleasedForms(p.daemon.ProfileName, p.daemon.Profile) {
-		for _, memory := range memories {
-			old := p
-			old.daemon.Profile = form
-			old.daemon.Limits.Memory = memory
-			// A form that does not render with these attributes was never in use.
-			if command, err := old.render(); err == nil {
-				names = append(names, old.name(old.releasedSpec(command)))
-			}
+		old := p
+		old.daemon.Profile = form
+		// A form that does not render with these attributes was never in use.
+		if command, err := old.render(); err == nil {
+			names = append(names, old.name(old.releasedSpec(command)))
 		}
 	}
 	slices.Sort(names)

@@ -53,11 +53,6 @@ func unitName(kind string, parts ...any) string {
 func Join(start *pb.StartRequest, live *pb.Unit) error {
 	liveLabels, labels := live.Spec.GetLabels(), start.Spec.Labels
 	labels[LabelPod] = liveLabels[LabelPod]
-	// Release 0.1.0 rounded a size such as 1.1Mi down, so its node directory may be one byte smaller.
-	if directorySize(start.Spec) == directorySize(live.Spec)+1 {
-		labels[labelSize] = liveLabels[labelSize]
-		start.Spec.Source = live.Spec.Source
-	}
 	if labels[labelSize] != liveLabels[labelSize] {
 		return fmt.Errorf("%s is in use on this node with the size %s; ask for the same, or choose another name",
 			labels[LabelVolume], liveLabels[labelSize])
@@ -73,11 +68,7 @@ func Memory(spec *pb.Spec, limits *pb.Resources) config.Bytes {
 	if spec.GetSidecar() != nil {
 		return sidecarMemory
 	}
-	return directorySize(spec)
-}
-
-// directorySize returns 0 for a unit that is not a node directory.
-func directorySize(spec *pb.Spec) config.Bytes {
+	// Only a node directory has this label.
 	size, _ := config.ParseBytes(spec.GetLabels()[labelSize])
 	return size
 }
