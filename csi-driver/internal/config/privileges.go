@@ -17,6 +17,18 @@ type User struct {
 	GID *uint32 `yaml:"gid"`
 }
 
+// UnmarshalYAML also takes a bare number as the uid.
+func (u *User) UnmarshalYAML(decode func(any) error) error {
+	type fields User
+	if decode(&u.UID) == nil {
+		return nil
+	}
+	if err := decode((*fields)(u)); err != nil {
+		return fmt.Errorf("user: give a number, or {uid: NUMBER, gid: NUMBER}: %w", err)
+	}
+	return nil
+}
+
 // Capabilities are those that a root daemon keeps.
 type Capabilities []string
 

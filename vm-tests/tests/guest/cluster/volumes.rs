@@ -101,6 +101,6 @@ pub fn assert_no_volume_is_left(node: &Node) {
         |mount: &Mount| mount.point.contains("kubernetes.io~csi") || mount.point.contains("/stages/");
     assert_eq!(mounts().into_iter().filter(is_volumes).collect::<Vec<_>>(), []);
     assert_eq!(node.run_cgroups(), [""; 0]);
-    await_that("the caches to go", || names("/var/lib/mountwarden/caches").is_empty());
+    await_that("the caches to go", || names_if_any("/var/lib/mountwarden/caches").is_empty());
     assert_eq!(names("/var/lib/kubelet/plugins/csi.mountwarden"), ["csi.sock"]);
 }
