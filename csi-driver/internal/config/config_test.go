@@ -71,7 +71,7 @@ func TestErrorsNameTheInvalidKeyOrLine(t *testing.T) {
 		profile("env: {A: '{{if .fsGroup}}{{.b}}{{end}}'}"): "profiles.p.env.A",
 		profile("user: {gid: 7}"):                           "has a gid but no uid",
 		profile("user: nobody"):                             "user: give a number",
-		profile("user: {id: 7}"):                            "field id not found",
+		profile("user: {id: 7}"):                            `unknown key "id"`,
 		profile("user: 7, capabilities: [CHOWN]"):           "only a root daemon",
 		profile("user: {uid: -1}"):                          "line 2",
 		profile("user: {uid: 7}, capabilities: [CHOWN]"):    "only a root daemon",
