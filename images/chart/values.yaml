@@ -81,6 +81,9 @@ csi:
   profiles: {}
   #  rclone-s3:
   #    clusterDNS: true
+  # Daemons from their own container images, by the name that a profile's `runtime` gives; see docs/daemon-images.md.
+  runtimes: {}
+  #  geesefs: {image: "registry.example.com/geesefs:0.43.8", program: /usr/bin/geesefs}
   # The endpoints that a pod's author may name in an inline volume, such as https://s3.*.amazonaws.com.
   inlineEndpoints: []
   # The node's volume limit is the agent's budget divided by this.
