@@ -24,6 +24,8 @@ type loader struct {
 	musl        bool
 	libraryPath []string
 	system      []string
+	// The folder of the loader's own file, which it searches by default.
+	home string
 	// The library names that have been found. A loader searches for each name only once.
 	loaded map[string]bool
 	// The first match for each of those names, in the order in which they were found.
@@ -46,7 +48,7 @@ func newLoader(tree *Tree, interpreter string, libraryPath []string) (*loader, e
 		return nil, err
 	}
 	name := path.Base(interpreter)
-	l := &loader{tree: tree, libraryPath: libraryPath, loaded: map[string]bool{name: true}}
+	l := &loader{tree: tree, libraryPath: libraryPath, home: path.Dir(found.path), loaded: map[string]bool{name: true}}
 	if l.musl = strings.HasPrefix(name, "ld-musl-"); l.musl {
 		config := path.Join(path.Dir(interpreter), "../etc", strings.TrimSuffix(name, ".so.1")+".path")
 		l.system = []string{"/lib", "/usr/local/lib", "/usr/lib"}
@@ -57,7 +59,7 @@ func newLoader(tree *Tree, interpreter string, libraryPath []string) (*loader, e
 	}
 	l.system = slices.Concat(l.configuredFolders("/etc/ld.so.conf", map[string]bool{}),
 		tree.glob("/lib/*-linux-gnu*"), tree.glob("/usr/lib/*-linux-gnu*"),
-		[]string{"/lib64", "/usr/lib64", "/lib", "/usr/lib", path.Dir(found.path)})
+		[]string{"/lib64", "/usr/lib64", "/lib", "/usr/lib", l.home})
 	// The loader learns the folders of ld.so.conf only from the cache.
 	return l, tree.addIfPresent("/etc/ld.so.cache", "/etc/nsswitch.conf")
 }

@@ -31,27 +31,31 @@ func (u Unsuitable) Error() string { return string(u) }
 // Collect returns the programs with their dependencies, the files, and the CA bundle. It resolves every path
 // and symbolic link as if root were /.
 func Collect(root string, programs, files, libraryPath []string) (*Tree, error) {
-	tree := newTree(root)
-	finder := &finder{tree: tree, libraryPath: libraryPath}
-	for _, program := range programs {
-		if err := finder.addProgram(program, 0); err != nil {
-			return nil, err
-		}
-	}
-	for _, file := range files {
-		if err := tree.addAll(file, map[string]bool{}); err != nil {
-			return nil, err
-		}
-	}
-	return tree, tree.addIfPresent(caBundles...)
+	finder := &finder{tree: newTree(root), searchPath: programFolders, libraryPath: libraryPath}
+	return finder.tree, finder.collect(programs, files)
 }
 
 type finder struct {
-	tree        *Tree
-	libraryPath []string
-	// The loader of the latest dynamic program. A library that is listed after a program is that program's
-	// plug-in.
-	loader *loader
+	tree                    *Tree
+	searchPath, libraryPath []string
+	// The programs and scripts that have been added, by the paths at which they were found.
+	programs []string
+	// The loader of each dynamic program. A library that is listed after a program is that program's plug-in.
+	loaders []*loader
+}
+
+func (f *finder) collect(programs, files []string) error {
+	for _, program := range programs {
+		if err := f.addProgram(program, 0); err != nil {
+			return err
+		}
+	}
+	for _, file := range files {
+		if err := f.tree.addAll(file, map[string]bool{}); err != nil {
+			return err
+		}
+	}
+	return f.tree.addIfPresent(caBundles...)
 }
 
 // maxScriptDepth is the kernel's limit on nested interpreters.
@@ -71,6 +75,7 @@ func (f *finder) addProgram(name string, depth int) error {
 		return err
 	}
 	if line, ok := strings.CutPrefix(head, "#!"); ok && depth < maxScriptDepth {
+		f.programs = append(f.programs, file)
 		for _, interpreter := range interpreters(line) {
 			if err := f.addProgram(interpreter, depth+1); err != nil {
 				return fmt.Errorf("the script %s: %w", file, err)
@@ -81,36 +86,39 @@ func (f *finder) addProgram(name string, depth int) error {
 
 	program, err := readObject(f.tree.onDisk(found.path))
 	if err != nil {
-		return Unsuitable(fmt.Sprintf("%s is not a program (%v); list it in Files", file, err))
+		return Unsuitable(fmt.Sprintf("%s is not a program (%v); list it among the files", file, err))
 	}
-	if program.interpreter != "" {
-		if f.loader, err = newLoader(f.tree, program.interpreter, f.libraryPath); err != nil {
-			return fmt.Errorf("the interpreter of %s: %w", file, err)
+	if program.interpreter == "" && len(program.needed) > 0 {
+		if len(f.loaders) == 0 {
+			return Unsuitable(file + " is a library; list it after the program that loads it")
 		}
-		// $ORIGIN is the program's folder after symbolic links are resolved.
-		file = found.path
+		return f.loaders[len(f.loaders)-1].addLibraries(file, program)
 	}
-	if f.loader != nil && (program.interpreter != "" || len(program.needed) > 0) {
-		return f.loader.addLibraries(file, program)
+	f.programs = append(f.programs, file)
+	if program.interpreter == "" {
+		return nil
 	}
-	if len(program.needed) > 0 {
-		return Unsuitable(file + " is a library; list it after the program that loads it")
+	loader, err := newLoader(f.tree, program.interpreter, f.libraryPath)
+	if err != nil {
+		return fmt.Errorf("the interpreter of %s: %w", file, err)
 	}
-	return nil
+	f.loaders = append(f.loaders, loader)
+	// $ORIGIN is the program's folder after symbolic links are resolved.
+	return loader.addLibraries(found.path, program)
 }
 
 func (f *finder) lookUp(name string) (string, error) {
 	if strings.Contains(name, "/") {
 		return name, nil
 	}
-	for _, folder := range programFolders {
+	for _, folder := range f.searchPath {
 		file := path.Join(folder, name)
 		if found, _, err := f.tree.resolve(file); err == nil && found.mode.IsRegular() && found.mode&0o111 != 0 {
 			return file, nil
 		}
 	}
 	return "", fmt.Errorf("%q is not in %s; add it to the image, or give its absolute path",
-		name, strings.Join(programFolders, ":"))
+		name, strings.Join(f.searchPath, ":"))
 }
 
 // interpreters returns what a #! line runs: its first word and, for env, the program after that.

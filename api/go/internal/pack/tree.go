@@ -5,6 +5,7 @@ package pack
 import (
 	"archive/tar"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -150,6 +151,51 @@ func (t *Tree) addAll(file string, seen map[string]bool) error {
 		}
 	}
 	return nil
+}
+
+// addLink adds a link that the image lacks, unless the tree has that path already.
+func (t *Tree) addLink(link, target string) error {
+	found, err := t.add(target)
+	if err != nil {
+		return err
+	}
+	folder, err := t.addFolder(path.Dir(link))
+	if err != nil {
+		return err
+	}
+	link = path.Join(folder, path.Base(link))
+	if _, isTaken := t.entries[link]; !isTaken {
+		t.entries[link] = entry{path: link, mode: fs.ModeSymlink | 0o777, target: found.path}
+	}
+	return nil
+}
+
+// addFolder adds a folder that the image may lack, and returns its path with no link in it.
+func (t *Tree) addFolder(folder string) (string, error) {
+	found, err := t.add(folder)
+	if err == nil && !found.mode.IsDir() {
+		err = Unsuitable(folder + " is not a folder")
+	}
+	if !errors.Is(err, fs.ErrNotExist) {
+		return found.path, err
+	}
+	parent, err := t.addFolder(path.Dir(folder))
+	if err != nil {
+		return "", err
+	}
+	folder = path.Join(parent, path.Base(folder))
+	t.entries[folder] = entry{path: folder, mode: fs.ModeDir | 0o755}
+	return folder, nil
+}
+
+// openToAll is like `chmod -R a+rX`.
+func (t *Tree) openToAll() {
+	for name, entry := range t.entries {
+		if entry.mode |= 0o444; entry.mode.IsDir() || entry.mode&0o111 != 0 {
+			entry.mode |= 0o111
+		}
+		t.entries[name] = entry
+	}
 }
 
 // read returns the start of a file.
