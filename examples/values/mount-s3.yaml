@@ -1,10 +1,15 @@
-# Helm values for Mountpoint for Amazon S3. The flags come from Mountpoint's source, and have not been run.
-# The profile needs a runtime called mount-s3, which the driver's image does not include; see docs/volumes.md.
+# Helm values for Mountpoint for Amazon S3, from its own image; see docs/daemon-images.md.
 csi:
+  runtimes:
+    mount-s3:
+      # Replace this. The image of AWS's own CSI driver has the program at this path.
+      image: registry.example.com/mount-s3:1.23.0
+      program: /mountpoint-s3/bin/mount-s3
   profiles:
     mount-s3:
       runtime: mount-s3
       program: mount-s3
+      user: {uid: 60917}
       args:
         - "{{.bucket}}"
         - $(MOUNTWARDEN_TARGET)
@@ -12,6 +17,8 @@ csi:
         # Without these two flags, mount-s3 queries the instance metadata service.
         - "--region={{.region}}"
         - --maximum-throughput-gbps=10
+        - "{{with .endpoint}}--endpoint-url={{.}}{{end}}"
+        - "{{if .endpoint}}--force-path-style{{end}}"
         - "{{with .prefix}}--prefix={{.}}/{{end}}"
         - --allow-other
         - --allow-delete
@@ -22,10 +29,13 @@ csi:
         - "--file-mode={{if .fsGroup}}0660{{else}}0666{{end}}"
       env:
         AWS_EC2_METADATA_DISABLED: "true"
+      # Mountpoint aims at 95% of its limit, but never at less than 512Mi.
       memory: {default: 768Mi, min: 640Mi, max: 8Gi}
       attributes:
         bucket: {kind: bucket}
         region: {pattern: "[a-z0-9-]{1,40}", hint: "a region's name, such as eu-west-1"}
+        # For a store other than AWS.
+        endpoint: {schemes: [https, http], optional: true}
         prefix: {kind: prefix, optional: true}
       secrets:
         accessKeyID: {env: AWS_ACCESS_KEY_ID}

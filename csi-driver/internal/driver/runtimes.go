@@ -32,7 +32,7 @@ func (r *runtimeImporter) hasImported() bool {
 	return r.imported.Load()
 }
 
-// importAll skips a runtime that the image lacks, because the operator may have imported it directly.
+// importAll skips a runtime that the image lacks, because it may come from a vendor's image or from the operator.
 func (r *runtimeImporter) importAll(ctx context.Context) error {
 	seen := map[string]bool{}
 	for name, profile := range r.profiles {
@@ -42,7 +42,8 @@ func (r *runtimeImporter) importAll(ctx context.Context) error {
 		seen[profile.Runtime] = true
 		archive := filepath.Join(r.folder, profile.Runtime+".tar")
 		if _, err := os.Stat(archive); errors.Is(err, fs.ErrNotExist) {
-			slog.Warn("the image lacks a runtime; import it into the agent, or its volumes will fail", "profile", name, "archive", archive)
+			slog.Info("the driver's image lacks a runtime; it must come from csi.runtimes or `mountwarden runtime import`",
+				"profile", name, "runtime", profile.Runtime)
 			continue
 		}
 		imported, err := r.agent.ImportArchive(ctx, profile.Runtime, archive, storedDigest(archive))
