@@ -160,6 +160,11 @@ impl RunDir {
         self.state().join("runs")
     }
 
+    /// The sockets and the reports of stand-ins.
+    pub fn stand_ins(&self) -> PathBuf {
+        self.state().join("stand-ins")
+    }
+
     /// The agent's own tmpfs: limited in size for the logs, and private for the pins.
     pub fn tmpfs(&self) -> PathBuf {
         self.state().join("tmpfs")

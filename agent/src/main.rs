@@ -1,7 +1,7 @@
 //! mountwarden: a node agent that runs FUSE daemons under cgroup limits, with no init system.
 //!
 //! One binary plays every part, chosen by `argv[0]` or by subcommand. Imports go one way:
-//! `commands` → `front` → `supervisor` → `keeper` → `helper` → `protocol` → `layout` → `linux` → `unit`.
+//! `commands` → `front` → `supervisor` → `keeper`, `stand_in` → `helper` → `protocol` → `layout` → `linux` → `unit`.
 
 mod commands;
 mod front;
@@ -12,7 +12,9 @@ mod keeper;
 mod layout;
 mod linux;
 mod protocol;
+mod stand_in;
 mod supervisor;
+mod sync;
 mod unit;
 
 use std::path::Path;

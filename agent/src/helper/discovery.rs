@@ -37,9 +37,7 @@ pub fn discover(
             // `mount --bind` can show another daemon's FUSE mount, so the run must also have the FUSE device open.
             if is_fuse()
                 && matches!(query_daemon(&clone, mount)?, ProbeResult::Alive(_))
-                && run
-                    .open_files()?
-                    .any(|file| file.read_link().is_ok_and(|file| file.as_os_str() == fuse::DEVICE))
+                && run.has_fuse_open()?
                 && let Some((_, mount_fd)) = top(target)?.filter(|(still, _)| *still == mount)
             {
                 mount_fd.restrict(flags)?;

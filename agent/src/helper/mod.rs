@@ -24,6 +24,7 @@ mod resolve;
 mod runtime;
 mod set_aside;
 mod sidecar;
+mod stage;
 mod stale;
 mod target;
 mod trees;
@@ -33,8 +34,10 @@ pub use discovery::DiscoveredMount;
 pub use guard::Lifted;
 pub use job::Job;
 pub use lock::HelperLock;
-pub use pins::Held;
-pub use probe::{BatchProbeItem, BatchResult, MountOutcome, Presence, ProbeResult, SLOW_PROBE, Statistics};
+pub use pins::{Held, Pins};
+pub use probe::{
+    BatchProbeItem, BatchResult, MountOutcome, Presence, ProbeResult, SLOW_PROBE, Statistics, locate,
+};
 pub use repair::RepairOutcome;
 pub use resolve::{Resolved, Role};
 pub use runtime::Unpacked;

@@ -21,6 +21,9 @@ pub struct Nested {
     /// Relative to that copy.
     #[serde(with = "path_bytes")]
     pub path: PathBuf,
+    /// The part of the volume that that copy shows.
+    #[serde(default, with = "path_bytes")]
+    outer_root: PathBuf,
     pub id: u64,
     pub device: u64,
     #[serde(with = "path_bytes")]
@@ -57,6 +60,7 @@ pub fn mount_subtree(
         namespace,
         under: (outer.id, outer.device),
         path: entry.point.strip_prefix(&outer.point).unwrap_or(&entry.point).to_owned(),
+        outer_root: outer.root.clone(),
         id: entry.id,
         device: entry.device,
         root: entry.root.clone(),
@@ -72,6 +76,11 @@ pub fn mount_subtree(
 }
 
 impl Nested {
+    /// The path of the volume that it hides. `None` for the copy itself, and for a mount that is stacked on it.
+    pub fn covers(&self) -> Option<PathBuf> {
+        (!self.path.as_os_str().is_empty()).then(|| self.outer_root.join(&self.path))
+    }
+
     /// Opens the volume's files on the host, if the mount that showed them there is still the same.
     pub fn open_origin(&self) -> Result<PathFd> {
         let origin = self.origin.as_ref().context("the host does not show it")?;

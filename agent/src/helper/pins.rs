@@ -1,14 +1,15 @@
 //! Pins: private binds that keep a unit's dead mounts from being freed until their consumers are repaired.
 //!
 //! The kernel reuses a device number at once. While a pin holds the number, every mount with that number is a copy of
-//! the unit's dead mount. So another tenant's volume cannot be mistaken for a copy. A live mount is never pinned,
-//! because the pin would keep its daemon from exiting.
+//! the unit's dead mount. So another tenant's volume cannot be mistaken for a copy. A pin would keep a daemon from
+//! exiting at an unmount, so a live mount is pinned only for a planned restart.
 
 use super::nested::Nested;
 use super::probe::top;
 use crate::linux::files;
 use crate::linux::mount::PathFd;
 use crate::linux::mount_table::Propagation;
+use crate::linux::path_bytes::AnyPath;
 use crate::unit::MountId;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -20,6 +21,8 @@ use std::path::{Path, PathBuf};
 const COPY_EXTENSION: &str = "copy";
 /// The most space on the tmpfs that a note on one consumer may take.
 const MAX_NOTE_BYTES: usize = 1 << 20;
+/// Even with every byte escaped, these fit in one order to a stand-in.
+const MAX_COVERED_BYTES: usize = 30_000;
 /// 0.1.0 kept the nested mounts of all consumers in one note.
 const SHARED_NESTED_NOTE: &str = "nested.json";
 
@@ -68,6 +71,10 @@ impl<'a> Pins<'a> {
     /// A pin that shows all of its volume, as the target did.
     pub fn any_whole(&self) -> Result<Option<PathFd>> {
         Ok(self.open()?.into_iter().find(|pin| pin.path.extension().is_none()).map(|pin| pin.mount_fd))
+    }
+
+    pub fn of_device(&self, device: u64) -> Result<Option<PathFd>> {
+        Ok(self.open()?.into_iter().find(|pin| pin.device == device).map(|pin| pin.mount_fd))
     }
 
     fn open(&self) -> Result<Vec<OpenPin>> {
@@ -158,6 +165,22 @@ impl<'a> Pins<'a> {
         let known =
             own.map_or_else(|| files::read_json(&self.0.join(SHARED_NESTED_NOTE)), |own| Ok(Some(own)))?;
         Ok(known.into_iter().flatten().filter(|nested| nested.namespace == namespace).collect())
+    }
+
+    /// The paths of the volume that nested mounts hid in any consumer. If some are unknown, that is all of it.
+    pub fn covered_paths(&self) -> Result<Vec<AnyPath>> {
+        let mut covered = BTreeSet::new();
+        for note in files::try_list(self.0)? {
+            match files::name(&note).split_once('-') {
+                Some(("unknown", _)) => covered.extend([PathBuf::new()]),
+                Some(("nested", _)) => covered.extend(
+                    files::read_json::<Vec<Nested>>(&note)?.iter().flatten().filter_map(Nested::covers),
+                ),
+                _ => {}
+            }
+        }
+        let fits = covered.iter().map(|path| path.as_os_str().len() + 4).sum::<usize>() <= MAX_COVERED_BYTES;
+        Ok(if fits { covered.into_iter().map(AnyPath).collect() } else { vec![AnyPath(PathBuf::new())] })
     }
 
     /// Removes all but the pins and notes that the next repair needs.

@@ -5,13 +5,12 @@
 
 use super::lock::HelperLock;
 use crate::linux::mount::PathFd;
-use crate::linux::{fuse, mount_table, sys};
+use crate::linux::{fuse, mount_table, process, sys};
 use crate::unit::MountId;
 use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, Gid, StatFs, StatxFlags, Uid, fstatfs, statx};
+use rustix::fs::{AtFlags, StatFs, StatxFlags, fstatfs, statx};
 use rustix::io::Errno;
 use rustix::mount::MountFlags;
-use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
@@ -219,18 +218,11 @@ fn interpret(
     })
 }
 
-/// Runs `work` as the mount's user. FUSE compares the real, effective and saved IDs, so all three change. The
-/// capabilities are kept, to switch back.
+/// Runs `work` as the mount's user.
 fn as_user_of<T>(mount: MountId, work: impl FnOnce() -> T) -> Result<T> {
-    let entry = mount_table::find(mount.id)?;
-    let id = |name| entry.as_ref().and_then(|entry| entry.super_option(name)?.parse().ok()).unwrap_or(0);
-    let switch = |user: Uid, group: Gid| {
-        set_thread_res_gid(group, group, group).and_then(|()| set_thread_res_uid(user, user, user))
-    };
-    rustix::thread::set_capabilities_secure_bits(rustix::thread::CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
-    switch(Uid::from_raw(id("user_id")), Gid::from_raw(id("group_id")))
-        .context("cannot become the mount's user")?;
+    let (uid, gid) = mount_table::find(mount.id)?.map_or((0, 0), |entry| entry.fuse_owner());
+    process::switch_user(uid, gid)?;
     let result = work();
-    switch(Uid::ROOT, Gid::ROOT)?;
+    process::switch_user(0, 0)?;
     Ok(result)
 }

@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 /// A sandbox's file server is among the first processes of its namespace, and opens its volumes early.
 const REVIEWED_PROCESSES: usize = 8;
 const REVIEWED_DESCRIPTORS: usize = 1024;
+const FILE_SERVERS: [&str; 2] = ["runsc-gofer", "virtiofsd"];
 
 /// A unit's new mount.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,6 +43,8 @@ pub struct Consumers {
     pub host: Option<Consumer>,
     /// Consumers with uncached paths come last, because a lookup may cross another mount that hangs.
     pub others: Vec<Consumer>,
+    /// The paths of the volume that nested mounts hide.
+    pub covered: Vec<path_bytes::AnyPath>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -136,7 +139,8 @@ pub fn find(pins: &Pins<'_>, mount: MountId) -> Result<Consumers> {
         None => {}
     })?;
     others.sort_by_key(|(may_hang, _)| *may_hang);
-    Ok(Consumers { host: own, others: others.into_iter().map(|(_, consumer)| consumer).collect(), new_mount })
+    let others = others.into_iter().map(|(_, consumer)| consumer).collect();
+    Ok(Consumers { host: own, others, new_mount, covered: pins.covered_paths()? })
 }
 
 fn directory_under(mount: MountId, table: &[Entry]) -> Option<NewMount> {
@@ -147,8 +151,9 @@ fn directory_under(mount: MountId, table: &[Entry]) -> Option<NewMount> {
 }
 
 /// Finds the dead mounts that are still held after the swaps. gVisor's and Kata's file servers hold a volume's root
-/// open, and serve their sandbox from that descriptor.
-pub fn review(pins: &Pins<'_>) -> Result<Review> {
+/// open, and serve their sandbox from that descriptor. On the devices that a stand-in has `served`, only they count:
+/// any other holder of the root goes on reading.
+pub fn review(pins: &Pins<'_>, served: &[u64]) -> Result<Review> {
     let dead = pins.devices()?;
     let mut held = consumers::held(pins)?;
     let mut unreached = Vec::new();
@@ -161,7 +166,8 @@ pub fn review(pins: &Pins<'_>) -> Result<Review> {
         for pid in pids.into_iter().take(REVIEWED_PROCESSES) {
             let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
             let links = descriptors.take(REVIEWED_DESCRIPTORS).map(|descriptor| descriptor.path());
-            if let Some(device) = links.chain([format!("/proc/{pid}/root").into()]).find_map(dead_root) {
+            let mut held_roots = links.chain([format!("/proc/{pid}/root").into()]).filter_map(dead_root);
+            if let Some(device) = held_roots.find(|device| !served.contains(device) || is_file_server(pid)) {
                 held.devices.insert(device);
                 unreached.extend(Namespace::among(inode, &[pid]).map(|namespace| namespace.consumer()));
                 break;
@@ -169,4 +175,10 @@ pub fn review(pins: &Pins<'_>) -> Result<Review> {
         }
     }
     Ok(Review { held, unreached })
+}
+
+fn is_file_server(pid: u32) -> bool {
+    let command = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    let program = String::from_utf8_lossy(command.split(|byte| *byte == 0).next().unwrap_or_default());
+    FILE_SERVERS.iter().any(|name| program.ends_with(name))
 }

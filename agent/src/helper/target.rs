@@ -46,7 +46,7 @@ pub enum BlockOutcome {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ClearOutcome {
-    Bare,
+    Cleared,
     TakenAway,
 }
 
@@ -139,6 +139,7 @@ impl TargetPaths {
         mount: Option<MountId>,
         binds: &[ResolvedBind],
         caller_may_unmount: bool,
+        is_paused: bool,
     ) -> Result<BlockOutcome> {
         let pins = Pins::at(&self.pins);
         let blocking_mount = match (mount, top(&self.target)?) {
@@ -169,21 +170,23 @@ impl TargetPaths {
         };
         guard::lift(&self.guard_journal)?;
         let lost = mount.filter(|lost| lost.device != blocking_mount.device);
-        let stranded = lost.map_or(Ok(Vec::new()), |lost| self.pin_lost(lost, binds))?;
+        let stranded = lost.map_or(Ok(Vec::new()), |lost| self.pin_lost(lost, binds, is_paused))?;
         consumers::record_nested_mounts(&pins, Some(blocking_mount.device))?;
         Ok(BlockOutcome::Blocked { mount: blocking_mount, stranded })
     }
 
     /// Pins the lost mount through a bind. If no bind or pin holds the mount, returns its consumers, which cannot be
     /// repaired safely.
-    fn pin_lost(&self, lost: MountId, binds: &[ResolvedBind]) -> Result<Vec<String>> {
+    fn pin_lost(&self, lost: MountId, binds: &[ResolvedBind], is_paused: bool) -> Result<Vec<String>> {
         let pins = Pins::at(&self.pins);
         for resolved in binds {
             if let Some(bind) = resolved.mount.filter(|bind| bind.device == lost.device)
                 && let Some(mount_fd) = locate(&resolved.path, bind)?.top
             {
                 // Someone outside the unit may have the connection open.
-                fuse::Connection::open(lost.device)?.abort()?;
+                if !is_paused {
+                    fuse::Connection::open(lost.device)?.abort()?;
+                }
                 return pins.pin_copy(lost.device, &mount_fd.clone_mount()?).map(|()| Vec::new());
             }
         }
@@ -196,12 +199,13 @@ impl TargetPaths {
 
     /// Whether the agent chose the target. No one else knows such a target, so it needs no guard and cannot be taken
     /// away.
-    fn is_chosen(&self) -> bool {
+    pub(super) fn is_chosen(&self) -> bool {
         self.created_dirs == CreatedDirs::TargetAndParent
     }
 
-    /// Removes the dead mount, if there is one, and guards the directory until the next run has mounted.
-    pub fn clear(&self, mount: Option<MountId>) -> Result<ClearOutcome> {
+    /// Removes the dead mount, if there is one, and guards the directory until the next run has mounted. If that run
+    /// `is_staged`, the old mount stays until the new one replaces it.
+    pub fn clear(&self, mount: Option<MountId>, is_staged: bool) -> Result<ClearOutcome> {
         let pins = Pins::at(&self.pins);
         if let Some(mount) = mount {
             match locate(&self.target, mount)? {
@@ -214,6 +218,9 @@ impl TargetPaths {
                     pins.pin(mount.device, &dead)?;
                     if !self.is_chosen() {
                         guard::raise(&self.target, &self.guard_journal)?;
+                    }
+                    if is_staged {
+                        return Ok(ClearOutcome::Cleared);
                     }
                     dead.detach()?;
                 }
@@ -231,7 +238,7 @@ impl TargetPaths {
         let directory =
             PathFd::open(&self.target).with_context(|| format!("cannot open {:?}", self.target))?;
         ensure!(!directory.stat()?.is_mount_root, "{:?} holds someone else's mount; unmount it", self.target);
-        Ok(ClearOutcome::Bare)
+        Ok(ClearOutcome::Cleared)
     }
 
     /// Ends a restart. The pins that are `still_held` stay, so that the next repair tries again.

@@ -92,16 +92,13 @@ pub fn record_spawn(path: &Path, spawn: impl FnOnce() -> Result<Pid>) -> Result<
     Ok(())
 }
 
-/// Reaps every zombie, and returns whether any child is left.
-pub fn reap(dir: &RunDir) -> bool {
+/// Reaps every zombie, and returns whether any child is left. `on_exit` gets the run of each zombie that has one.
+pub fn reap(dir: &RunDir, mut on_exit: impl FnMut(&Cgroup)) -> bool {
     loop {
         match sys::peek_zombie() {
             Ok(Some((pid, killed, number))) => {
-                record_exit(
-                    dir,
-                    pid,
-                    if killed { ExitStatus::Signalled(number) } else { ExitStatus::Exited(number) },
-                );
+                let status = if killed { ExitStatus::Signalled(number) } else { ExitStatus::Exited(number) };
+                record_exit(dir, pid, status).iter().for_each(&mut on_exit);
                 let _ = waitpid(Some(pid), WaitOptions::NOHANG);
             }
             Ok(None) => return true,
@@ -127,14 +124,15 @@ pub(super) fn run_of(dir: &RunDir, pid: Pid) -> Option<(Cgroup, PathBuf, ExitRec
     )
 }
 
-fn record_exit(dir: &RunDir, pid: Pid, status: ExitStatus) -> Option<()> {
+fn record_exit(dir: &RunDir, pid: Pid, status: ExitStatus) -> Option<Cgroup> {
     let (run, path, mut record) = run_of(dir, pid)?;
     record.add_exit(pid.as_raw_pid(), status, since_boot());
     record.finished = run.is_populated().is_ok_and(|is_populated| !is_populated);
-    record.rewrite(&path).ok()
+    let _ = record.rewrite(&path);
+    Some(run)
 }
 
-fn since_boot() -> Duration {
+pub(super) fn since_boot() -> Duration {
     clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
 }
 

@@ -36,13 +36,14 @@ impl HostDisks {
         can_be_unmounted.then_some(Self { table, mounts })
     }
 
-    pub fn end_units_if_gone(&self, dir: &RunDir) {
+    /// Returns whether they are gone.
+    pub fn end_units_if_gone(&self, dir: &RunDir) -> bool {
         let is_host_disk = |entry: &Entry| {
             self.mounts.iter().any(|mount| (mount.device, &mount.point) == (entry.device, &entry.point))
         };
-        let Ok(table) = mount_table::read() else { return };
+        let Ok(table) = mount_table::read() else { return false };
         if table.iter().any(is_host_disk) {
-            return;
+            return false;
         }
         let pids =
             namespace::all_pids().into_iter().flatten().filter_map(|pid| Pid::from_raw(pid.try_into().ok()?));
@@ -51,6 +52,7 @@ impl HostDisks {
         for stage in staged(dir, table).iter().rev() {
             let _ = unmount(&stage.point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
         }
+        true
     }
 }
 

@@ -3,17 +3,18 @@
 //! Talos opens each pod's mount before it arms its forced unmount, and the open has no timeout. By then the agent's
 //! pod has stopped, so only the keeper can abort the connection.
 
+use super::connections::Connections;
 use crate::layout::RunDir;
 use crate::linux::cgroup::Cgroup;
 use crate::linux::fuse::Connection;
 use crate::linux::mount::PathFd;
 use crate::linux::mount_table::{self, Entry};
+use crate::linux::process::Status;
 use crate::linux::{files, sys};
 use crate::unit::UnitStatus;
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags, openat};
-use rustix::process::Pid;
 use serde::Deserialize;
 use std::collections::HashMap;
 use std::os::fd::AsFd;
@@ -43,23 +44,25 @@ struct Probe {
 
 impl Watch {
     /// Returns how long to wait before the next call. `None` if the host is not Talos.
-    pub fn free_hung_mounts(&mut self, dir: &RunDir) -> Option<Timespec> {
+    pub fn free_hung_mounts(&mut self, dir: &RunDir, connections: &mut Connections) -> Option<Duration> {
         if !Cgroup::at(POD_RUNTIME).exists() {
             return None;
         }
         if self.checked_at.is_none_or(|last| last.elapsed() >= CHECK_INTERVAL) {
             self.checked_at = Some(Instant::now());
             // A check that fails is repeated at the next interval.
-            let _ = self.check(dir);
+            let _ = self.check(dir, connections);
         }
-        CHECK_INTERVAL.try_into().ok()
+        Some(CHECK_INTERVAL)
     }
 
-    fn check(&mut self, dir: &RunDir) -> Result<()> {
+    fn check(&mut self, dir: &RunDir, connections: &mut Connections) -> Result<()> {
         self.probes.retain(|_, probe| !probe.has_ended());
         if !is_shutting_down()? {
             return Ok(());
         }
+        // No daemon will be restarted now, so no caller should wait for one.
+        connections.release_all();
         for mount in mounts_of_units(dir)? {
             match self.probes.get(&mount.device) {
                 Some(probe) if probe.began.elapsed() >= PROBE_TIMEOUT => _ = probe.connection.abort(),
@@ -109,18 +112,9 @@ fn has_live_pod(cgroup: &Cgroup) -> Result<bool> {
     if cgroup.name() == crate::layout::CGROUP || !cgroup.is_populated()? {
         return Ok(false);
     }
-    let has_live_process = cgroup.pids()?.into_iter().any(|pid| !is_killed(pid));
+    let has_live_process =
+        cgroup.pids()?.into_iter().any(|pid| !Status::of(pid.as_raw_pid().unsigned_abs()).is_killed());
     cgroup.children()?.iter().try_fold(has_live_process, |found, child| Ok(found || has_live_pod(child)?))
-}
-
-/// A process that waits for a hung mount outlasts SIGKILL.
-fn is_killed(pid: Pid) -> bool {
-    let status = files::read(format!("/proc/{}/status", pid.as_raw_pid())).unwrap_or_default();
-    let pending =
-        status.lines().filter_map(|line| line.strip_prefix("SigPnd:").or(line.strip_prefix("ShdPnd:")));
-    pending
-        .filter_map(|set| u64::from_str_radix(set.trim(), 16).ok())
-        .any(|set| set >> (libc::SIGKILL - 1) & 1 == 1)
 }
 
 /// The FUSE mounts that records name, as targets or as binds.

@@ -1,13 +1,13 @@
 //! One cgroup v2 directory: making it, reading its counters, and ending its processes.
 
-use super::files;
 use super::shortage::is_shortage;
+use super::{files, fuse};
 use anyhow::{Context, Result, ensure};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, pidfd_open, pidfd_send_signal, prlimit};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 
 pub const ROOT: &str = "/sys/fs/cgroup";
@@ -194,8 +194,29 @@ impl Cgroup {
 
     /// The /proc/PID/fd links of the cgroup's processes.
     pub fn open_files(&self) -> Result<impl Iterator<Item = PathBuf>> {
-        let links = |pid: Pid| files::list(format!("/proc/{}/fd", pid.as_raw_pid()).as_ref());
-        Ok(self.pids()?.into_iter().flat_map(links))
+        Ok(self.pids()?.into_iter().flat_map(|pid| files::list(&descriptors_of(pid))))
+    }
+
+    /// The process and the number of each descriptor that the cgroup's processes have on the FUSE device.
+    pub fn fuse_descriptors(&self) -> Result<impl Iterator<Item = (Pid, RawFd)>> {
+        let of_process = |pid: Pid| -> Result<Vec<_>> {
+            let links = match files::try_list(&descriptors_of(pid)) {
+                Err(error) if is_shortage(&error) => return Err(error),
+                links => links.unwrap_or_default(),
+            };
+            let is_device =
+                |link: &&PathBuf| link.read_link().is_ok_and(|file| file.as_os_str() == fuse::DEVICE);
+            Ok(links
+                .iter()
+                .filter(is_device)
+                .filter_map(|link| Some((pid, files::name(link).parse().ok()?)))
+                .collect())
+        };
+        Ok(self.pids()?.into_iter().map(of_process).collect::<Result<Vec<_>>>()?.into_iter().flatten())
+    }
+
+    pub fn has_fuse_open(&self) -> Result<bool> {
+        Ok(self.fuse_descriptors()?.next().is_some())
     }
 
     pub fn kill(&self) -> Result<()> {
@@ -236,4 +257,8 @@ impl Cgroup {
             read => read.with_context(|| format!("cannot read {:?}", self.file(file))),
         }
     }
+}
+
+fn descriptors_of(pid: Pid) -> PathBuf {
+    format!("/proc/{}/fd", pid.as_raw_pid()).into()
 }

@@ -8,7 +8,9 @@ use rustix::net::{
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-const SPACE: usize = rustix::cmsg_space!(ScmRights(4));
+/// The most descriptors in one message.
+pub const MAX: usize = 32;
+const SPACE: usize = rustix::cmsg_space!(ScmRights(MAX));
 
 pub fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<()> {
     let mut space = [MaybeUninit::uninit(); SPACE];

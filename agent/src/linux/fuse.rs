@@ -4,7 +4,7 @@ use super::files::unless_missing;
 use super::mount::PathFd;
 use crate::unit::{FuseOptions, User, mount_options};
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{Mode, OFlags, major, minor, openat};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags, major, minor, openat, statx};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -16,6 +16,19 @@ pub const MAGIC: u32 = 0x6573_5546;
 
 pub fn open_device() -> Result<File> {
     File::options().read(true).write(true).open(DEVICE).with_context(|| format!("cannot open {DEVICE}"))
+}
+
+pub fn is_device(file: &OwnedFd) -> bool {
+    statx(file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).is_ok_and(|found| {
+        let kind = FileType::from_raw_mode(found.stx_mode.into());
+        (kind, found.stx_rdev_major, found.stx_rdev_minor) == (FileType::CharacterDevice, 10, 229)
+    })
+}
+
+/// Puts the requests that a dead daemon had read back in the queue, marked as resent. Before Linux 6.9 it does nothing.
+pub fn resend(device: impl AsFd) {
+    const NOTIFY_RESEND: u32 = 7;
+    let _ = rustix::io::write(device, [16, NOTIFY_RESEND, 0, 0].map(u32::to_ne_bytes).as_flattened());
 }
 
 /// A detached mount that never had a daemon. Every call on it fails with ENOTCONN.

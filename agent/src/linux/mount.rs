@@ -90,6 +90,30 @@ impl PathFd {
         Self::resolve(CWD, link, OFlags::DIRECTORY, ResolveFlags::empty())
     }
 
+    /// Like `of_link`, for a file of any type.
+    pub fn of_link_to_any(link: &Path) -> rustix::io::Result<Self> {
+        Self::resolve(CWD, link, OFlags::empty(), ResolveFlags::empty())
+    }
+
+    /// Opens a path below this directory and on its mount. No symbolic link is followed, but the last name may be one.
+    pub fn entry(&self, path: &Path) -> rustix::io::Result<Self> {
+        if path.as_os_str().is_empty() {
+            return rustix::io::fcntl_dupfd_cloexec(self, 0).map(Self);
+        }
+        let rules = ResolveFlags::NO_SYMLINKS | ResolveFlags::BENEATH | ResolveFlags::NO_XDEV;
+        Self::resolve(self, path, OFlags::NOFOLLOW, rules)
+    }
+
+    /// Opens the file for reading. Only the file's own permissions are checked, and not its folders'.
+    pub fn reopen(&self) -> rustix::io::Result<OwnedFd> {
+        rustix::fs::open(self.proc_link(), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
+    }
+
+    /// For the system calls that take no `O_PATH` descriptor.
+    pub fn proc_link(&self) -> PathBuf {
+        Path::new("/proc").join(self.link())
+    }
+
     /// Opens a path that must hold no symbolic link.
     pub fn open(path: &Path) -> rustix::io::Result<Self> {
         Self::resolve(CWD, path, OFlags::empty(), ResolveFlags::NO_SYMLINKS)
@@ -170,7 +194,7 @@ impl PathFd {
 
     /// The current path, with no symbolic link or `..`.
     pub fn path(&self) -> Result<PathBuf> {
-        std::fs::read_link(Path::new("/proc").join(self.link())).context("cannot read /proc/self/fd")
+        std::fs::read_link(self.proc_link()).context("cannot read /proc/self/fd")
     }
 
     /// Creates a detached bind mount of this path, without the mounts below it.

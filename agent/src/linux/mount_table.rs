@@ -52,6 +52,16 @@ impl Entry {
         matches!(self.kind.split('.').next(), Some("fuse" | "fuseblk"))
     }
 
+    /// The user and group who alone may use a FUSE mount, unless it has `allow_other`.
+    pub fn fuse_owner(&self) -> (u32, u32) {
+        let id = |name| self.super_option(name).and_then(|id| id.parse().ok()).unwrap_or(0);
+        (id("user_id"), id("group_id"))
+    }
+
+    pub fn has_super_flag(&self, name: &str) -> bool {
+        self.super_options.split(',').any(|option| option == name)
+    }
+
     /// The value of a `name=value` option of the file system.
     pub fn super_option(&self, name: &str) -> Option<&str> {
         self.super_options.split(',').find_map(|option| option.strip_prefix(name)?.strip_prefix('='))

@@ -2,13 +2,12 @@
 
 use super::mount::PathFd;
 use super::mount_table::{self, Entry, Propagation};
-use super::{files, packets, sys};
+use super::{files, packets, process, sys};
 use crate::unit::Consumer;
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, unshare};
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::{WaitOptions, chroot, fchdir, pivot_root};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use std::collections::BTreeMap;
@@ -63,8 +62,7 @@ pub fn leave_hosts_mounts() -> Result<()> {
 /// Clones the tree that is mounted on `point`, locked so that no one can clear its flags or unmount a part of it. The
 /// kernel locks only mounts that it copies into another user namespace, so a child process creates such a namespace.
 pub fn clone_locked(point: &Path) -> Result<PathFd> {
-    let (parent_end, child_end) =
-        socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    let (parent_end, child_end) = packets::pair()?;
     let clone = || {
         unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS)
             .context("cannot make a user namespace")?;
@@ -189,9 +187,7 @@ impl Host {
 impl Namespace {
     pub fn of(pid: u32) -> Option<Self> {
         let file = File::open(format!("/proc/{pid}/ns/mnt")).ok()?;
-        let command = fs::read(format!("/proc/{pid}/comm")).ok()?;
-        let label = format!("pid {pid} ({})", command.trim_ascii_end().escape_ascii());
-        Some(Self { inode: file.metadata().ok()?.ino(), file, pid, label })
+        Some(Self { inode: file.metadata().ok()?.ino(), file, pid, label: process::label(pid)? })
     }
 
     /// Opens the namespace through the first of `pids` that is still a member.

@@ -41,6 +41,10 @@ pub fn connect(path: &Path, flags: SocketFlags) -> std::io::Result<OwnedFd> {
     Ok(socket)
 }
 
+pub fn pair() -> std::io::Result<(OwnedFd, OwnedFd)> {
+    Ok(rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+}
+
 pub fn register(socket: OwnedFd) -> std::io::Result<Socket> {
     sys::register(socket, Interest::READABLE | Interest::WRITABLE)
 }
@@ -106,6 +110,17 @@ pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> Result<Option<(T, Vec<
                 let (length, passed) = received?;
                 return Ok(Some((serde_json::from_slice(&bytes[..length])?, passed)));
             }
+        }
+    }
+}
+
+/// Like `receive`, for a task.
+pub async fn await_reply<T: DeserializeOwned>(socket: &Socket) -> Result<Option<T>> {
+    loop {
+        let mut ready = socket.readable().await?;
+        match receive(socket) {
+            Err(error) if error.downcast_ref() == Some(&rustix::io::Errno::AGAIN) => ready.clear_ready(),
+            received => return Ok(received?.map(|(reply, _)| reply)),
         }
     }
 }

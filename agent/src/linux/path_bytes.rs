@@ -5,6 +5,10 @@ use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+/// Such a path as an item of a list.
+#[derive(Clone, Debug, serde::Serialize, Deserialize)]
+pub struct AnyPath(#[serde(with = "self")] pub PathBuf);
+
 pub fn serialize<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     match path.to_str() {
         Some(text) => serializer.serialize_str(text),

@@ -22,27 +22,12 @@ pub fn fork(
     keep: &[BorrowedFd<'_>],
     child: impl FnOnce() -> i32,
 ) -> io::Result<Pid> {
-    let mut arguments = libc::clone_args {
-        flags: 0,
-        pidfd: 0,
-        child_tid: 0,
-        parent_tid: 0,
-        exit_signal: libc::SIGCHLD.unsigned_abs().into(),
-        stack: 0,
-        stack_size: 0,
-        tls: 0,
-        set_tid: 0,
-        set_tid_size: 0,
-        cgroup: 0,
-    };
-    if let Some(cgroup) = cgroup {
-        arguments.flags = CLONE_INTO_CGROUP;
-        arguments.cgroup = cgroup.as_raw_fd().unsigned_abs().into();
-    }
-    // SAFETY: without CLONE_VM or a stack this is fork(2). With one thread, no lock is held in the
-    // copy, so it may allocate. libc's fork cannot name a cgroup.
-    let pid =
-        checked(unsafe { libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments)) })?;
+    let pid = checked(match cgroup {
+        Some(cgroup) => clone_into(cgroup),
+        // SAFETY: with one thread, no lock is held in the copy, so it may allocate. libc's own fork tells the copy
+        // its thread ID, which `abort` signals.
+        None => unsafe { libc::fork() }.into(),
+    })?;
     if let Some(pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) {
         return Ok(pid);
     }
@@ -62,6 +47,25 @@ pub fn fork(
     unsafe { libc::_exit(code) }
 }
 
+/// fork(2) into a cgroup, which libc cannot do.
+fn clone_into(cgroup: BorrowedFd<'_>) -> libc::c_long {
+    let arguments = libc::clone_args {
+        flags: CLONE_INTO_CGROUP,
+        pidfd: 0,
+        child_tid: 0,
+        parent_tid: 0,
+        exit_signal: libc::SIGCHLD.unsigned_abs().into(),
+        stack: 0,
+        stack_size: 0,
+        tls: 0,
+        set_tid: 0,
+        set_tid_size: 0,
+        cgroup: cgroup.as_raw_fd().unsigned_abs().into(),
+    };
+    // SAFETY: without CLONE_VM or a stack this is fork(2). With one thread, no lock is held in the copy.
+    unsafe { libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments)) }
+}
+
 /// Closes every descriptor above the standard streams. Call this before opening any descriptor.
 pub fn close_inherited_descriptors() {
     // SAFETY: nothing in this process owns one of them yet.
@@ -75,6 +79,14 @@ pub fn inherited_descriptor(fd: RawFd) -> io::Result<OwnedFd> {
     checked(copy.into())?;
     // SAFETY: the kernel has just made `copy`, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(copy) })
+}
+
+/// Takes over a descriptor that this process left open across its own `execve`. Call it once for each.
+pub fn bequeathed_descriptor(fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: F_SETFD touches no memory, and fails if `fd` is not open.
+    checked(unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) }.into())?;
+    // SAFETY: the descriptor is open, and its owner ended with the earlier program.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 /// Gives every signal its default action, and unblocks them all.
@@ -157,6 +169,84 @@ pub fn is_mounted(unique_id: u64) -> Option<bool> {
         Ok(_) => Some(true),
         Err(error) => (error.kind() == io::ErrorKind::NotFound).then_some(false),
     }
+}
+
+/// Attaches a newly opened FUSE device to the connection that `attached` has.
+pub fn clone_fuse_device(fresh: &File, attached: BorrowedFd<'_>) -> io::Result<()> {
+    const FUSE_DEV_IOC_CLONE: u32 = 0x8004_e500;
+    let number = attached.as_raw_fd();
+    // SAFETY: the kernel reads the 4 bytes of `number`.
+    checked(unsafe {
+        libc::syscall(libc::SYS_ioctl, fresh.as_raw_fd(), FUSE_DEV_IOC_CLONE, &raw const number)
+    })
+    .map(drop)
+}
+
+/// The kernel's `struct file_handle`, as FUSE fills it in.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct FuseHandle {
+    bytes: u32,
+    kind: i32,
+    node_high: u32,
+    node_low: u32,
+    generation: u32,
+}
+
+impl FuseHandle {
+    #[expect(clippy::cast_possible_truncation, reason = "the node is split in two")]
+    pub fn new(node: u64, generation: u32) -> Self {
+        const FILEID_INO64_GEN: i32 = 0x81;
+        Self {
+            bytes: 12,
+            kind: FILEID_INO64_GEN,
+            node_high: (node >> 32) as u32,
+            node_low: node as u32,
+            generation,
+        }
+    }
+
+    /// Sends no request to the daemon.
+    pub fn of(file: BorrowedFd<'_>) -> io::Result<Self> {
+        let (mut handle, mut mount_id) = (Self::new(0, 0), 0_i32);
+        // SAFETY: the kernel writes at most `bytes` bytes after the handle's first two fields, and one number.
+        checked(unsafe {
+            libc::syscall(
+                libc::SYS_name_to_handle_at,
+                file.as_raw_fd(),
+                c"".as_ptr(),
+                &raw mut handle,
+                &raw mut mount_id,
+                libc::AT_EMPTY_PATH,
+            )
+        })?;
+        Ok(handle)
+    }
+
+    pub fn node(self) -> u64 {
+        u64::from(self.node_high) << 32 | u64::from(self.node_low)
+    }
+
+    pub fn generation(self) -> u32 {
+        self.generation
+    }
+
+    /// Returns an `O_PATH` descriptor. `mount` is any file that is open on the mount.
+    pub fn open(self, mount: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+        let flags = libc::O_PATH | libc::O_CLOEXEC;
+        // SAFETY: the kernel reads the handle, whose `bytes` are those of its last three fields.
+        let file = checked(unsafe {
+            libc::syscall(libc::SYS_open_by_handle_at, mount.as_raw_fd(), &raw const self, flags)
+        })?;
+        // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+        Ok(unsafe { OwnedFd::from_raw_fd(RawFd::try_from(file).map_err(io::Error::other)?) })
+    }
+}
+
+/// Takes a read lease, which lasts until the file is closed. The kernel refuses one while the file has a writer.
+pub fn take_read_lease(file: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: this command takes a number, and touches no memory.
+    checked(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) }.into()).map(drop)
 }
 
 /// The kernel's `struct fsxattr`.

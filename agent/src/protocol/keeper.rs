@@ -4,22 +4,27 @@
 //! the keeper's new child reads one line of work and writes lines of results. So the keeper never
 //! waits for a child, and never holds a caller's data.
 //!
-//! If the supervisor did not start the keeper, its first order is `Become`. After that, both are the same version. So
-//! `Become`, the format of a reply and `keeper_argv` must never change. The rest may.
+//! If the supervisor did not start the keeper, its first orders are `Bequeath` and `Become`. After that, both are the
+//! same version. So those two, the format of a reply and `keeper_argv` must never change. The rest may.
 
 use crate::layout::RunDir;
+use crate::linux::cgroup::Cgroup;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::ffi::OsStr;
 use std::io::{BufRead, Write};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
-pub const MAX_ORDER_BYTES: usize = 256;
+pub const MAX_ORDER_BYTES: usize = 2048;
 /// The prefix of the keeper's error when it could not start a job at all.
 pub const CANNOT_FORK: &str = "cannot fork a helper";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
+    /// Keep the FUSE connections across the `Become` that follows. A release that never sends this would not know of
+    /// them, and their callers would wait for ever.
+    Bequeath,
     /// Execute the second descriptor. That closes the channel and the connection.
     Become,
     /// Fork into the cgroup of the second descriptor. The work is a `Launch`, which may need a third descriptor.
@@ -30,6 +35,19 @@ pub enum Order {
     /// descriptor.
     Helper,
     Ping,
+    /// Keep copies of a run's FUSE descriptors. They wait on the socket that is the second descriptor.
+    Keep {
+        run: Cgroup,
+        limit: Duration,
+    },
+    /// Replies whether the keeper has that run's descriptors.
+    Keeps {
+        run: Cgroup,
+    },
+    /// Close a run's descriptors. If there is a second descriptor, first send them to the stand-in at its other end.
+    Release {
+        run: Cgroup,
+    },
 }
 
 pub type Reply<T> = Result<T, String>;
@@ -58,5 +76,6 @@ mod tests {
     #[test]
     fn the_order_that_crosses_versions_keeps_its_form() {
         assert_eq!(serde_json::to_string(&super::Order::Become).unwrap(), r#""Become""#);
+        assert_eq!(serde_json::to_string(&super::Order::Bequeath).unwrap(), r#""Bequeath""#);
     }
 }

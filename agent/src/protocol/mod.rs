@@ -3,4 +3,5 @@
 
 pub mod fuse;
 pub mod keeper;
+pub mod stand_in;
 pub mod systemd_run;

@@ -14,7 +14,7 @@
 //! | `health`, `logs` | Probes, pressure and pending uploads; reading a unit's output |
 //! | `table` | All units, their share of the budget, and the event stream |
 //! | `unit` | One unit's record, and the only way to change it |
-//! | `runs` | One process tree in one cgroup |
+//! | `runs` | One process tree in one cgroup: a daemon, a command or a stand-in |
 //! | `stores` | Caches, runtimes, secrets and the results of forced stops |
 //! | `env` | The node: folders, cgroups, the keeper and watchers |
 //! | `record`, `settings` | What is stored of a unit; the operator's flags |
@@ -36,7 +36,7 @@ mod unit;
 
 pub use env::install_binary;
 pub use handle::Supervisor;
-pub use record::{Backlog, Record};
+pub use record::{Backlog, Record, Replacement};
 pub use settings::{HostSettings, Settings};
 pub use sources::CallerHandoff;
 pub use table::UnitEvent;

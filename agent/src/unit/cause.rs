@@ -14,6 +14,8 @@ pub enum Cause {
     StartTimeout,
     NotStarted(String),
     Unknown,
+    /// A planned restart.
+    Replaced,
 }
 
 impl Cause {
@@ -29,6 +31,7 @@ impl Cause {
             Self::StartTimeout => "start-timeout",
             Self::NotStarted(_) => "not-started",
             Self::Unknown => "unknown",
+            Self::Replaced => "replaced",
         }
     }
 
@@ -58,6 +61,7 @@ impl fmt::Display for Cause {
             Self::Unresponsive => f.write_str("was unresponsive for too long and was killed"),
             Self::StartTimeout => f.write_str("was not ready within its start timeout and was killed"),
             Self::NotStarted(why) => write!(f, "could not be started: {why}"),
+            Self::Replaced => f.write_str("was ended for a planned restart"),
             Self::Unknown => {
                 f.write_str("ended for an unknown reason: its exit status was lost with the keeper")
             }

@@ -2,7 +2,10 @@
 //!
 //! A phase's step ends by reporting one event. Beginning a step cancels the previous step, so no event is ever stale.
 
-use super::{Cause, Ending, Health, MountId, Phase, RepairReport, ResolvedBind, Spec, UnitStatus, Wanted};
+use super::{
+    Cause, Ending, Health, MountId, PauseReport, Phase, RepairReport, ResolvedBind, Spec, StandIn,
+    UnitStatus, Wanted,
+};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -28,6 +31,17 @@ pub enum Event {
     Adopted,
     /// A call has added or removed a bind.
     BindsChanged(Vec<ResolvedBind>),
+    /// A caller requested a planned restart, and the daemon has been flushed.
+    Replace,
+    /// A stand-in has taken over the connection of the run that ended.
+    Paused(StandIn),
+    /// The stand-ins serve from the new mount.
+    Unpaused(PauseReport),
+    /// The stand-in of this run has gone, or never began. It comes with a report if that broke any caller.
+    StandInGone {
+        run: u32,
+        report: Option<PauseReport>,
+    },
 
     Done,
     /// The step failed or timed out, for this reason.
@@ -81,6 +95,7 @@ pub enum Notification {
     Stuck,
     Settled,
     Removed,
+    PauseEnded,
 }
 
 pub fn next(status: &UnitStatus, spec: &Spec, event: Event) -> (UnitStatus, Vec<Effect>) {
@@ -103,6 +118,18 @@ impl Transition<'_> {
             (Gone, _) => {}
             (_, Stop { wanted, within }) => self.stop(wanted, within),
             (_, BindsChanged(binds)) => self.status.binds = binds,
+            (_, Paused(stand_in)) => {
+                self.status.stand_ins.retain(|known| known.run != stand_in.run);
+                self.status.stand_ins.push(stand_in);
+            }
+            (_, Unpaused(report)) => {
+                self.status.stand_ins.iter_mut().for_each(|stand_in| stand_in.is_waiting = false);
+                self.record_pause(report);
+            }
+            (_, StandInGone { run, report }) => {
+                self.status.stand_ins.retain(|stand_in| stand_in.run != run);
+                report.into_iter().for_each(|report| self.record_pause(report));
+            }
             (Idle, Adopted) => self.effects.push(Effect::Begin(Idle)),
             (_, Adopted) => {
                 // The grace period starts over, so that time without an agent is not taken from an upload.
@@ -126,6 +153,7 @@ impl Transition<'_> {
                     failures: 0,
                     flushed: false,
                     forced: None,
+                    replaced_run: None,
                     ..self.status.clone()
                 };
                 self.begin_run_again();
@@ -199,7 +227,18 @@ impl Transition<'_> {
                 self.effects.push(Effect::StopWithin(self.spec.grace_when_unmounted()));
                 self.enter(if self.status.binds.is_empty() { AwaitingExit } else { Unbinding });
             }
-            (ClearingTarget | Starting | Running, Ended(cause)) => {
+            (Running, Replace) => {
+                self.status.replaced_run = Some(self.status.run);
+                self.enter(Replacing);
+            }
+            // No failure is counted or announced.
+            (Replacing, event @ (Done | Failed(_))) => {
+                self.status.counters.forced_stops += u64::from(event != Done);
+                self.status.ending =
+                    Some(Ending { run: self.status.run, cause: Cause::Replaced, was_ready: true });
+                self.enter(Killing);
+            }
+            (ClearingTarget | Starting | Repairing | Binding | Running, Ended(cause)) => {
                 self.record_ending(cause);
                 self.enter(Killing);
             }
@@ -309,7 +348,7 @@ impl Transition<'_> {
             // Spelled out, so that a new event cannot be ignored by accident.
             (_, Created | Revived | Done | Overdue(_) | Ready(_) | Repaired(_) | Rebound { .. }) => {}
             (_, Resumed | Steady | Checked(_) | Ended(_) | Killed(_) | TargetBlocked { .. }) => {}
-            (_, Discovered { .. } | Remained(_) | OutOfTime | NothingPending) => {}
+            (_, Discovered { .. } | Remained(_) | OutOfTime | NothingPending | Replace) => {}
         }
     }
 
@@ -342,6 +381,14 @@ impl Transition<'_> {
                 self.enter(BackingOff);
             }
             _ if self.status.restarts_to_flush(self.spec) => {}
+            // The daemon has been flushed and signalled, and the step has a deadline of its own.
+            Replacing => {
+                if self.spec.flushes() && !self.spec.has_restarts_to_flush() {
+                    self.mark_forced(
+                        "the daemon was being replaced, so the flush command could not run again".to_owned(),
+                    );
+                }
+            }
             Starting => {
                 if self.status.served {
                     self.mark_forced("the daemon was signalled while it was restarting".to_owned());
@@ -397,6 +444,9 @@ impl Transition<'_> {
         self.status.established = true;
         self.status.served = self.spec.mounts();
         self.status.health = Health::Ok;
+        self.status.replaced_run = None;
+        // Release 0.1.0 cannot read this cause, and may have to take the unit back.
+        self.status.ending.take_if(|ending| ending.cause == Cause::Replaced);
         self.announce(Notification::Ready);
         self.enter(Phase::Running);
     }
@@ -412,6 +462,17 @@ impl Transition<'_> {
             self.mark_forced(DAEMON_WAS_DOWN.to_owned());
         }
         self.announce(Notification::Ended);
+    }
+
+    fn record_pause(&mut self, report: PauseReport) {
+        let counters = &mut self.status.counters;
+        counters.pauses += 1;
+        counters.paused = counters.paused.saturating_add(report.length);
+        counters.kept_files += u64::from(report.kept);
+        counters.broken_files += u64::from(report.broken);
+        self.status.last_pause =
+            Some(PauseReport { is_planned: self.status.replaced_run.is_some(), ..report });
+        self.announce(Notification::PauseEnded);
     }
 
     fn unbind_or_flush(&mut self) {

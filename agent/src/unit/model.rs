@@ -174,6 +174,7 @@ impl Agent {
                 (kernel.daemon, kernel.mounted, kernel.flushed) = (true, mounts, false);
                 Event::Ready(mounts.then_some(MOUNT))
             }
+            Phase::Replacing => Event::Done,
             Phase::Repairing => {
                 (kernel.consumers_broken, kernel.guarded) = (false, false);
                 Event::Repaired(RepairReport::default())

@@ -22,6 +22,9 @@ pub struct RepairReport {
     /// The consumers whose repair hangs and is still being retried.
     #[serde(default)]
     pub waiting: Vec<Consumer>,
+    /// Whether a `PauseReport` says what became of the open files.
+    #[serde(default)]
+    pub followed_pause: bool,
 }
 
 impl RepairReport {
@@ -35,10 +38,10 @@ impl fmt::Display for RepairReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let repaired = self.repaired;
         let failed = self.failed();
-        write!(
-            f,
-            "consumers: {repaired} repaired, {failed} not; files that were open at the crash stay broken"
-        )?;
+        write!(f, "consumers: {repaired} repaired, {failed} not")?;
+        if !self.followed_pause {
+            f.write_str("; files that were open at the crash stay broken")?;
+        }
         if !self.failures.is_empty() {
             write!(f, ". Restart these: {}", self.failures[..self.failures.len().min(MAX_NAMED)].join("; "))?;
         }

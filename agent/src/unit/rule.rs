@@ -1,7 +1,7 @@
 //! The operator's rules for services, whose drivers send no limits and no restart policy.
 
 use super::quantity::{parse_bytes, parse_millis};
-use super::{Name, Resources, RestartMode, Spec, check_duration};
+use super::{DEFAULT_PAUSE_LIMIT, Name, Resources, RestartMode, Spec, check_duration};
 use serde::{Deserialize, Deserializer, de::Error};
 use std::time::Duration;
 use wildmatch::WildMatch;
@@ -28,6 +28,8 @@ pub struct Rule {
     unresponsive_after: Option<Duration>,
     #[serde(deserialize_with = "time")]
     grace: Option<Duration>,
+    #[serde(deserialize_with = "pause_limit")]
+    keep_open_files: Option<Duration>,
 }
 
 impl Rule {
@@ -61,6 +63,7 @@ impl Rule {
         }
         restart.max_restarts = self.max_restarts.or(restart.max_restarts);
         restart.unresponsive_after = self.unresponsive_after;
+        restart.keep_open_files = self.keep_open_files;
         stop.grace = self.grace.or(stop.grace);
     }
 
@@ -72,6 +75,14 @@ impl Rule {
         if self.unresponsive_after == Some(Duration::ZERO) {
             return Err("unresponsiveAfter is zero; give it some time, or leave it out".to_owned());
         }
+        if self.keep_open_files == Some(Duration::ZERO) {
+            return Err("keepOpenFiles is zero; give it some time, or leave it out".to_owned());
+        }
+        if self.keep_open_files.is_some()
+            && (self.restart == Some(RestartMode::No) || self.max_restarts == Some(0))
+        {
+            return Err("keepOpenFiles needs restarts; allow them, or leave it out".to_owned());
+        }
         let resources = Resources {
             memory_request: self.memory_request,
             memory_limit: self.memory,
@@ -82,7 +93,8 @@ impl Rule {
             open_files_limit: self.open_files,
         };
         let times = check_duration("grace", self.grace)
-            .and(check_duration("unresponsiveAfter", self.unresponsive_after));
+            .and(check_duration("unresponsiveAfter", self.unresponsive_after))
+            .and(check_duration("keepOpenFiles", self.keep_open_files));
         resources.check("").and(times).map_err(|refusal| refusal.message)
     }
 }
@@ -106,6 +118,17 @@ fn time<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Erro
     parsed(input, |text| {
         humantime::parse_duration(text).map_err(|_| format!("{text:?} is not a duration; write it like 20s"))
     })
+}
+
+fn pause_limit<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    let limit = parsed(input, |text| match text.trim().to_lowercase().as_str() {
+        "true" | "yes" | "on" => Ok(Some(DEFAULT_PAUSE_LIMIT)),
+        "false" | "no" | "off" => Ok(None),
+        time => humantime::parse_duration(time).map(Some).map_err(|_| {
+            format!("{text:?} is neither a switch nor a duration; write true, or a time like 30s")
+        }),
+    });
+    limit.map(Option::flatten)
 }
 
 fn restart<'de, D: Deserializer<'de>>(input: D) -> Result<Option<RestartMode>, D::Error> {

@@ -67,6 +67,9 @@ pub struct Restart {
     pub mode: Option<RestartMode>,
     pub max_restarts: Option<u32>,
     pub unresponsive_after: Option<Duration>,
+    /// The longest pause. `None` if a crash breaks the open files.
+    #[serde(default)]
+    pub keep_open_files: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -200,6 +203,11 @@ impl Spec {
         if restarts { self.restart.max_restarts.unwrap_or(DEFAULT_MAX_RESTARTS) } else { 0 }
     }
 
+    /// Whether a stop may start the daemon again, to run its flush command.
+    pub(super) fn has_restarts_to_flush(&self) -> bool {
+        self.has_daemon() && !self.is_service() && self.max_restarts() > 0
+    }
+
     /// Checks everything that does not depend on the host.
     pub fn check(&self) -> Result<(), Refusal> {
         match &self.source {
@@ -223,6 +231,7 @@ impl Spec {
         check_duration("spec.stop.grace", self.stop.grace)?;
         check_duration("spec.start_timeout", self.start_timeout)?;
         check_duration("spec.restart.unresponsive_after", unresponsive_after)?;
+        self.check_keep_open_files()?;
         check_count("spec.labels", self.labels.len(), MAX_LABELS)?;
         let mut texts = self.labels.iter().flat_map(|(key, value)| [key, value]);
         texts.try_for_each(|text| check_text("spec.labels", text, MAX_LABEL_BYTES))?;
@@ -265,6 +274,32 @@ impl Spec {
                 self.owning_group == Some(u32::MAX),
                 "spec.owning_group",
                 "is not a valid group ID; choose another",
+            ),
+        ])
+    }
+
+    fn check_keep_open_files(&self) -> Result<(), Refusal> {
+        const FIELD: &str = "spec.restart.keep_open_files";
+        let Some(limit) = self.restart.keep_open_files else { return Ok(()) };
+        check_duration(FIELD, Some(limit))?;
+        // A service has no mount until one is found, and a rule may cover services that never mount.
+        let may_lack_mount = self.is_service();
+        refuse_any([
+            (limit.is_zero(), FIELD, "is zero; give it some time, or leave it out"),
+            (
+                self.sidecar().is_some(),
+                FIELD,
+                "does not work for a sidecar's daemon, which kubelet restarts; leave it out",
+            ),
+            (
+                !may_lack_mount && !self.is_fuse(),
+                FIELD,
+                "needs a FUSE daemon that the agent runs; leave it out",
+            ),
+            (
+                !may_lack_mount && self.max_restarts() == 0,
+                FIELD,
+                "needs a unit that restarts; allow restarts, or leave it out",
             ),
         ])
     }

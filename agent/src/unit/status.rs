@@ -1,6 +1,6 @@
 //! The status of one unit. Whether it is wanted, running and ready are tracked separately. `machine` changes them.
 
-use super::{Cause, MountId, RepairReport, ResolvedBind, Spec};
+use super::{Cause, DEFAULT_PAUSE_LIMIT, MountId, PauseReport, RepairReport, ResolvedBind, Spec, StandIn};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -42,15 +42,28 @@ pub struct UnitStatus {
     /// Whether a service's `ExecStopPost` has run.
     #[serde(default, rename = "concluded")]
     pub stop_post_done: bool,
+    /// Oldest first.
+    #[serde(default)]
+    pub stand_ins: Vec<StandIn>,
+    #[serde(default)]
+    pub last_pause: Option<PauseReport>,
+    /// The run that a planned restart ends, until a later run is ready.
+    #[serde(default)]
+    pub replaced_run: Option<u32>,
 }
 
-/// Counts of failures, over all of the unit's runs.
+/// Counts over all of the unit's runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Counters {
     pub oom_kills: u64,
     /// Consumers and binds that a restart left broken.
     pub failed_repairs: u64,
     pub forced_stops: u64,
+    pub pauses: u64,
+    pub paused: Duration,
+    pub kept_files: u64,
+    pub broken_files: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,6 +92,8 @@ pub enum Phase {
     /// Making the binds, or making them again.
     Binding,
     Running,
+    /// Ending the daemon for a planned restart. Its mount stays.
+    Replacing,
     Unbinding,
     Flushing,
     Unmounting,
@@ -161,7 +176,7 @@ impl UnitStatus {
             Running => State::Ready,
             _ if self.wanted != Wanted::Up => State::Stopping,
             ClearingTarget | Starting | Repairing | Binding if !self.established => State::Starting,
-            ClearingTarget | Starting | Repairing | Binding | BackingOff => State::Restarting,
+            ClearingTarget | Starting | Repairing | Binding | BackingOff | Replacing => State::Restarting,
             Killing | BlockingTarget if self.will_restart(spec) => State::Restarting,
             Unbinding | Flushing | Unmounting | AwaitingExit | Terminating => State::Stopping,
             Killing | BlockingTarget | RunningStopPost | CleaningUp => State::Stopping,
@@ -200,6 +215,7 @@ impl UnitStatus {
                 | Repairing
                 | Binding
                 | Running
+                | Replacing
                 | Unbinding
                 | Flushing
                 | Unmounting
@@ -220,6 +236,9 @@ impl UnitStatus {
 
     /// How long to back off before the next run.
     pub fn restart_delay(&self, spec: &Spec) -> Duration {
+        if self.is_paused() && self.failures <= 1 || self.is_replacement_due() {
+            return Duration::ZERO;
+        }
         if let Some(delay) = spec.service.as_ref().and_then(|service| service.restart_delay) {
             return delay;
         }
@@ -236,13 +255,41 @@ impl UnitStatus {
             }
             _ => self.failed(spec),
         };
-        self.wanted == Wanted::Up && self.established && is_due && self.failures <= spec.max_restarts()
+        let is_due = is_due && self.failures <= spec.max_restarts() || self.is_replacement_due();
+        self.wanted == Wanted::Up && self.established && is_due
+    }
+
+    /// Whatever its policy, a unit gets a run for a planned restart, and one more to go back if that run fails.
+    fn is_replacement_due(&self) -> bool {
+        self.replaced_run.is_some_and(|replaced| self.run <= replaced.saturating_add(1))
+    }
+
+    /// Whether callers are waiting for the next run's mount.
+    pub fn is_paused(&self) -> bool {
+        self.stand_ins.iter().any(|stand_in| stand_in.is_waiting)
+    }
+
+    /// The longest pause. `None` if the end of the present run must fail its callers at once.
+    pub fn pause_limit(&self, spec: &Spec) -> Option<Duration> {
+        let limit = spec.restart.keep_open_files.or(self.replaced_run.and(Some(DEFAULT_PAUSE_LIMIT)));
+        limit.filter(|_| self.wanted == Wanted::Up && spec.is_fuse())
+    }
+
+    /// Whether the run that has just ended gets a stand-in.
+    pub fn pauses(&self, spec: &Spec) -> bool {
+        self.pause_limit(spec).is_some() && self.mount.is_some() && self.served && self.will_restart(spec)
+    }
+
+    /// Whether no later run will serve the stand-ins, so that they must end. Their open files would also keep a mount
+    /// busy after its flush.
+    pub fn dismisses_stand_ins(&self) -> bool {
+        self.wanted != Wanted::Up
+            || matches!(self.phase, Phase::Idle | Phase::RunningStopPost | Phase::CleaningUp)
     }
 
     /// Whether a stop must bring the daemon back, so that it can upload what its consumers wrote.
     pub(super) fn restarts_to_flush(&self, spec: &Spec) -> bool {
-        let can_restart = spec.has_daemon() && !spec.is_service() && spec.max_restarts() > 0;
         let is_unflushed = self.served && spec.flushes() && !self.flushed && self.forced.is_none();
-        self.wanted != Wanted::Up && can_restart && is_unflushed && self.failed(spec)
+        self.wanted != Wanted::Up && spec.has_restarts_to_flush() && is_unflushed && self.failed(spec)
     }
 }

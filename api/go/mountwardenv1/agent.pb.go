@@ -60,6 +60,8 @@ const (
 	EventKind_EVENT_KIND_SETTLED EventKind = 10
 	// The unit no longer exists.
 	EventKind_EVENT_KIND_REMOVED EventKind = 11
+	// The callers that waited for a restart have been served, or have failed. `last_pause` says which.
+	EventKind_EVENT_KIND_PAUSE_ENDED EventKind = 12
 )
 
 // Enum value maps for EventKind.
@@ -77,6 +79,7 @@ var (
 		9:  "EVENT_KIND_STUCK",
 		10: "EVENT_KIND_SETTLED",
 		11: "EVENT_KIND_REMOVED",
+		12: "EVENT_KIND_PAUSE_ENDED",
 	}
 	EventKind_value = map[string]int32{
 		"EVENT_KIND_UNSPECIFIED":    0,
@@ -91,6 +94,7 @@ var (
 		"EVENT_KIND_STUCK":          9,
 		"EVENT_KIND_SETTLED":        10,
 		"EVENT_KIND_REMOVED":        11,
+		"EVENT_KIND_PAUSE_ENDED":    12,
 	}
 )
 
@@ -336,6 +340,140 @@ func (x *StopResponse) GetResult() *StopResult {
 	return nil
 }
 
+type RestartRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The new program and its arguments, as in `Program.argv`. Empty means the same.
+	Argv []string `protobuf:"bytes,2,rep,name=argv,proto3" json:"argv,omitempty"`
+	// Another runtime, for a unit that has one. Empty means the same.
+	Runtime string `protobuf:"bytes,3,opt,name=runtime,proto3" json:"runtime,omitempty"`
+	// How long to wait while a file is open for writing or locked. Default: 30 s.
+	Wait *durationpb.Duration `protobuf:"bytes,4,opt,name=wait,proto3" json:"wait,omitempty"`
+	// Restart after `wait` in any case, and even if the flush fails. The files that are in the way break.
+	// With `force`, the default of `wait` is 0.
+	Force         bool `protobuf:"varint,5,opt,name=force,proto3" json:"force,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RestartRequest) Reset() {
+	*x = RestartRequest{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RestartRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RestartRequest) ProtoMessage() {}
+
+func (x *RestartRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RestartRequest.ProtoReflect.Descriptor instead.
+func (*RestartRequest) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *RestartRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *RestartRequest) GetArgv() []string {
+	if x != nil {
+		return x.Argv
+	}
+	return nil
+}
+
+func (x *RestartRequest) GetRuntime() string {
+	if x != nil {
+		return x.Runtime
+	}
+	return ""
+}
+
+func (x *RestartRequest) GetWait() *durationpb.Duration {
+	if x != nil {
+		return x.Wait
+	}
+	return nil
+}
+
+func (x *RestartRequest) GetForce() bool {
+	if x != nil {
+		return x.Force
+	}
+	return false
+}
+
+type RestartResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Unit  *Unit                  `protobuf:"bytes,1,opt,name=unit,proto3" json:"unit,omitempty"`
+	// How the old daemon ended.
+	StopResult    *StopResult `protobuf:"bytes,2,opt,name=stop_result,json=stopResult,proto3" json:"stop_result,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RestartResponse) Reset() {
+	*x = RestartResponse{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RestartResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RestartResponse) ProtoMessage() {}
+
+func (x *RestartResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RestartResponse.ProtoReflect.Descriptor instead.
+func (*RestartResponse) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *RestartResponse) GetUnit() *Unit {
+	if x != nil {
+		return x.Unit
+	}
+	return nil
+}
+
+func (x *RestartResponse) GetStopResult() *StopResult {
+	if x != nil {
+		return x.StopResult
+	}
+	return nil
+}
+
 type BindRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -346,7 +484,7 @@ type BindRequest struct {
 
 func (x *BindRequest) Reset() {
 	*x = BindRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[4]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -358,7 +496,7 @@ func (x *BindRequest) String() string {
 func (*BindRequest) ProtoMessage() {}
 
 func (x *BindRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[4]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -371,7 +509,7 @@ func (x *BindRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BindRequest.ProtoReflect.Descriptor instead.
 func (*BindRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{4}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *BindRequest) GetName() string {
@@ -396,7 +534,7 @@ type BindResponse struct {
 
 func (x *BindResponse) Reset() {
 	*x = BindResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[5]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -408,7 +546,7 @@ func (x *BindResponse) String() string {
 func (*BindResponse) ProtoMessage() {}
 
 func (x *BindResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[5]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -421,7 +559,7 @@ func (x *BindResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BindResponse.ProtoReflect.Descriptor instead.
 func (*BindResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{5}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{7}
 }
 
 type UnbindRequest struct {
@@ -433,7 +571,7 @@ type UnbindRequest struct {
 
 func (x *UnbindRequest) Reset() {
 	*x = UnbindRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[6]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -445,7 +583,7 @@ func (x *UnbindRequest) String() string {
 func (*UnbindRequest) ProtoMessage() {}
 
 func (x *UnbindRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[6]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -458,7 +596,7 @@ func (x *UnbindRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnbindRequest.ProtoReflect.Descriptor instead.
 func (*UnbindRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{6}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *UnbindRequest) GetTarget() string {
@@ -478,7 +616,7 @@ type UnbindResponse struct {
 
 func (x *UnbindResponse) Reset() {
 	*x = UnbindResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[7]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -490,7 +628,7 @@ func (x *UnbindResponse) String() string {
 func (*UnbindResponse) ProtoMessage() {}
 
 func (x *UnbindResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[7]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -503,7 +641,7 @@ func (x *UnbindResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnbindResponse.ProtoReflect.Descriptor instead.
 func (*UnbindResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{7}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *UnbindResponse) GetStopResult() *StopResult {
@@ -524,7 +662,7 @@ type SetLimitsRequest struct {
 
 func (x *SetLimitsRequest) Reset() {
 	*x = SetLimitsRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[8]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -536,7 +674,7 @@ func (x *SetLimitsRequest) String() string {
 func (*SetLimitsRequest) ProtoMessage() {}
 
 func (x *SetLimitsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[8]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -549,7 +687,7 @@ func (x *SetLimitsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetLimitsRequest.ProtoReflect.Descriptor instead.
 func (*SetLimitsRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{8}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *SetLimitsRequest) GetName() string {
@@ -575,7 +713,7 @@ type SetLimitsResponse struct {
 
 func (x *SetLimitsResponse) Reset() {
 	*x = SetLimitsResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[9]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -587,7 +725,7 @@ func (x *SetLimitsResponse) String() string {
 func (*SetLimitsResponse) ProtoMessage() {}
 
 func (x *SetLimitsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[9]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -600,7 +738,7 @@ func (x *SetLimitsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetLimitsResponse.ProtoReflect.Descriptor instead.
 func (*SetLimitsResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{9}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *SetLimitsResponse) GetUnit() *Unit {
@@ -621,7 +759,7 @@ type SetSecretsRequest struct {
 
 func (x *SetSecretsRequest) Reset() {
 	*x = SetSecretsRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[10]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -633,7 +771,7 @@ func (x *SetSecretsRequest) String() string {
 func (*SetSecretsRequest) ProtoMessage() {}
 
 func (x *SetSecretsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[10]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -646,7 +784,7 @@ func (x *SetSecretsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetSecretsRequest.ProtoReflect.Descriptor instead.
 func (*SetSecretsRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{10}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *SetSecretsRequest) GetName() string {
@@ -671,7 +809,7 @@ type SetSecretsResponse struct {
 
 func (x *SetSecretsResponse) Reset() {
 	*x = SetSecretsResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[11]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -683,7 +821,7 @@ func (x *SetSecretsResponse) String() string {
 func (*SetSecretsResponse) ProtoMessage() {}
 
 func (x *SetSecretsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[11]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -696,7 +834,7 @@ func (x *SetSecretsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetSecretsResponse.ProtoReflect.Descriptor instead.
 func (*SetSecretsResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{11}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{13}
 }
 
 type StatsRequest struct {
@@ -708,7 +846,7 @@ type StatsRequest struct {
 
 func (x *StatsRequest) Reset() {
 	*x = StatsRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[12]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -720,7 +858,7 @@ func (x *StatsRequest) String() string {
 func (*StatsRequest) ProtoMessage() {}
 
 func (x *StatsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[12]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -733,7 +871,7 @@ func (x *StatsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatsRequest.ProtoReflect.Descriptor instead.
 func (*StatsRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{12}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *StatsRequest) GetName() string {
@@ -759,7 +897,7 @@ type StatsResponse struct {
 
 func (x *StatsResponse) Reset() {
 	*x = StatsResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[13]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -771,7 +909,7 @@ func (x *StatsResponse) String() string {
 func (*StatsResponse) ProtoMessage() {}
 
 func (x *StatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[13]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -784,7 +922,7 @@ func (x *StatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatsResponse.ProtoReflect.Descriptor instead.
 func (*StatsResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{13}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *StatsResponse) GetTotalBytes() uint64 {
@@ -851,7 +989,7 @@ type Runtime struct {
 
 func (x *Runtime) Reset() {
 	*x = Runtime{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[14]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -863,7 +1001,7 @@ func (x *Runtime) String() string {
 func (*Runtime) ProtoMessage() {}
 
 func (x *Runtime) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[14]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -876,7 +1014,7 @@ func (x *Runtime) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Runtime.ProtoReflect.Descriptor instead.
 func (*Runtime) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{14}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Runtime) GetName() string {
@@ -913,7 +1051,7 @@ type ImportRuntimeRequest struct {
 
 func (x *ImportRuntimeRequest) Reset() {
 	*x = ImportRuntimeRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[15]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -925,7 +1063,7 @@ func (x *ImportRuntimeRequest) String() string {
 func (*ImportRuntimeRequest) ProtoMessage() {}
 
 func (x *ImportRuntimeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[15]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -938,7 +1076,7 @@ func (x *ImportRuntimeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportRuntimeRequest.ProtoReflect.Descriptor instead.
 func (*ImportRuntimeRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{15}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ImportRuntimeRequest) GetPart() isImportRuntimeRequest_Part {
@@ -994,7 +1132,7 @@ type ImportRuntimeResponse struct {
 
 func (x *ImportRuntimeResponse) Reset() {
 	*x = ImportRuntimeResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[16]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1006,7 +1144,7 @@ func (x *ImportRuntimeResponse) String() string {
 func (*ImportRuntimeResponse) ProtoMessage() {}
 
 func (x *ImportRuntimeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[16]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1019,7 +1157,7 @@ func (x *ImportRuntimeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportRuntimeResponse.ProtoReflect.Descriptor instead.
 func (*ImportRuntimeResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{16}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ImportRuntimeResponse) GetDigest() string {
@@ -1037,7 +1175,7 @@ type ListRuntimesRequest struct {
 
 func (x *ListRuntimesRequest) Reset() {
 	*x = ListRuntimesRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[17]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1049,7 +1187,7 @@ func (x *ListRuntimesRequest) String() string {
 func (*ListRuntimesRequest) ProtoMessage() {}
 
 func (x *ListRuntimesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[17]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1062,7 +1200,7 @@ func (x *ListRuntimesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRuntimesRequest.ProtoReflect.Descriptor instead.
 func (*ListRuntimesRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{17}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{19}
 }
 
 type ListRuntimesResponse struct {
@@ -1075,7 +1213,7 @@ type ListRuntimesResponse struct {
 
 func (x *ListRuntimesResponse) Reset() {
 	*x = ListRuntimesResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[18]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1087,7 +1225,7 @@ func (x *ListRuntimesResponse) String() string {
 func (*ListRuntimesResponse) ProtoMessage() {}
 
 func (x *ListRuntimesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[18]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1100,7 +1238,7 @@ func (x *ListRuntimesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRuntimesResponse.ProtoReflect.Descriptor instead.
 func (*ListRuntimesResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{18}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ListRuntimesResponse) GetRuntimes() []*Runtime {
@@ -1119,7 +1257,7 @@ type RemoveRuntimeRequest struct {
 
 func (x *RemoveRuntimeRequest) Reset() {
 	*x = RemoveRuntimeRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[19]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1131,7 +1269,7 @@ func (x *RemoveRuntimeRequest) String() string {
 func (*RemoveRuntimeRequest) ProtoMessage() {}
 
 func (x *RemoveRuntimeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[19]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1144,7 +1282,7 @@ func (x *RemoveRuntimeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveRuntimeRequest.ProtoReflect.Descriptor instead.
 func (*RemoveRuntimeRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{19}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *RemoveRuntimeRequest) GetName() string {
@@ -1162,7 +1300,7 @@ type RemoveRuntimeResponse struct {
 
 func (x *RemoveRuntimeResponse) Reset() {
 	*x = RemoveRuntimeResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[20]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1174,7 +1312,7 @@ func (x *RemoveRuntimeResponse) String() string {
 func (*RemoveRuntimeResponse) ProtoMessage() {}
 
 func (x *RemoveRuntimeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[20]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1187,7 +1325,7 @@ func (x *RemoveRuntimeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveRuntimeResponse.ProtoReflect.Descriptor instead.
 func (*RemoveRuntimeResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{20}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{22}
 }
 
 type ListCachesRequest struct {
@@ -1198,7 +1336,7 @@ type ListCachesRequest struct {
 
 func (x *ListCachesRequest) Reset() {
 	*x = ListCachesRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[21]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1210,7 +1348,7 @@ func (x *ListCachesRequest) String() string {
 func (*ListCachesRequest) ProtoMessage() {}
 
 func (x *ListCachesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[21]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1223,7 +1361,7 @@ func (x *ListCachesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCachesRequest.ProtoReflect.Descriptor instead.
 func (*ListCachesRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{21}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{23}
 }
 
 type ListCachesResponse struct {
@@ -1236,7 +1374,7 @@ type ListCachesResponse struct {
 
 func (x *ListCachesResponse) Reset() {
 	*x = ListCachesResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[22]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1248,7 +1386,7 @@ func (x *ListCachesResponse) String() string {
 func (*ListCachesResponse) ProtoMessage() {}
 
 func (x *ListCachesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[22]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1261,7 +1399,7 @@ func (x *ListCachesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCachesResponse.ProtoReflect.Descriptor instead.
 func (*ListCachesResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{22}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ListCachesResponse) GetCaches() []*CacheFolder {
@@ -1291,7 +1429,7 @@ type CacheFolder struct {
 
 func (x *CacheFolder) Reset() {
 	*x = CacheFolder{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[23]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1303,7 +1441,7 @@ func (x *CacheFolder) String() string {
 func (*CacheFolder) ProtoMessage() {}
 
 func (x *CacheFolder) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[23]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1316,7 +1454,7 @@ func (x *CacheFolder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheFolder.ProtoReflect.Descriptor instead.
 func (*CacheFolder) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{23}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *CacheFolder) GetName() string {
@@ -1385,7 +1523,7 @@ type ListSetAsideRequest struct {
 
 func (x *ListSetAsideRequest) Reset() {
 	*x = ListSetAsideRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[24]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1397,7 +1535,7 @@ func (x *ListSetAsideRequest) String() string {
 func (*ListSetAsideRequest) ProtoMessage() {}
 
 func (x *ListSetAsideRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[24]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1410,7 +1548,7 @@ func (x *ListSetAsideRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSetAsideRequest.ProtoReflect.Descriptor instead.
 func (*ListSetAsideRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{24}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ListSetAsideRequest) GetName() string {
@@ -1433,7 +1571,7 @@ type ListSetAsideResponse struct {
 
 func (x *ListSetAsideResponse) Reset() {
 	*x = ListSetAsideResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[25]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1445,7 +1583,7 @@ func (x *ListSetAsideResponse) String() string {
 func (*ListSetAsideResponse) ProtoMessage() {}
 
 func (x *ListSetAsideResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[25]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1458,7 +1596,7 @@ func (x *ListSetAsideResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSetAsideResponse.ProtoReflect.Descriptor instead.
 func (*ListSetAsideResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{25}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *ListSetAsideResponse) GetFiles() []*SetAsideFile {
@@ -1496,7 +1634,7 @@ type SetAsideFile struct {
 
 func (x *SetAsideFile) Reset() {
 	*x = SetAsideFile{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[26]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1508,7 +1646,7 @@ func (x *SetAsideFile) String() string {
 func (*SetAsideFile) ProtoMessage() {}
 
 func (x *SetAsideFile) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[26]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1521,7 +1659,7 @@ func (x *SetAsideFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetAsideFile.ProtoReflect.Descriptor instead.
 func (*SetAsideFile) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{26}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *SetAsideFile) GetName() string {
@@ -1564,7 +1702,7 @@ type ExportSetAsideRequest struct {
 
 func (x *ExportSetAsideRequest) Reset() {
 	*x = ExportSetAsideRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[27]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1576,7 +1714,7 @@ func (x *ExportSetAsideRequest) String() string {
 func (*ExportSetAsideRequest) ProtoMessage() {}
 
 func (x *ExportSetAsideRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[27]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1589,7 +1727,7 @@ func (x *ExportSetAsideRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportSetAsideRequest.ProtoReflect.Descriptor instead.
 func (*ExportSetAsideRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{27}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ExportSetAsideRequest) GetName() string {
@@ -1618,7 +1756,7 @@ type ExportSetAsideResponse struct {
 
 func (x *ExportSetAsideResponse) Reset() {
 	*x = ExportSetAsideResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[28]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1630,7 +1768,7 @@ func (x *ExportSetAsideResponse) String() string {
 func (*ExportSetAsideResponse) ProtoMessage() {}
 
 func (x *ExportSetAsideResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[28]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1643,7 +1781,7 @@ func (x *ExportSetAsideResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportSetAsideResponse.ProtoReflect.Descriptor instead.
 func (*ExportSetAsideResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{28}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ExportSetAsideResponse) GetData() []byte {
@@ -1670,7 +1808,7 @@ type RemoveSetAsideRequest struct {
 
 func (x *RemoveSetAsideRequest) Reset() {
 	*x = RemoveSetAsideRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[29]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1682,7 +1820,7 @@ func (x *RemoveSetAsideRequest) String() string {
 func (*RemoveSetAsideRequest) ProtoMessage() {}
 
 func (x *RemoveSetAsideRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[29]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1695,7 +1833,7 @@ func (x *RemoveSetAsideRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveSetAsideRequest.ProtoReflect.Descriptor instead.
 func (*RemoveSetAsideRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{29}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *RemoveSetAsideRequest) GetName() string {
@@ -1713,7 +1851,7 @@ type RemoveSetAsideResponse struct {
 
 func (x *RemoveSetAsideResponse) Reset() {
 	*x = RemoveSetAsideResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[30]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1725,7 +1863,7 @@ func (x *RemoveSetAsideResponse) String() string {
 func (*RemoveSetAsideResponse) ProtoMessage() {}
 
 func (x *RemoveSetAsideResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[30]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1738,7 +1876,7 @@ func (x *RemoveSetAsideResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveSetAsideResponse.ProtoReflect.Descriptor instead.
 func (*RemoveSetAsideResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{30}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{32}
 }
 
 type PruneCacheRequest struct {
@@ -1751,7 +1889,7 @@ type PruneCacheRequest struct {
 
 func (x *PruneCacheRequest) Reset() {
 	*x = PruneCacheRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[31]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1763,7 +1901,7 @@ func (x *PruneCacheRequest) String() string {
 func (*PruneCacheRequest) ProtoMessage() {}
 
 func (x *PruneCacheRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[31]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1776,7 +1914,7 @@ func (x *PruneCacheRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PruneCacheRequest.ProtoReflect.Descriptor instead.
 func (*PruneCacheRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{31}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *PruneCacheRequest) GetName() string {
@@ -1794,7 +1932,7 @@ type PruneCacheResponse struct {
 
 func (x *PruneCacheResponse) Reset() {
 	*x = PruneCacheResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[32]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1806,7 +1944,7 @@ func (x *PruneCacheResponse) String() string {
 func (*PruneCacheResponse) ProtoMessage() {}
 
 func (x *PruneCacheResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[32]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1819,7 +1957,7 @@ func (x *PruneCacheResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PruneCacheResponse.ProtoReflect.Descriptor instead.
 func (*PruneCacheResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{32}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{34}
 }
 
 type GetRequest struct {
@@ -1831,7 +1969,7 @@ type GetRequest struct {
 
 func (x *GetRequest) Reset() {
 	*x = GetRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[33]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1843,7 +1981,7 @@ func (x *GetRequest) String() string {
 func (*GetRequest) ProtoMessage() {}
 
 func (x *GetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[33]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1856,7 +1994,7 @@ func (x *GetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetRequest.ProtoReflect.Descriptor instead.
 func (*GetRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{33}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *GetRequest) GetName() string {
@@ -1875,7 +2013,7 @@ type GetResponse struct {
 
 func (x *GetResponse) Reset() {
 	*x = GetResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[34]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1887,7 +2025,7 @@ func (x *GetResponse) String() string {
 func (*GetResponse) ProtoMessage() {}
 
 func (x *GetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[34]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1900,7 +2038,7 @@ func (x *GetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetResponse.ProtoReflect.Descriptor instead.
 func (*GetResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{34}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *GetResponse) GetUnit() *Unit {
@@ -1926,7 +2064,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[35]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1938,7 +2076,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[35]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1951,7 +2089,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{35}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *ListRequest) GetLabels() map[string]string {
@@ -1992,7 +2130,7 @@ type ListResponse struct {
 
 func (x *ListResponse) Reset() {
 	*x = ListResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2004,7 +2142,7 @@ func (x *ListResponse) String() string {
 func (*ListResponse) ProtoMessage() {}
 
 func (x *ListResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2017,7 +2155,7 @@ func (x *ListResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListResponse.ProtoReflect.Descriptor instead.
 func (*ListResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{36}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ListResponse) GetUnits() []*Unit {
@@ -2039,7 +2177,7 @@ type WatchRequest struct {
 
 func (x *WatchRequest) Reset() {
 	*x = WatchRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2051,7 +2189,7 @@ func (x *WatchRequest) String() string {
 func (*WatchRequest) ProtoMessage() {}
 
 func (x *WatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2064,7 +2202,7 @@ func (x *WatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
 func (*WatchRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{37}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *WatchRequest) GetName() string {
@@ -2093,7 +2231,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2105,7 +2243,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2118,7 +2256,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{38}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *WatchResponse) GetKind() EventKind {
@@ -2155,7 +2293,7 @@ type LogsRequest struct {
 
 func (x *LogsRequest) Reset() {
 	*x = LogsRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2167,7 +2305,7 @@ func (x *LogsRequest) String() string {
 func (*LogsRequest) ProtoMessage() {}
 
 func (x *LogsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2180,7 +2318,7 @@ func (x *LogsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogsRequest.ProtoReflect.Descriptor instead.
 func (*LogsRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{39}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *LogsRequest) GetName() string {
@@ -2216,7 +2354,7 @@ type LogsResponse struct {
 
 func (x *LogsResponse) Reset() {
 	*x = LogsResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[40]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2228,7 +2366,7 @@ func (x *LogsResponse) String() string {
 func (*LogsResponse) ProtoMessage() {}
 
 func (x *LogsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[40]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2241,7 +2379,7 @@ func (x *LogsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogsResponse.ProtoReflect.Descriptor instead.
 func (*LogsResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{40}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *LogsResponse) GetData() []byte {
@@ -2266,7 +2404,7 @@ type InfoRequest struct {
 
 func (x *InfoRequest) Reset() {
 	*x = InfoRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[41]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2278,7 +2416,7 @@ func (x *InfoRequest) String() string {
 func (*InfoRequest) ProtoMessage() {}
 
 func (x *InfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[41]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2291,7 +2429,7 @@ func (x *InfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InfoRequest.ProtoReflect.Descriptor instead.
 func (*InfoRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{41}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{43}
 }
 
 type InfoResponse struct {
@@ -2321,13 +2459,15 @@ type InfoResponse struct {
 	UnitsLeft       uint32 `protobuf:"varint,15,opt,name=units_left,json=unitsLeft,proto3" json:"units_left,omitempty"`
 	// FUSE mounts under the mount roots that belong to no unit. The agent does not limit them.
 	ForeignMounts []*ForeignMount `protobuf:"bytes,16,rep,name=foreign_mounts,json=foreignMounts,proto3" json:"foreign_mounts,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// Whether Restart and `RestartPolicy.keep_open_files` work. They need the host's PID namespace.
+	CanKeepOpenFiles bool `protobuf:"varint,17,opt,name=can_keep_open_files,json=canKeepOpenFiles,proto3" json:"can_keep_open_files,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *InfoResponse) Reset() {
 	*x = InfoResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[42]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2339,7 +2479,7 @@ func (x *InfoResponse) String() string {
 func (*InfoResponse) ProtoMessage() {}
 
 func (x *InfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[42]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2352,7 +2492,7 @@ func (x *InfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InfoResponse.ProtoReflect.Descriptor instead.
 func (*InfoResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{42}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *InfoResponse) GetVersion() string {
@@ -2467,6 +2607,13 @@ func (x *InfoResponse) GetForeignMounts() []*ForeignMount {
 	return nil
 }
 
+func (x *InfoResponse) GetCanKeepOpenFiles() bool {
+	if x != nil {
+		return x.CanKeepOpenFiles
+	}
+	return false
+}
+
 type ForeignMount struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Target string                 `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
@@ -2478,7 +2625,7 @@ type ForeignMount struct {
 
 func (x *ForeignMount) Reset() {
 	*x = ForeignMount{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[43]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2490,7 +2637,7 @@ func (x *ForeignMount) String() string {
 func (*ForeignMount) ProtoMessage() {}
 
 func (x *ForeignMount) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[43]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2503,7 +2650,7 @@ func (x *ForeignMount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForeignMount.ProtoReflect.Descriptor instead.
 func (*ForeignMount) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{43}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *ForeignMount) GetTarget() string {
@@ -2530,7 +2677,7 @@ type DrainRequest struct {
 
 func (x *DrainRequest) Reset() {
 	*x = DrainRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[44]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2542,7 +2689,7 @@ func (x *DrainRequest) String() string {
 func (*DrainRequest) ProtoMessage() {}
 
 func (x *DrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[44]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2555,7 +2702,7 @@ func (x *DrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainRequest.ProtoReflect.Descriptor instead.
 func (*DrainRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{44}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *DrainRequest) GetTimeout() *durationpb.Duration {
@@ -2575,7 +2722,7 @@ type DrainResponse struct {
 
 func (x *DrainResponse) Reset() {
 	*x = DrainResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[45]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2587,7 +2734,7 @@ func (x *DrainResponse) String() string {
 func (*DrainResponse) ProtoMessage() {}
 
 func (x *DrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[45]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2600,7 +2747,7 @@ func (x *DrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainResponse.ProtoReflect.Descriptor instead.
 func (*DrainResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{45}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *DrainResponse) GetUnits() []*Unit {
@@ -2618,7 +2765,7 @@ type UndrainRequest struct {
 
 func (x *UndrainRequest) Reset() {
 	*x = UndrainRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[46]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2630,7 +2777,7 @@ func (x *UndrainRequest) String() string {
 func (*UndrainRequest) ProtoMessage() {}
 
 func (x *UndrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[46]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2643,7 +2790,7 @@ func (x *UndrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndrainRequest.ProtoReflect.Descriptor instead.
 func (*UndrainRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{46}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{48}
 }
 
 type UndrainResponse struct {
@@ -2656,7 +2803,7 @@ type UndrainResponse struct {
 
 func (x *UndrainResponse) Reset() {
 	*x = UndrainResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[47]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2668,7 +2815,7 @@ func (x *UndrainResponse) String() string {
 func (*UndrainResponse) ProtoMessage() {}
 
 func (x *UndrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[47]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2681,7 +2828,7 @@ func (x *UndrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndrainResponse.ProtoReflect.Descriptor instead.
 func (*UndrainResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{47}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *UndrainResponse) GetUnits() []*Unit {
@@ -2710,7 +2857,17 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12/\n" +
 	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"B\n" +
 	"\fStopResponse\x122\n" +
-	"\x06result\x18\x01 \x01(\v2\x1a.mountwarden.v1.StopResultR\x06result\"K\n" +
+	"\x06result\x18\x01 \x01(\v2\x1a.mountwarden.v1.StopResultR\x06result\"\x97\x01\n" +
+	"\x0eRestartRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
+	"\x04argv\x18\x02 \x03(\tR\x04argv\x12\x18\n" +
+	"\aruntime\x18\x03 \x01(\tR\aruntime\x12-\n" +
+	"\x04wait\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x04wait\x12\x14\n" +
+	"\x05force\x18\x05 \x01(\bR\x05force\"x\n" +
+	"\x0fRestartResponse\x12(\n" +
+	"\x04unit\x18\x01 \x01(\v2\x14.mountwarden.v1.UnitR\x04unit\x12;\n" +
+	"\vstop_result\x18\x02 \x01(\v2\x1a.mountwarden.v1.StopResultR\n" +
+	"stopResult\"K\n" +
 	"\vBindRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12(\n" +
 	"\x04bind\x18\x02 \x01(\v2\x14.mountwarden.v1.BindR\x04bind\"\x0e\n" +
@@ -2837,7 +2994,7 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\fLogsResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12#\n" +
 	"\rskipped_bytes\x18\x02 \x01(\x04R\fskippedBytes\"\r\n" +
-	"\vInfoRequest\"\xca\x04\n" +
+	"\vInfoRequest\"\xf9\x04\n" +
 	"\fInfoResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12\x16\n" +
 	"\x06kernel\x18\x02 \x01(\tR\x06kernel\x12\x16\n" +
@@ -2857,7 +3014,8 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x11memory_left_bytes\x18\x0e \x01(\x04R\x0fmemoryLeftBytes\x12\x1d\n" +
 	"\n" +
 	"units_left\x18\x0f \x01(\rR\tunitsLeft\x12C\n" +
-	"\x0eforeign_mounts\x18\x10 \x03(\v2\x1c.mountwarden.v1.ForeignMountR\rforeignMounts\":\n" +
+	"\x0eforeign_mounts\x18\x10 \x03(\v2\x1c.mountwarden.v1.ForeignMountR\rforeignMounts\x12-\n" +
+	"\x13can_keep_open_files\x18\x11 \x01(\bR\x10canKeepOpenFiles\":\n" +
 	"\fForeignMount\x12\x16\n" +
 	"\x06target\x18\x01 \x01(\tR\x06target\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\tR\x04type\"C\n" +
@@ -2867,7 +3025,7 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x05units\x18\x01 \x03(\v2\x14.mountwarden.v1.UnitR\x05units\"\x10\n" +
 	"\x0eUndrainRequest\"=\n" +
 	"\x0fUndrainResponse\x12*\n" +
-	"\x05units\x18\x01 \x03(\v2\x14.mountwarden.v1.UnitR\x05units*\xad\x02\n" +
+	"\x05units\x18\x01 \x03(\v2\x14.mountwarden.v1.UnitR\x05units*\xc9\x02\n" +
 	"\tEventKind\x12\x1a\n" +
 	"\x16EVENT_KIND_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12EVENT_KIND_CURRENT\x10\x01\x12\x15\n" +
@@ -2881,10 +3039,12 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x10EVENT_KIND_STUCK\x10\t\x12\x16\n" +
 	"\x12EVENT_KIND_SETTLED\x10\n" +
 	"\x12\x16\n" +
-	"\x12EVENT_KIND_REMOVED\x10\v2\xd7\r\n" +
+	"\x12EVENT_KIND_REMOVED\x10\v\x12\x1a\n" +
+	"\x16EVENT_KIND_PAUSE_ENDED\x10\f2\xa3\x0e\n" +
 	"\fAgentService\x12D\n" +
 	"\x05Start\x12\x1c.mountwarden.v1.StartRequest\x1a\x1d.mountwarden.v1.StartResponse\x12A\n" +
-	"\x04Stop\x12\x1b.mountwarden.v1.StopRequest\x1a\x1c.mountwarden.v1.StopResponse\x12A\n" +
+	"\x04Stop\x12\x1b.mountwarden.v1.StopRequest\x1a\x1c.mountwarden.v1.StopResponse\x12J\n" +
+	"\aRestart\x12\x1e.mountwarden.v1.RestartRequest\x1a\x1f.mountwarden.v1.RestartResponse\x12A\n" +
 	"\x04Bind\x12\x1b.mountwarden.v1.BindRequest\x1a\x1c.mountwarden.v1.BindResponse\x12G\n" +
 	"\x06Unbind\x12\x1d.mountwarden.v1.UnbindRequest\x1a\x1e.mountwarden.v1.UnbindResponse\x12P\n" +
 	"\tSetLimits\x12 .mountwarden.v1.SetLimitsRequest\x1a!.mountwarden.v1.SetLimitsResponse\x12S\n" +
@@ -2924,146 +3084,153 @@ func file_mountwarden_v1_agent_proto_rawDescGZIP() []byte {
 }
 
 var file_mountwarden_v1_agent_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_mountwarden_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 52)
+var file_mountwarden_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 54)
 var file_mountwarden_v1_agent_proto_goTypes = []any{
 	(EventKind)(0),                 // 0: mountwarden.v1.EventKind
 	(*StartRequest)(nil),           // 1: mountwarden.v1.StartRequest
 	(*StartResponse)(nil),          // 2: mountwarden.v1.StartResponse
 	(*StopRequest)(nil),            // 3: mountwarden.v1.StopRequest
 	(*StopResponse)(nil),           // 4: mountwarden.v1.StopResponse
-	(*BindRequest)(nil),            // 5: mountwarden.v1.BindRequest
-	(*BindResponse)(nil),           // 6: mountwarden.v1.BindResponse
-	(*UnbindRequest)(nil),          // 7: mountwarden.v1.UnbindRequest
-	(*UnbindResponse)(nil),         // 8: mountwarden.v1.UnbindResponse
-	(*SetLimitsRequest)(nil),       // 9: mountwarden.v1.SetLimitsRequest
-	(*SetLimitsResponse)(nil),      // 10: mountwarden.v1.SetLimitsResponse
-	(*SetSecretsRequest)(nil),      // 11: mountwarden.v1.SetSecretsRequest
-	(*SetSecretsResponse)(nil),     // 12: mountwarden.v1.SetSecretsResponse
-	(*StatsRequest)(nil),           // 13: mountwarden.v1.StatsRequest
-	(*StatsResponse)(nil),          // 14: mountwarden.v1.StatsResponse
-	(*Runtime)(nil),                // 15: mountwarden.v1.Runtime
-	(*ImportRuntimeRequest)(nil),   // 16: mountwarden.v1.ImportRuntimeRequest
-	(*ImportRuntimeResponse)(nil),  // 17: mountwarden.v1.ImportRuntimeResponse
-	(*ListRuntimesRequest)(nil),    // 18: mountwarden.v1.ListRuntimesRequest
-	(*ListRuntimesResponse)(nil),   // 19: mountwarden.v1.ListRuntimesResponse
-	(*RemoveRuntimeRequest)(nil),   // 20: mountwarden.v1.RemoveRuntimeRequest
-	(*RemoveRuntimeResponse)(nil),  // 21: mountwarden.v1.RemoveRuntimeResponse
-	(*ListCachesRequest)(nil),      // 22: mountwarden.v1.ListCachesRequest
-	(*ListCachesResponse)(nil),     // 23: mountwarden.v1.ListCachesResponse
-	(*CacheFolder)(nil),            // 24: mountwarden.v1.CacheFolder
-	(*ListSetAsideRequest)(nil),    // 25: mountwarden.v1.ListSetAsideRequest
-	(*ListSetAsideResponse)(nil),   // 26: mountwarden.v1.ListSetAsideResponse
-	(*SetAsideFile)(nil),           // 27: mountwarden.v1.SetAsideFile
-	(*ExportSetAsideRequest)(nil),  // 28: mountwarden.v1.ExportSetAsideRequest
-	(*ExportSetAsideResponse)(nil), // 29: mountwarden.v1.ExportSetAsideResponse
-	(*RemoveSetAsideRequest)(nil),  // 30: mountwarden.v1.RemoveSetAsideRequest
-	(*RemoveSetAsideResponse)(nil), // 31: mountwarden.v1.RemoveSetAsideResponse
-	(*PruneCacheRequest)(nil),      // 32: mountwarden.v1.PruneCacheRequest
-	(*PruneCacheResponse)(nil),     // 33: mountwarden.v1.PruneCacheResponse
-	(*GetRequest)(nil),             // 34: mountwarden.v1.GetRequest
-	(*GetResponse)(nil),            // 35: mountwarden.v1.GetResponse
-	(*ListRequest)(nil),            // 36: mountwarden.v1.ListRequest
-	(*ListResponse)(nil),           // 37: mountwarden.v1.ListResponse
-	(*WatchRequest)(nil),           // 38: mountwarden.v1.WatchRequest
-	(*WatchResponse)(nil),          // 39: mountwarden.v1.WatchResponse
-	(*LogsRequest)(nil),            // 40: mountwarden.v1.LogsRequest
-	(*LogsResponse)(nil),           // 41: mountwarden.v1.LogsResponse
-	(*InfoRequest)(nil),            // 42: mountwarden.v1.InfoRequest
-	(*InfoResponse)(nil),           // 43: mountwarden.v1.InfoResponse
-	(*ForeignMount)(nil),           // 44: mountwarden.v1.ForeignMount
-	(*DrainRequest)(nil),           // 45: mountwarden.v1.DrainRequest
-	(*DrainResponse)(nil),          // 46: mountwarden.v1.DrainResponse
-	(*UndrainRequest)(nil),         // 47: mountwarden.v1.UndrainRequest
-	(*UndrainResponse)(nil),        // 48: mountwarden.v1.UndrainResponse
-	nil,                            // 49: mountwarden.v1.StartRequest.SecretsEntry
-	nil,                            // 50: mountwarden.v1.SetSecretsRequest.SecretsEntry
-	nil,                            // 51: mountwarden.v1.CacheFolder.LabelsEntry
-	nil,                            // 52: mountwarden.v1.ListRequest.LabelsEntry
-	(*Spec)(nil),                   // 53: mountwarden.v1.Spec
-	(*Bind)(nil),                   // 54: mountwarden.v1.Bind
-	(*Unit)(nil),                   // 55: mountwarden.v1.Unit
-	(*durationpb.Duration)(nil),    // 56: google.protobuf.Duration
-	(*StopResult)(nil),             // 57: mountwarden.v1.StopResult
-	(*Resources)(nil),              // 58: mountwarden.v1.Resources
-	(*timestamppb.Timestamp)(nil),  // 59: google.protobuf.Timestamp
+	(*RestartRequest)(nil),         // 5: mountwarden.v1.RestartRequest
+	(*RestartResponse)(nil),        // 6: mountwarden.v1.RestartResponse
+	(*BindRequest)(nil),            // 7: mountwarden.v1.BindRequest
+	(*BindResponse)(nil),           // 8: mountwarden.v1.BindResponse
+	(*UnbindRequest)(nil),          // 9: mountwarden.v1.UnbindRequest
+	(*UnbindResponse)(nil),         // 10: mountwarden.v1.UnbindResponse
+	(*SetLimitsRequest)(nil),       // 11: mountwarden.v1.SetLimitsRequest
+	(*SetLimitsResponse)(nil),      // 12: mountwarden.v1.SetLimitsResponse
+	(*SetSecretsRequest)(nil),      // 13: mountwarden.v1.SetSecretsRequest
+	(*SetSecretsResponse)(nil),     // 14: mountwarden.v1.SetSecretsResponse
+	(*StatsRequest)(nil),           // 15: mountwarden.v1.StatsRequest
+	(*StatsResponse)(nil),          // 16: mountwarden.v1.StatsResponse
+	(*Runtime)(nil),                // 17: mountwarden.v1.Runtime
+	(*ImportRuntimeRequest)(nil),   // 18: mountwarden.v1.ImportRuntimeRequest
+	(*ImportRuntimeResponse)(nil),  // 19: mountwarden.v1.ImportRuntimeResponse
+	(*ListRuntimesRequest)(nil),    // 20: mountwarden.v1.ListRuntimesRequest
+	(*ListRuntimesResponse)(nil),   // 21: mountwarden.v1.ListRuntimesResponse
+	(*RemoveRuntimeRequest)(nil),   // 22: mountwarden.v1.RemoveRuntimeRequest
+	(*RemoveRuntimeResponse)(nil),  // 23: mountwarden.v1.RemoveRuntimeResponse
+	(*ListCachesRequest)(nil),      // 24: mountwarden.v1.ListCachesRequest
+	(*ListCachesResponse)(nil),     // 25: mountwarden.v1.ListCachesResponse
+	(*CacheFolder)(nil),            // 26: mountwarden.v1.CacheFolder
+	(*ListSetAsideRequest)(nil),    // 27: mountwarden.v1.ListSetAsideRequest
+	(*ListSetAsideResponse)(nil),   // 28: mountwarden.v1.ListSetAsideResponse
+	(*SetAsideFile)(nil),           // 29: mountwarden.v1.SetAsideFile
+	(*ExportSetAsideRequest)(nil),  // 30: mountwarden.v1.ExportSetAsideRequest
+	(*ExportSetAsideResponse)(nil), // 31: mountwarden.v1.ExportSetAsideResponse
+	(*RemoveSetAsideRequest)(nil),  // 32: mountwarden.v1.RemoveSetAsideRequest
+	(*RemoveSetAsideResponse)(nil), // 33: mountwarden.v1.RemoveSetAsideResponse
+	(*PruneCacheRequest)(nil),      // 34: mountwarden.v1.PruneCacheRequest
+	(*PruneCacheResponse)(nil),     // 35: mountwarden.v1.PruneCacheResponse
+	(*GetRequest)(nil),             // 36: mountwarden.v1.GetRequest
+	(*GetResponse)(nil),            // 37: mountwarden.v1.GetResponse
+	(*ListRequest)(nil),            // 38: mountwarden.v1.ListRequest
+	(*ListResponse)(nil),           // 39: mountwarden.v1.ListResponse
+	(*WatchRequest)(nil),           // 40: mountwarden.v1.WatchRequest
+	(*WatchResponse)(nil),          // 41: mountwarden.v1.WatchResponse
+	(*LogsRequest)(nil),            // 42: mountwarden.v1.LogsRequest
+	(*LogsResponse)(nil),           // 43: mountwarden.v1.LogsResponse
+	(*InfoRequest)(nil),            // 44: mountwarden.v1.InfoRequest
+	(*InfoResponse)(nil),           // 45: mountwarden.v1.InfoResponse
+	(*ForeignMount)(nil),           // 46: mountwarden.v1.ForeignMount
+	(*DrainRequest)(nil),           // 47: mountwarden.v1.DrainRequest
+	(*DrainResponse)(nil),          // 48: mountwarden.v1.DrainResponse
+	(*UndrainRequest)(nil),         // 49: mountwarden.v1.UndrainRequest
+	(*UndrainResponse)(nil),        // 50: mountwarden.v1.UndrainResponse
+	nil,                            // 51: mountwarden.v1.StartRequest.SecretsEntry
+	nil,                            // 52: mountwarden.v1.SetSecretsRequest.SecretsEntry
+	nil,                            // 53: mountwarden.v1.CacheFolder.LabelsEntry
+	nil,                            // 54: mountwarden.v1.ListRequest.LabelsEntry
+	(*Spec)(nil),                   // 55: mountwarden.v1.Spec
+	(*Bind)(nil),                   // 56: mountwarden.v1.Bind
+	(*Unit)(nil),                   // 57: mountwarden.v1.Unit
+	(*durationpb.Duration)(nil),    // 58: google.protobuf.Duration
+	(*StopResult)(nil),             // 59: mountwarden.v1.StopResult
+	(*Resources)(nil),              // 60: mountwarden.v1.Resources
+	(*timestamppb.Timestamp)(nil),  // 61: google.protobuf.Timestamp
 }
 var file_mountwarden_v1_agent_proto_depIdxs = []int32{
-	53, // 0: mountwarden.v1.StartRequest.spec:type_name -> mountwarden.v1.Spec
-	49, // 1: mountwarden.v1.StartRequest.secrets:type_name -> mountwarden.v1.StartRequest.SecretsEntry
-	54, // 2: mountwarden.v1.StartRequest.binds:type_name -> mountwarden.v1.Bind
-	55, // 3: mountwarden.v1.StartResponse.unit:type_name -> mountwarden.v1.Unit
-	56, // 4: mountwarden.v1.StopRequest.grace:type_name -> google.protobuf.Duration
-	57, // 5: mountwarden.v1.StopResponse.result:type_name -> mountwarden.v1.StopResult
-	54, // 6: mountwarden.v1.BindRequest.bind:type_name -> mountwarden.v1.Bind
-	57, // 7: mountwarden.v1.UnbindResponse.stop_result:type_name -> mountwarden.v1.StopResult
-	58, // 8: mountwarden.v1.SetLimitsRequest.resources:type_name -> mountwarden.v1.Resources
-	55, // 9: mountwarden.v1.SetLimitsResponse.unit:type_name -> mountwarden.v1.Unit
-	50, // 10: mountwarden.v1.SetSecretsRequest.secrets:type_name -> mountwarden.v1.SetSecretsRequest.SecretsEntry
-	15, // 11: mountwarden.v1.ImportRuntimeRequest.header:type_name -> mountwarden.v1.Runtime
-	15, // 12: mountwarden.v1.ListRuntimesResponse.runtimes:type_name -> mountwarden.v1.Runtime
-	24, // 13: mountwarden.v1.ListCachesResponse.caches:type_name -> mountwarden.v1.CacheFolder
-	51, // 14: mountwarden.v1.CacheFolder.labels:type_name -> mountwarden.v1.CacheFolder.LabelsEntry
-	27, // 15: mountwarden.v1.ListSetAsideResponse.files:type_name -> mountwarden.v1.SetAsideFile
-	55, // 16: mountwarden.v1.GetResponse.unit:type_name -> mountwarden.v1.Unit
-	52, // 17: mountwarden.v1.ListRequest.labels:type_name -> mountwarden.v1.ListRequest.LabelsEntry
-	55, // 18: mountwarden.v1.ListResponse.units:type_name -> mountwarden.v1.Unit
-	0,  // 19: mountwarden.v1.WatchResponse.kind:type_name -> mountwarden.v1.EventKind
-	59, // 20: mountwarden.v1.WatchResponse.time:type_name -> google.protobuf.Timestamp
-	55, // 21: mountwarden.v1.WatchResponse.unit:type_name -> mountwarden.v1.Unit
-	58, // 22: mountwarden.v1.InfoResponse.defaults:type_name -> mountwarden.v1.Resources
-	44, // 23: mountwarden.v1.InfoResponse.foreign_mounts:type_name -> mountwarden.v1.ForeignMount
-	56, // 24: mountwarden.v1.DrainRequest.timeout:type_name -> google.protobuf.Duration
-	55, // 25: mountwarden.v1.DrainResponse.units:type_name -> mountwarden.v1.Unit
-	55, // 26: mountwarden.v1.UndrainResponse.units:type_name -> mountwarden.v1.Unit
-	1,  // 27: mountwarden.v1.AgentService.Start:input_type -> mountwarden.v1.StartRequest
-	3,  // 28: mountwarden.v1.AgentService.Stop:input_type -> mountwarden.v1.StopRequest
-	5,  // 29: mountwarden.v1.AgentService.Bind:input_type -> mountwarden.v1.BindRequest
-	7,  // 30: mountwarden.v1.AgentService.Unbind:input_type -> mountwarden.v1.UnbindRequest
-	9,  // 31: mountwarden.v1.AgentService.SetLimits:input_type -> mountwarden.v1.SetLimitsRequest
-	11, // 32: mountwarden.v1.AgentService.SetSecrets:input_type -> mountwarden.v1.SetSecretsRequest
-	13, // 33: mountwarden.v1.AgentService.Stats:input_type -> mountwarden.v1.StatsRequest
-	16, // 34: mountwarden.v1.AgentService.ImportRuntime:input_type -> mountwarden.v1.ImportRuntimeRequest
-	18, // 35: mountwarden.v1.AgentService.ListRuntimes:input_type -> mountwarden.v1.ListRuntimesRequest
-	20, // 36: mountwarden.v1.AgentService.RemoveRuntime:input_type -> mountwarden.v1.RemoveRuntimeRequest
-	22, // 37: mountwarden.v1.AgentService.ListCaches:input_type -> mountwarden.v1.ListCachesRequest
-	32, // 38: mountwarden.v1.AgentService.PruneCache:input_type -> mountwarden.v1.PruneCacheRequest
-	25, // 39: mountwarden.v1.AgentService.ListSetAside:input_type -> mountwarden.v1.ListSetAsideRequest
-	28, // 40: mountwarden.v1.AgentService.ExportSetAside:input_type -> mountwarden.v1.ExportSetAsideRequest
-	30, // 41: mountwarden.v1.AgentService.RemoveSetAside:input_type -> mountwarden.v1.RemoveSetAsideRequest
-	34, // 42: mountwarden.v1.AgentService.Get:input_type -> mountwarden.v1.GetRequest
-	36, // 43: mountwarden.v1.AgentService.List:input_type -> mountwarden.v1.ListRequest
-	38, // 44: mountwarden.v1.AgentService.Watch:input_type -> mountwarden.v1.WatchRequest
-	40, // 45: mountwarden.v1.AgentService.Logs:input_type -> mountwarden.v1.LogsRequest
-	42, // 46: mountwarden.v1.AgentService.Info:input_type -> mountwarden.v1.InfoRequest
-	45, // 47: mountwarden.v1.AgentService.Drain:input_type -> mountwarden.v1.DrainRequest
-	47, // 48: mountwarden.v1.AgentService.Undrain:input_type -> mountwarden.v1.UndrainRequest
-	2,  // 49: mountwarden.v1.AgentService.Start:output_type -> mountwarden.v1.StartResponse
-	4,  // 50: mountwarden.v1.AgentService.Stop:output_type -> mountwarden.v1.StopResponse
-	6,  // 51: mountwarden.v1.AgentService.Bind:output_type -> mountwarden.v1.BindResponse
-	8,  // 52: mountwarden.v1.AgentService.Unbind:output_type -> mountwarden.v1.UnbindResponse
-	10, // 53: mountwarden.v1.AgentService.SetLimits:output_type -> mountwarden.v1.SetLimitsResponse
-	12, // 54: mountwarden.v1.AgentService.SetSecrets:output_type -> mountwarden.v1.SetSecretsResponse
-	14, // 55: mountwarden.v1.AgentService.Stats:output_type -> mountwarden.v1.StatsResponse
-	17, // 56: mountwarden.v1.AgentService.ImportRuntime:output_type -> mountwarden.v1.ImportRuntimeResponse
-	19, // 57: mountwarden.v1.AgentService.ListRuntimes:output_type -> mountwarden.v1.ListRuntimesResponse
-	21, // 58: mountwarden.v1.AgentService.RemoveRuntime:output_type -> mountwarden.v1.RemoveRuntimeResponse
-	23, // 59: mountwarden.v1.AgentService.ListCaches:output_type -> mountwarden.v1.ListCachesResponse
-	33, // 60: mountwarden.v1.AgentService.PruneCache:output_type -> mountwarden.v1.PruneCacheResponse
-	26, // 61: mountwarden.v1.AgentService.ListSetAside:output_type -> mountwarden.v1.ListSetAsideResponse
-	29, // 62: mountwarden.v1.AgentService.ExportSetAside:output_type -> mountwarden.v1.ExportSetAsideResponse
-	31, // 63: mountwarden.v1.AgentService.RemoveSetAside:output_type -> mountwarden.v1.RemoveSetAsideResponse
-	35, // 64: mountwarden.v1.AgentService.Get:output_type -> mountwarden.v1.GetResponse
-	37, // 65: mountwarden.v1.AgentService.List:output_type -> mountwarden.v1.ListResponse
-	39, // 66: mountwarden.v1.AgentService.Watch:output_type -> mountwarden.v1.WatchResponse
-	41, // 67: mountwarden.v1.AgentService.Logs:output_type -> mountwarden.v1.LogsResponse
-	43, // 68: mountwarden.v1.AgentService.Info:output_type -> mountwarden.v1.InfoResponse
-	46, // 69: mountwarden.v1.AgentService.Drain:output_type -> mountwarden.v1.DrainResponse
-	48, // 70: mountwarden.v1.AgentService.Undrain:output_type -> mountwarden.v1.UndrainResponse
-	49, // [49:71] is the sub-list for method output_type
-	27, // [27:49] is the sub-list for method input_type
-	27, // [27:27] is the sub-list for extension type_name
-	27, // [27:27] is the sub-list for extension extendee
-	0,  // [0:27] is the sub-list for field type_name
+	55, // 0: mountwarden.v1.StartRequest.spec:type_name -> mountwarden.v1.Spec
+	51, // 1: mountwarden.v1.StartRequest.secrets:type_name -> mountwarden.v1.StartRequest.SecretsEntry
+	56, // 2: mountwarden.v1.StartRequest.binds:type_name -> mountwarden.v1.Bind
+	57, // 3: mountwarden.v1.StartResponse.unit:type_name -> mountwarden.v1.Unit
+	58, // 4: mountwarden.v1.StopRequest.grace:type_name -> google.protobuf.Duration
+	59, // 5: mountwarden.v1.StopResponse.result:type_name -> mountwarden.v1.StopResult
+	58, // 6: mountwarden.v1.RestartRequest.wait:type_name -> google.protobuf.Duration
+	57, // 7: mountwarden.v1.RestartResponse.unit:type_name -> mountwarden.v1.Unit
+	59, // 8: mountwarden.v1.RestartResponse.stop_result:type_name -> mountwarden.v1.StopResult
+	56, // 9: mountwarden.v1.BindRequest.bind:type_name -> mountwarden.v1.Bind
+	59, // 10: mountwarden.v1.UnbindResponse.stop_result:type_name -> mountwarden.v1.StopResult
+	60, // 11: mountwarden.v1.SetLimitsRequest.resources:type_name -> mountwarden.v1.Resources
+	57, // 12: mountwarden.v1.SetLimitsResponse.unit:type_name -> mountwarden.v1.Unit
+	52, // 13: mountwarden.v1.SetSecretsRequest.secrets:type_name -> mountwarden.v1.SetSecretsRequest.SecretsEntry
+	17, // 14: mountwarden.v1.ImportRuntimeRequest.header:type_name -> mountwarden.v1.Runtime
+	17, // 15: mountwarden.v1.ListRuntimesResponse.runtimes:type_name -> mountwarden.v1.Runtime
+	26, // 16: mountwarden.v1.ListCachesResponse.caches:type_name -> mountwarden.v1.CacheFolder
+	53, // 17: mountwarden.v1.CacheFolder.labels:type_name -> mountwarden.v1.CacheFolder.LabelsEntry
+	29, // 18: mountwarden.v1.ListSetAsideResponse.files:type_name -> mountwarden.v1.SetAsideFile
+	57, // 19: mountwarden.v1.GetResponse.unit:type_name -> mountwarden.v1.Unit
+	54, // 20: mountwarden.v1.ListRequest.labels:type_name -> mountwarden.v1.ListRequest.LabelsEntry
+	57, // 21: mountwarden.v1.ListResponse.units:type_name -> mountwarden.v1.Unit
+	0,  // 22: mountwarden.v1.WatchResponse.kind:type_name -> mountwarden.v1.EventKind
+	61, // 23: mountwarden.v1.WatchResponse.time:type_name -> google.protobuf.Timestamp
+	57, // 24: mountwarden.v1.WatchResponse.unit:type_name -> mountwarden.v1.Unit
+	60, // 25: mountwarden.v1.InfoResponse.defaults:type_name -> mountwarden.v1.Resources
+	46, // 26: mountwarden.v1.InfoResponse.foreign_mounts:type_name -> mountwarden.v1.ForeignMount
+	58, // 27: mountwarden.v1.DrainRequest.timeout:type_name -> google.protobuf.Duration
+	57, // 28: mountwarden.v1.DrainResponse.units:type_name -> mountwarden.v1.Unit
+	57, // 29: mountwarden.v1.UndrainResponse.units:type_name -> mountwarden.v1.Unit
+	1,  // 30: mountwarden.v1.AgentService.Start:input_type -> mountwarden.v1.StartRequest
+	3,  // 31: mountwarden.v1.AgentService.Stop:input_type -> mountwarden.v1.StopRequest
+	5,  // 32: mountwarden.v1.AgentService.Restart:input_type -> mountwarden.v1.RestartRequest
+	7,  // 33: mountwarden.v1.AgentService.Bind:input_type -> mountwarden.v1.BindRequest
+	9,  // 34: mountwarden.v1.AgentService.Unbind:input_type -> mountwarden.v1.UnbindRequest
+	11, // 35: mountwarden.v1.AgentService.SetLimits:input_type -> mountwarden.v1.SetLimitsRequest
+	13, // 36: mountwarden.v1.AgentService.SetSecrets:input_type -> mountwarden.v1.SetSecretsRequest
+	15, // 37: mountwarden.v1.AgentService.Stats:input_type -> mountwarden.v1.StatsRequest
+	18, // 38: mountwarden.v1.AgentService.ImportRuntime:input_type -> mountwarden.v1.ImportRuntimeRequest
+	20, // 39: mountwarden.v1.AgentService.ListRuntimes:input_type -> mountwarden.v1.ListRuntimesRequest
+	22, // 40: mountwarden.v1.AgentService.RemoveRuntime:input_type -> mountwarden.v1.RemoveRuntimeRequest
+	24, // 41: mountwarden.v1.AgentService.ListCaches:input_type -> mountwarden.v1.ListCachesRequest
+	34, // 42: mountwarden.v1.AgentService.PruneCache:input_type -> mountwarden.v1.PruneCacheRequest
+	27, // 43: mountwarden.v1.AgentService.ListSetAside:input_type -> mountwarden.v1.ListSetAsideRequest
+	30, // 44: mountwarden.v1.AgentService.ExportSetAside:input_type -> mountwarden.v1.ExportSetAsideRequest
+	32, // 45: mountwarden.v1.AgentService.RemoveSetAside:input_type -> mountwarden.v1.RemoveSetAsideRequest
+	36, // 46: mountwarden.v1.AgentService.Get:input_type -> mountwarden.v1.GetRequest
+	38, // 47: mountwarden.v1.AgentService.List:input_type -> mountwarden.v1.ListRequest
+	40, // 48: mountwarden.v1.AgentService.Watch:input_type -> mountwarden.v1.WatchRequest
+	42, // 49: mountwarden.v1.AgentService.Logs:input_type -> mountwarden.v1.LogsRequest
+	44, // 50: mountwarden.v1.AgentService.Info:input_type -> mountwarden.v1.InfoRequest
+	47, // 51: mountwarden.v1.AgentService.Drain:input_type -> mountwarden.v1.DrainRequest
+	49, // 52: mountwarden.v1.AgentService.Undrain:input_type -> mountwarden.v1.UndrainRequest
+	2,  // 53: mountwarden.v1.AgentService.Start:output_type -> mountwarden.v1.StartResponse
+	4,  // 54: mountwarden.v1.AgentService.Stop:output_type -> mountwarden.v1.StopResponse
+	6,  // 55: mountwarden.v1.AgentService.Restart:output_type -> mountwarden.v1.RestartResponse
+	8,  // 56: mountwarden.v1.AgentService.Bind:output_type -> mountwarden.v1.BindResponse
+	10, // 57: mountwarden.v1.AgentService.Unbind:output_type -> mountwarden.v1.UnbindResponse
+	12, // 58: mountwarden.v1.AgentService.SetLimits:output_type -> mountwarden.v1.SetLimitsResponse
+	14, // 59: mountwarden.v1.AgentService.SetSecrets:output_type -> mountwarden.v1.SetSecretsResponse
+	16, // 60: mountwarden.v1.AgentService.Stats:output_type -> mountwarden.v1.StatsResponse
+	19, // 61: mountwarden.v1.AgentService.ImportRuntime:output_type -> mountwarden.v1.ImportRuntimeResponse
+	21, // 62: mountwarden.v1.AgentService.ListRuntimes:output_type -> mountwarden.v1.ListRuntimesResponse
+	23, // 63: mountwarden.v1.AgentService.RemoveRuntime:output_type -> mountwarden.v1.RemoveRuntimeResponse
+	25, // 64: mountwarden.v1.AgentService.ListCaches:output_type -> mountwarden.v1.ListCachesResponse
+	35, // 65: mountwarden.v1.AgentService.PruneCache:output_type -> mountwarden.v1.PruneCacheResponse
+	28, // 66: mountwarden.v1.AgentService.ListSetAside:output_type -> mountwarden.v1.ListSetAsideResponse
+	31, // 67: mountwarden.v1.AgentService.ExportSetAside:output_type -> mountwarden.v1.ExportSetAsideResponse
+	33, // 68: mountwarden.v1.AgentService.RemoveSetAside:output_type -> mountwarden.v1.RemoveSetAsideResponse
+	37, // 69: mountwarden.v1.AgentService.Get:output_type -> mountwarden.v1.GetResponse
+	39, // 70: mountwarden.v1.AgentService.List:output_type -> mountwarden.v1.ListResponse
+	41, // 71: mountwarden.v1.AgentService.Watch:output_type -> mountwarden.v1.WatchResponse
+	43, // 72: mountwarden.v1.AgentService.Logs:output_type -> mountwarden.v1.LogsResponse
+	45, // 73: mountwarden.v1.AgentService.Info:output_type -> mountwarden.v1.InfoResponse
+	48, // 74: mountwarden.v1.AgentService.Drain:output_type -> mountwarden.v1.DrainResponse
+	50, // 75: mountwarden.v1.AgentService.Undrain:output_type -> mountwarden.v1.UndrainResponse
+	53, // [53:76] is the sub-list for method output_type
+	30, // [30:53] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_mountwarden_v1_agent_proto_init() }
@@ -3073,19 +3240,19 @@ func file_mountwarden_v1_agent_proto_init() {
 	}
 	file_mountwarden_v1_spec_proto_init()
 	file_mountwarden_v1_unit_proto_init()
-	file_mountwarden_v1_agent_proto_msgTypes[13].OneofWrappers = []any{}
-	file_mountwarden_v1_agent_proto_msgTypes[15].OneofWrappers = []any{
+	file_mountwarden_v1_agent_proto_msgTypes[15].OneofWrappers = []any{}
+	file_mountwarden_v1_agent_proto_msgTypes[17].OneofWrappers = []any{
 		(*ImportRuntimeRequest_Header)(nil),
 		(*ImportRuntimeRequest_Data)(nil),
 	}
-	file_mountwarden_v1_agent_proto_msgTypes[39].OneofWrappers = []any{}
+	file_mountwarden_v1_agent_proto_msgTypes[41].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_mountwarden_v1_agent_proto_rawDesc), len(file_mountwarden_v1_agent_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   52,
+			NumMessages:   54,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -36,6 +36,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	AgentService_Start_FullMethodName          = "/mountwarden.v1.AgentService/Start"
 	AgentService_Stop_FullMethodName           = "/mountwarden.v1.AgentService/Stop"
+	AgentService_Restart_FullMethodName        = "/mountwarden.v1.AgentService/Restart"
 	AgentService_Bind_FullMethodName           = "/mountwarden.v1.AgentService/Bind"
 	AgentService_Unbind_FullMethodName         = "/mountwarden.v1.AgentService/Unbind"
 	AgentService_SetLimits_FullMethodName      = "/mountwarden.v1.AgentService/SetLimits"
@@ -88,6 +89,21 @@ type AgentServiceClient interface {
 	// | INVALID_ARGUMENT    | A bad field                                    | correct it               |
 	// | FAILED_PRECONDITION | Stuck: a mount, process or cgroup remains. The agent keeps trying | retry |
 	Stop(ctx context.Context, in *StopRequest, opts ...grpc.CallOption) (*StopResponse, error)
+	// Flushes a unit's daemon and replaces it under its consumers, and returns once the new run is ready.
+	// Readers only pause, even without `keep_open_files`. The new run has the current version of the
+	// unit's runtime. If it fails to start, the unit goes back to its former program and runtime. A
+	// repeated Start is still compared with the spec as it was sent. Each call is one restart.
+	//
+	// | code                | condition                                      | the caller should        |
+	// |---------------------|------------------------------------------------|--------------------------|
+	// | INVALID_ARGUMENT    | A bad field, or a unit without a FUSE daemon of the agent's | correct it  |
+	// | PERMISSION_DENIED   | The program or runtime is not allowed          | choose another           |
+	// | NOT_FOUND           | No such unit                                   | start it                 |
+	// | ABORTED             | Another restart, a crash or a stop came between | retry                   |
+	// | FAILED_PRECONDITION | A file stayed open for writing or locked, and the message names the process; the flush failed; or the new run could not be set up | retry, or force |
+	// | INTERNAL, DEADLINE_EXCEEDED | The new daemon failed, as for Start    | read it                  |
+	// | UNAVAILABLE         | The unit is not ready                          | retry                    |
+	Restart(ctx context.Context, in *RestartRequest, opts ...grpc.CallOption) (*RestartResponse, error)
 	// Bind-mounts a unit's mount at an additional target. Repeating the request succeeds, even while a
 	// unit waits for its sidecar to come back. A bind survives a restart of the agent, and is made again
 	// after the daemon crashes.
@@ -238,6 +254,16 @@ func (c *agentServiceClient) Stop(ctx context.Context, in *StopRequest, opts ...
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(StopResponse)
 	err := c.cc.Invoke(ctx, AgentService_Stop_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *agentServiceClient) Restart(ctx context.Context, in *RestartRequest, opts ...grpc.CallOption) (*RestartResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RestartResponse)
+	err := c.cc.Invoke(ctx, AgentService_Restart_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -504,6 +530,21 @@ type AgentServiceServer interface {
 	// | INVALID_ARGUMENT    | A bad field                                    | correct it               |
 	// | FAILED_PRECONDITION | Stuck: a mount, process or cgroup remains. The agent keeps trying | retry |
 	Stop(context.Context, *StopRequest) (*StopResponse, error)
+	// Flushes a unit's daemon and replaces it under its consumers, and returns once the new run is ready.
+	// Readers only pause, even without `keep_open_files`. The new run has the current version of the
+	// unit's runtime. If it fails to start, the unit goes back to its former program and runtime. A
+	// repeated Start is still compared with the spec as it was sent. Each call is one restart.
+	//
+	// | code                | condition                                      | the caller should        |
+	// |---------------------|------------------------------------------------|--------------------------|
+	// | INVALID_ARGUMENT    | A bad field, or a unit without a FUSE daemon of the agent's | correct it  |
+	// | PERMISSION_DENIED   | The program or runtime is not allowed          | choose another           |
+	// | NOT_FOUND           | No such unit                                   | start it                 |
+	// | ABORTED             | Another restart, a crash or a stop came between | retry                   |
+	// | FAILED_PRECONDITION | A file stayed open for writing or locked, and the message names the process; the flush failed; or the new run could not be set up | retry, or force |
+	// | INTERNAL, DEADLINE_EXCEEDED | The new daemon failed, as for Start    | read it                  |
+	// | UNAVAILABLE         | The unit is not ready                          | retry                    |
+	Restart(context.Context, *RestartRequest) (*RestartResponse, error)
 	// Bind-mounts a unit's mount at an additional target. Repeating the request succeeds, even while a
 	// unit waits for its sidecar to come back. A bind survives a restart of the agent, and is made again
 	// after the daemon crashes.
@@ -646,6 +687,9 @@ func (UnimplementedAgentServiceServer) Start(context.Context, *StartRequest) (*S
 func (UnimplementedAgentServiceServer) Stop(context.Context, *StopRequest) (*StopResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Stop not implemented")
 }
+func (UnimplementedAgentServiceServer) Restart(context.Context, *RestartRequest) (*RestartResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Restart not implemented")
+}
 func (UnimplementedAgentServiceServer) Bind(context.Context, *BindRequest) (*BindResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Bind not implemented")
 }
@@ -759,6 +803,24 @@ func _AgentService_Stop_Handler(srv interface{}, ctx context.Context, dec func(i
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(AgentServiceServer).Stop(ctx, req.(*StopRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AgentService_Restart_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RestartRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).Restart(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_Restart_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).Restart(ctx, req.(*RestartRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -1105,6 +1167,10 @@ var AgentService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Stop",
 			Handler:    _AgentService_Stop_Handler,
+		},
+		{
+			MethodName: "Restart",
+			Handler:    _AgentService_Restart_Handler,
 		},
 		{
 			MethodName: "Bind",

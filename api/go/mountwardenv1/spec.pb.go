@@ -1116,8 +1116,12 @@ type RestartPolicy struct {
 	MaxRestarts *uint32 `protobuf:"varint,2,opt,name=max_restarts,json=maxRestarts,proto3,oneof" json:"max_restarts,omitempty"`
 	// Treats a mount that has been unresponsive for this long as crashed. Default: never.
 	UnresponsiveAfter *durationpb.Duration `protobuf:"bytes,3,opt,name=unresponsive_after,json=unresponsiveAfter,proto3" json:"unresponsive_after,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// Makes a crash a pause for readers: their calls wait, and files that were open for reading keep
+	// working. The value is the longest pause, after which the calls fail. It needs a FUSE daemon that
+	// the agent runs and restarts, and `InfoResponse.can_keep_open_files`. Default: off.
+	KeepOpenFiles *durationpb.Duration `protobuf:"bytes,4,opt,name=keep_open_files,json=keepOpenFiles,proto3" json:"keep_open_files,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RestartPolicy) Reset() {
@@ -1167,6 +1171,13 @@ func (x *RestartPolicy) GetMaxRestarts() uint32 {
 func (x *RestartPolicy) GetUnresponsiveAfter() *durationpb.Duration {
 	if x != nil {
 		return x.UnresponsiveAfter
+	}
+	return nil
+}
+
+func (x *RestartPolicy) GetKeepOpenFiles() *durationpb.Duration {
+	if x != nil {
+		return x.KeepOpenFiles
 	}
 	return nil
 }
@@ -1335,11 +1346,12 @@ const file_mountwarden_v1_spec_proto_rawDesc = "" +
 	"\x13_cpu_request_millisB\x13\n" +
 	"\x11_cpu_limit_millisB\r\n" +
 	"\v_pids_limitB\x13\n" +
-	"\x11_open_files_limit\"\xc3\x01\n" +
+	"\x11_open_files_limit\"\x86\x02\n" +
 	"\rRestartPolicy\x12/\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x1b.mountwarden.v1.RestartModeR\x04mode\x12&\n" +
 	"\fmax_restarts\x18\x02 \x01(\rH\x00R\vmaxRestarts\x88\x01\x01\x12H\n" +
-	"\x12unresponsive_after\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x11unresponsiveAfterB\x0f\n" +
+	"\x12unresponsive_after\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x11unresponsiveAfter\x12A\n" +
+	"\x0fkeep_open_files\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\rkeepOpenFilesB\x0f\n" +
 	"\r_max_restarts\"\x7f\n" +
 	"\n" +
 	"StopPolicy\x12/\n" +
@@ -1407,12 +1419,13 @@ var file_mountwarden_v1_spec_proto_depIdxs = []int32{
 	4,  // 15: mountwarden.v1.Program.fuse:type_name -> mountwarden.v1.Fuse
 	0,  // 16: mountwarden.v1.RestartPolicy.mode:type_name -> mountwarden.v1.RestartMode
 	18, // 17: mountwarden.v1.RestartPolicy.unresponsive_after:type_name -> google.protobuf.Duration
-	18, // 18: mountwarden.v1.StopPolicy.grace:type_name -> google.protobuf.Duration
-	19, // [19:19] is the sub-list for method output_type
-	19, // [19:19] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	18, // 18: mountwarden.v1.RestartPolicy.keep_open_files:type_name -> google.protobuf.Duration
+	18, // 19: mountwarden.v1.StopPolicy.grace:type_name -> google.protobuf.Duration
+	20, // [20:20] is the sub-list for method output_type
+	20, // [20:20] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_mountwarden_v1_spec_proto_init() }

@@ -11,6 +11,7 @@ package mountwardenv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -171,21 +172,24 @@ const (
 	Reason_REASON_NOT_STARTED   Reason = 8
 	// The exit status was lost because the agent's keeper process died. This counts as a failure.
 	Reason_REASON_UNKNOWN Reason = 9
+	// A Restart call ended the run. Not a failure, and shown only until the next run is ready.
+	Reason_REASON_REPLACED Reason = 10
 )
 
 // Enum value maps for Reason.
 var (
 	Reason_name = map[int32]string{
-		0: "REASON_UNSPECIFIED",
-		1: "REASON_EXITED",
-		2: "REASON_SIGNALLED",
-		3: "REASON_OOM",
-		4: "REASON_DEAD_MOUNT",
-		5: "REASON_UNMOUNTED",
-		6: "REASON_UNRESPONSIVE",
-		7: "REASON_START_TIMEOUT",
-		8: "REASON_NOT_STARTED",
-		9: "REASON_UNKNOWN",
+		0:  "REASON_UNSPECIFIED",
+		1:  "REASON_EXITED",
+		2:  "REASON_SIGNALLED",
+		3:  "REASON_OOM",
+		4:  "REASON_DEAD_MOUNT",
+		5:  "REASON_UNMOUNTED",
+		6:  "REASON_UNRESPONSIVE",
+		7:  "REASON_START_TIMEOUT",
+		8:  "REASON_NOT_STARTED",
+		9:  "REASON_UNKNOWN",
+		10: "REASON_REPLACED",
 	}
 	Reason_value = map[string]int32{
 		"REASON_UNSPECIFIED":   0,
@@ -198,6 +202,7 @@ var (
 		"REASON_START_TIMEOUT": 7,
 		"REASON_NOT_STARTED":   8,
 		"REASON_UNKNOWN":       9,
+		"REASON_REPLACED":      10,
 	}
 )
 
@@ -313,7 +318,11 @@ type Unit struct {
 	// Absent if the unit has no report command, or the command has not run yet.
 	Uploads *Uploads `protobuf:"bytes,18,opt,name=uploads,proto3" json:"uploads,omitempty"`
 	// Absent if the unit has no cache, or the cache has not been measured yet.
-	Cache         *CacheUsage `protobuf:"bytes,19,opt,name=cache,proto3" json:"cache,omitempty"`
+	Cache *CacheUsage `protobuf:"bytes,19,opt,name=cache,proto3" json:"cache,omitempty"`
+	// Absent until a unit that keeps open files has crashed, or a Restart has ended.
+	LastPause *Pause `protobuf:"bytes,20,opt,name=last_pause,json=lastPause,proto3" json:"last_pause,omitempty"`
+	// The processes that serve the files which were open in earlier runs.
+	StandIns      uint32 `protobuf:"varint,21,opt,name=stand_ins,json=standIns,proto3" json:"stand_ins,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -481,6 +490,119 @@ func (x *Unit) GetCache() *CacheUsage {
 	return nil
 }
 
+func (x *Unit) GetLastPause() *Pause {
+	if x != nil {
+		return x.LastPause
+	}
+	return nil
+}
+
+func (x *Unit) GetStandIns() uint32 {
+	if x != nil {
+		return x.StandIns
+	}
+	return 0
+}
+
+// What a restart meant for the files that were open. Each file counts once, however many have it open.
+type Pause struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How long callers waited.
+	Length    *durationpb.Duration `protobuf:"bytes,1,opt,name=length,proto3" json:"length,omitempty"`
+	KeptFiles uint32               `protobuf:"varint,2,opt,name=kept_files,json=keptFiles,proto3" json:"kept_files,omitempty"`
+	// Files that were open for writing, locked or changed, or that could not be kept at all.
+	BrokenFiles uint32 `protobuf:"varint,3,opt,name=broken_files,json=brokenFiles,proto3" json:"broken_files,omitempty"`
+	// Why no file was kept. Empty if the pause ended as it should.
+	Problem string `protobuf:"bytes,4,opt,name=problem,proto3" json:"problem,omitempty"`
+	// All of this, as text for people.
+	Message string `protobuf:"bytes,5,opt,name=message,proto3" json:"message,omitempty"`
+	// When the pause ended.
+	Time *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=time,proto3" json:"time,omitempty"`
+	// A Restart call caused it.
+	Planned       bool `protobuf:"varint,7,opt,name=planned,proto3" json:"planned,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Pause) Reset() {
+	*x = Pause{}
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Pause) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Pause) ProtoMessage() {}
+
+func (x *Pause) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Pause.ProtoReflect.Descriptor instead.
+func (*Pause) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Pause) GetLength() *durationpb.Duration {
+	if x != nil {
+		return x.Length
+	}
+	return nil
+}
+
+func (x *Pause) GetKeptFiles() uint32 {
+	if x != nil {
+		return x.KeptFiles
+	}
+	return 0
+}
+
+func (x *Pause) GetBrokenFiles() uint32 {
+	if x != nil {
+		return x.BrokenFiles
+	}
+	return 0
+}
+
+func (x *Pause) GetProblem() string {
+	if x != nil {
+		return x.Problem
+	}
+	return ""
+}
+
+func (x *Pause) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+func (x *Pause) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *Pause) GetPlanned() bool {
+	if x != nil {
+		return x.Planned
+	}
+	return false
+}
+
 // The latest result of the unit's report command.
 type Uploads struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
@@ -499,7 +621,7 @@ type Uploads struct {
 
 func (x *Uploads) Reset() {
 	*x = Uploads{}
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[1]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -511,7 +633,7 @@ func (x *Uploads) String() string {
 func (*Uploads) ProtoMessage() {}
 
 func (x *Uploads) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[1]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -524,7 +646,7 @@ func (x *Uploads) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Uploads.ProtoReflect.Descriptor instead.
 func (*Uploads) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{1}
+	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Uploads) GetPendingFiles() uint64 {
@@ -576,7 +698,7 @@ type CacheUsage struct {
 
 func (x *CacheUsage) Reset() {
 	*x = CacheUsage{}
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[2]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -588,7 +710,7 @@ func (x *CacheUsage) String() string {
 func (*CacheUsage) ProtoMessage() {}
 
 func (x *CacheUsage) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[2]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -601,7 +723,7 @@ func (x *CacheUsage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheUsage.ProtoReflect.Descriptor instead.
 func (*CacheUsage) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{2}
+	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *CacheUsage) GetUsedBytes() uint64 {
@@ -646,7 +768,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[3]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -658,7 +780,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[3]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -671,7 +793,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{3}
+	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Usage) GetMemoryBytes() uint64 {
@@ -727,7 +849,7 @@ type Ending struct {
 
 func (x *Ending) Reset() {
 	*x = Ending{}
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[4]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -739,7 +861,7 @@ func (x *Ending) String() string {
 func (*Ending) ProtoMessage() {}
 
 func (x *Ending) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[4]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -752,7 +874,7 @@ func (x *Ending) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ending.ProtoReflect.Descriptor instead.
 func (*Ending) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{4}
+	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Ending) GetRun() uint32 {
@@ -798,7 +920,7 @@ func (x *Ending) GetTime() *timestamppb.Timestamp {
 }
 
 // Counts consumers, which are the mount namespaces that held the dead mount. A repaired consumer can
-// open files again. Files that were open at the crash stay broken.
+// open files again. For the files that were open at the crash, see Pause.
 type Repair struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Repaired uint32                 `protobuf:"varint,1,opt,name=repaired,proto3" json:"repaired,omitempty"`
@@ -811,7 +933,7 @@ type Repair struct {
 
 func (x *Repair) Reset() {
 	*x = Repair{}
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[5]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -823,7 +945,7 @@ func (x *Repair) String() string {
 func (*Repair) ProtoMessage() {}
 
 func (x *Repair) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[5]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -836,7 +958,7 @@ func (x *Repair) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Repair.ProtoReflect.Descriptor instead.
 func (*Repair) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{5}
+	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Repair) GetRepaired() uint32 {
@@ -871,7 +993,7 @@ type StopResult struct {
 
 func (x *StopResult) Reset() {
 	*x = StopResult{}
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[6]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -883,7 +1005,7 @@ func (x *StopResult) String() string {
 func (*StopResult) ProtoMessage() {}
 
 func (x *StopResult) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_unit_proto_msgTypes[6]
+	mi := &file_mountwarden_v1_unit_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -896,7 +1018,7 @@ func (x *StopResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopResult.ProtoReflect.Descriptor instead.
 func (*StopResult) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{6}
+	return file_mountwarden_v1_unit_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *StopResult) GetOutcome() StopOutcome {
@@ -917,7 +1039,7 @@ var File_mountwarden_v1_unit_proto protoreflect.FileDescriptor
 
 const file_mountwarden_v1_unit_proto_rawDesc = "" +
 	"\n" +
-	"\x19mountwarden/v1/unit.proto\x12\x0emountwarden.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19mountwarden/v1/spec.proto\"\x92\x06\n" +
+	"\x19mountwarden/v1/unit.proto\x12\x0emountwarden.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19mountwarden/v1/spec.proto\"\xe5\x06\n" +
 	"\x04Unit\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12(\n" +
 	"\x04spec\x18\x02 \x01(\v2\x14.mountwarden.v1.SpecR\x04spec\x12+\n" +
@@ -941,7 +1063,19 @@ const file_mountwarden_v1_unit_proto_rawDesc = "" +
 	"\x05binds\x18\x10 \x03(\v2\x14.mountwarden.v1.BindR\x05binds\x12%\n" +
 	"\x0eruntime_digest\x18\x11 \x01(\tR\rruntimeDigest\x121\n" +
 	"\auploads\x18\x12 \x01(\v2\x17.mountwarden.v1.UploadsR\auploads\x120\n" +
-	"\x05cache\x18\x13 \x01(\v2\x1a.mountwarden.v1.CacheUsageR\x05cache\"\xc6\x01\n" +
+	"\x05cache\x18\x13 \x01(\v2\x1a.mountwarden.v1.CacheUsageR\x05cache\x124\n" +
+	"\n" +
+	"last_pause\x18\x14 \x01(\v2\x15.mountwarden.v1.PauseR\tlastPause\x12\x1b\n" +
+	"\tstand_ins\x18\x15 \x01(\rR\bstandIns\"\xfa\x01\n" +
+	"\x05Pause\x121\n" +
+	"\x06length\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x06length\x12\x1d\n" +
+	"\n" +
+	"kept_files\x18\x02 \x01(\rR\tkeptFiles\x12!\n" +
+	"\fbroken_files\x18\x03 \x01(\rR\vbrokenFiles\x12\x18\n" +
+	"\aproblem\x18\x04 \x01(\tR\aproblem\x12\x18\n" +
+	"\amessage\x18\x05 \x01(\tR\amessage\x12.\n" +
+	"\x04time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x18\n" +
+	"\aplanned\x18\a \x01(\bR\aplanned\"\xc6\x01\n" +
 	"\aUploads\x12#\n" +
 	"\rpending_files\x18\x01 \x01(\x04R\fpendingFiles\x12#\n" +
 	"\rpending_bytes\x18\x02 \x01(\x04R\fpendingBytes\x12.\n" +
@@ -997,7 +1131,7 @@ const file_mountwarden_v1_unit_proto_rawDesc = "" +
 	"\x12HEALTH_UNSPECIFIED\x10\x00\x12\r\n" +
 	"\tHEALTH_OK\x10\x01\x12\x13\n" +
 	"\x0fHEALTH_DEGRADED\x10\x02\x12\x17\n" +
-	"\x13HEALTH_UNRESPONSIVE\x10\x03*\xe5\x01\n" +
+	"\x13HEALTH_UNRESPONSIVE\x10\x03*\xfa\x01\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rREASON_EXITED\x10\x01\x12\x14\n" +
@@ -1009,7 +1143,9 @@ const file_mountwarden_v1_unit_proto_rawDesc = "" +
 	"\x13REASON_UNRESPONSIVE\x10\x06\x12\x18\n" +
 	"\x14REASON_START_TIMEOUT\x10\a\x12\x16\n" +
 	"\x12REASON_NOT_STARTED\x10\b\x12\x12\n" +
-	"\x0eREASON_UNKNOWN\x10\t*\\\n" +
+	"\x0eREASON_UNKNOWN\x10\t\x12\x13\n" +
+	"\x0fREASON_REPLACED\x10\n" +
+	"*\\\n" +
 	"\vStopOutcome\x12\x1c\n" +
 	"\x18STOP_OUTCOME_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12STOP_OUTCOME_CLEAN\x10\x01\x12\x17\n" +
@@ -1029,46 +1165,51 @@ func file_mountwarden_v1_unit_proto_rawDescGZIP() []byte {
 }
 
 var file_mountwarden_v1_unit_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_mountwarden_v1_unit_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_mountwarden_v1_unit_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_mountwarden_v1_unit_proto_goTypes = []any{
 	(State)(0),                    // 0: mountwarden.v1.State
 	(Health)(0),                   // 1: mountwarden.v1.Health
 	(Reason)(0),                   // 2: mountwarden.v1.Reason
 	(StopOutcome)(0),              // 3: mountwarden.v1.StopOutcome
 	(*Unit)(nil),                  // 4: mountwarden.v1.Unit
-	(*Uploads)(nil),               // 5: mountwarden.v1.Uploads
-	(*CacheUsage)(nil),            // 6: mountwarden.v1.CacheUsage
-	(*Usage)(nil),                 // 7: mountwarden.v1.Usage
-	(*Ending)(nil),                // 8: mountwarden.v1.Ending
-	(*Repair)(nil),                // 9: mountwarden.v1.Repair
-	(*StopResult)(nil),            // 10: mountwarden.v1.StopResult
-	(*Spec)(nil),                  // 11: mountwarden.v1.Spec
-	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
-	(*Resources)(nil),             // 13: mountwarden.v1.Resources
-	(*Bind)(nil),                  // 14: mountwarden.v1.Bind
+	(*Pause)(nil),                 // 5: mountwarden.v1.Pause
+	(*Uploads)(nil),               // 6: mountwarden.v1.Uploads
+	(*CacheUsage)(nil),            // 7: mountwarden.v1.CacheUsage
+	(*Usage)(nil),                 // 8: mountwarden.v1.Usage
+	(*Ending)(nil),                // 9: mountwarden.v1.Ending
+	(*Repair)(nil),                // 10: mountwarden.v1.Repair
+	(*StopResult)(nil),            // 11: mountwarden.v1.StopResult
+	(*Spec)(nil),                  // 12: mountwarden.v1.Spec
+	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
+	(*Resources)(nil),             // 14: mountwarden.v1.Resources
+	(*Bind)(nil),                  // 15: mountwarden.v1.Bind
+	(*durationpb.Duration)(nil),   // 16: google.protobuf.Duration
 }
 var file_mountwarden_v1_unit_proto_depIdxs = []int32{
-	11, // 0: mountwarden.v1.Unit.spec:type_name -> mountwarden.v1.Spec
+	12, // 0: mountwarden.v1.Unit.spec:type_name -> mountwarden.v1.Spec
 	0,  // 1: mountwarden.v1.Unit.state:type_name -> mountwarden.v1.State
-	12, // 2: mountwarden.v1.Unit.since:type_name -> google.protobuf.Timestamp
+	13, // 2: mountwarden.v1.Unit.since:type_name -> google.protobuf.Timestamp
 	1,  // 3: mountwarden.v1.Unit.health:type_name -> mountwarden.v1.Health
-	13, // 4: mountwarden.v1.Unit.resources:type_name -> mountwarden.v1.Resources
-	7,  // 5: mountwarden.v1.Unit.usage:type_name -> mountwarden.v1.Usage
-	8,  // 6: mountwarden.v1.Unit.last_ending:type_name -> mountwarden.v1.Ending
-	9,  // 7: mountwarden.v1.Unit.last_repair:type_name -> mountwarden.v1.Repair
-	10, // 8: mountwarden.v1.Unit.stop_result:type_name -> mountwarden.v1.StopResult
-	14, // 9: mountwarden.v1.Unit.binds:type_name -> mountwarden.v1.Bind
-	5,  // 10: mountwarden.v1.Unit.uploads:type_name -> mountwarden.v1.Uploads
-	6,  // 11: mountwarden.v1.Unit.cache:type_name -> mountwarden.v1.CacheUsage
-	12, // 12: mountwarden.v1.Uploads.time:type_name -> google.protobuf.Timestamp
-	2,  // 13: mountwarden.v1.Ending.reason:type_name -> mountwarden.v1.Reason
-	12, // 14: mountwarden.v1.Ending.time:type_name -> google.protobuf.Timestamp
-	3,  // 15: mountwarden.v1.StopResult.outcome:type_name -> mountwarden.v1.StopOutcome
-	16, // [16:16] is the sub-list for method output_type
-	16, // [16:16] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	14, // 4: mountwarden.v1.Unit.resources:type_name -> mountwarden.v1.Resources
+	8,  // 5: mountwarden.v1.Unit.usage:type_name -> mountwarden.v1.Usage
+	9,  // 6: mountwarden.v1.Unit.last_ending:type_name -> mountwarden.v1.Ending
+	10, // 7: mountwarden.v1.Unit.last_repair:type_name -> mountwarden.v1.Repair
+	11, // 8: mountwarden.v1.Unit.stop_result:type_name -> mountwarden.v1.StopResult
+	15, // 9: mountwarden.v1.Unit.binds:type_name -> mountwarden.v1.Bind
+	6,  // 10: mountwarden.v1.Unit.uploads:type_name -> mountwarden.v1.Uploads
+	7,  // 11: mountwarden.v1.Unit.cache:type_name -> mountwarden.v1.CacheUsage
+	5,  // 12: mountwarden.v1.Unit.last_pause:type_name -> mountwarden.v1.Pause
+	16, // 13: mountwarden.v1.Pause.length:type_name -> google.protobuf.Duration
+	13, // 14: mountwarden.v1.Pause.time:type_name -> google.protobuf.Timestamp
+	13, // 15: mountwarden.v1.Uploads.time:type_name -> google.protobuf.Timestamp
+	2,  // 16: mountwarden.v1.Ending.reason:type_name -> mountwarden.v1.Reason
+	13, // 17: mountwarden.v1.Ending.time:type_name -> google.protobuf.Timestamp
+	3,  // 18: mountwarden.v1.StopResult.outcome:type_name -> mountwarden.v1.StopOutcome
+	19, // [19:19] is the sub-list for method output_type
+	19, // [19:19] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_mountwarden_v1_unit_proto_init() }
@@ -1077,15 +1218,15 @@ func file_mountwarden_v1_unit_proto_init() {
 		return
 	}
 	file_mountwarden_v1_spec_proto_init()
-	file_mountwarden_v1_unit_proto_msgTypes[2].OneofWrappers = []any{}
-	file_mountwarden_v1_unit_proto_msgTypes[4].OneofWrappers = []any{}
+	file_mountwarden_v1_unit_proto_msgTypes[3].OneofWrappers = []any{}
+	file_mountwarden_v1_unit_proto_msgTypes[5].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_mountwarden_v1_unit_proto_rawDesc), len(file_mountwarden_v1_unit_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   7,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

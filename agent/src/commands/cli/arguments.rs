@@ -57,6 +57,9 @@ pub enum Command {
     #[command(hide = true, subcommand)]
     #[command(name = "trial")]
     SelfTestDaemon(Role),
+    /// The unit's name is only there for `ps`.
+    #[command(hide = true)]
+    StandIn { unit: String },
     #[command(hide = true)]
     Keeper { run_dir: PathBuf, cgroup: Option<PathBuf> },
 }
@@ -74,6 +77,22 @@ pub enum Call {
         /// Shorten the unit's grace period
         #[arg(long, value_name = "TIME", value_parser = duration)]
         grace: Option<prost_types::Duration>,
+    },
+    /// Flush a daemon and replace it under its readers, and return when the new run is ready
+    Restart {
+        name: String,
+        /// Move to this runtime [default: the current version of the unit's runtime]
+        #[arg(long, value_name = "NAME")]
+        runtime: Option<String>,
+        /// How long to wait while a file is open for writing or locked [default: 30s, or 0s with --force]
+        #[arg(long, value_name = "TIME", value_parser = duration)]
+        wait: Option<prost_types::Duration>,
+        /// Restart even then, and even if the flush fails; those files break
+        #[arg(long)]
+        force: bool,
+        /// A new program and its arguments
+        #[arg(last = true, value_name = "PROGRAM")]
+        argv: Vec<String>,
     },
     /// Bind a unit's mount to another target
     Bind {

@@ -78,6 +78,19 @@ async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
                 || json::stop_result(&result),
             )
         }
+        Call::Restart { name, runtime, wait, force, argv } => {
+            let request = v1::RestartRequest {
+                name: name.clone(),
+                argv,
+                runtime: runtime.unwrap_or_default(),
+                wait,
+                force,
+            };
+            let reply =
+                with_progress(&format!("restarting {name}"), agent.restart(request)).await?.into_inner();
+            let unit = v1::Unit { stop_result: reply.stop_result, ..reply.unit.unwrap_or_default() };
+            output.print(|| text::restarted(&unit), || json::unit(&unit))
+        }
         Call::Bind { name, target, read_only, subpath, create_target } => {
             let done = format!("{name} is bound on {target:?}");
             let bind =

@@ -46,6 +46,17 @@ pub fn unit(unit: &v1::Unit) -> Value {
             "failed": repair.failed,
             "message": repair.message,
         })),
+        "keep_open_files_seconds": unit.spec.as_ref().and_then(|spec| seconds(spec.restart?.keep_open_files)),
+        "last_pause": unit.last_pause.as_ref().map(|pause| json!({
+            "length_seconds": seconds(pause.length),
+            "kept_files": pause.kept_files,
+            "broken_files": pause.broken_files,
+            "problem": non_empty(&pause.problem),
+            "message": pause.message,
+            "time": time(pause.time),
+            "planned": pause.planned,
+        })),
+        "stand_ins": unit.stand_ins,
         "stop_result": unit.stop_result.as_ref().map(stop_result),
         "uploads": unit.uploads.as_ref().map(|uploads| json!({
             "pending_files": uploads.pending_files,
@@ -88,6 +99,7 @@ pub fn info(info: &v1::InfoResponse) -> Value {
         "max_units": info.max_units,
         "defaults": info.defaults.as_ref().map(resources),
         "draining": info.draining,
+        "can_keep_open_files": info.can_keep_open_files,
         "foreign_mounts": info.foreign_mounts.iter().map(foreign).collect::<Value>(),
         "warnings": info.warnings,
     })
@@ -136,6 +148,10 @@ fn resources(resources: &v1::Resources) -> Value {
         "pids_limit": resources.pids_limit,
         "open_files_limit": resources.open_files_limit,
     })
+}
+
+fn seconds(time: Option<prost_types::Duration>) -> Option<f64> {
+    Some(std::time::Duration::try_from(time?).ok()?.as_secs_f64())
 }
 
 fn non_empty(text: &str) -> Option<&str> {

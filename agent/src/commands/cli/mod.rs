@@ -54,6 +54,7 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         Command::Sidecar { argv } => sidecar::run(&argv),
         Command::Pause => host_entry::pause(),
         Command::SelfTestDaemon(role) => self_test_daemon::run(role),
+        Command::StandIn { .. } => crate::stand_in::run(),
         Command::Keeper { run_dir, cgroup } => {
             crate::keeper::run(&RunDir::new(run_dir), cgroup.map(Cgroup::at).as_ref())
         }

@@ -111,6 +111,17 @@ pub fn status(unit: &v1::Unit) -> String {
                 .map(|end| format!("run {} {}, {} ago", end.run, end.message, age(end.time))),
         ),
         ("Last repair", unit.last_repair.as_ref().map(|repair| repair.message.clone())),
+        (
+            "Open files",
+            spec.restart
+                .and_then(|policy| policy.keep_open_files)
+                .map(|limit| format!("kept through a pause of up to {limit}")),
+        ),
+        (
+            "Last pause",
+            unit.last_pause.as_ref().map(|pause| format!("{}, {} ago", pause.message, age(pause.time))),
+        ),
+        ("Stand-ins", (unit.stand_ins > 0).then(|| format!("{}, for files of earlier runs", unit.stand_ins))),
         ("Stop", unit.stop_result.as_ref().map(stop_result)),
     ];
     fields(rows.into_iter().chain(binds))
@@ -222,6 +233,13 @@ pub fn started(unit: &v1::Unit) -> String {
     }
 }
 
+pub fn restarted(unit: &v1::Unit) -> String {
+    let pause = unit.last_pause.as_ref().map(|pause| format!(": {}", printable(&pause.message)));
+    let forced = unit.stop_result.as_ref().filter(|result| result.outcome() == v1::StopOutcome::Forced);
+    let forced = forced.map(|result| format!("\nthe old daemon's end was {}", stop_result(result)));
+    format!("{} is restarted{}{}", unit.name, pause.unwrap_or_default(), forced.unwrap_or_default())
+}
+
 pub fn stop_result(result: &v1::StopResult) -> String {
     match result.outcome() {
         v1::StopOutcome::Forced => {
@@ -243,12 +261,13 @@ pub fn event(event: &v1::WatchResponse) -> String {
     let time = time(event.time).unwrap_or_default();
     let kind = word(event.kind().as_str_name());
     let Some(unit) = &event.unit else { return format!("{time}  {kind}") };
+    let pause = unit.last_pause.as_ref().filter(|_| event.kind() == v1::EventKind::PauseEnded);
     printable(&format!(
         "{time}  {kind:<14}  {}  run {}  {}  {}",
         name(&unit.owner, &unit.name),
         unit.run,
         state(unit),
-        detail(unit)
+        pause.map_or_else(|| detail(unit), |pause| pause.message.clone())
     ))
 }
 

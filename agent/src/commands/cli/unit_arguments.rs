@@ -63,6 +63,9 @@ pub struct MountArguments {
     /// Treat the mount as crashed once it has been unresponsive for this long [default: never]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     unresponsive_after: Option<prost_types::Duration>,
+    /// Make a crash a pause for readers, of at most this time: their open files keep working [default: 30s]
+    #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, default_missing_value = "30s", value_parser = duration)]
+    keep_open_files: Option<prost_types::Duration>,
     #[command(flatten)]
     unit: UnitArguments,
 }
@@ -192,7 +195,9 @@ impl MountArguments {
         spec.target = Some(v1::Target { location, create });
         spec.owning_group = self.owning_group;
         spec.stop.get_or_insert_default().when_unbound = self.stop_when_unbound;
-        spec.restart.get_or_insert_default().unresponsive_after = self.unresponsive_after;
+        let restart = spec.restart.get_or_insert_default();
+        (restart.unresponsive_after, restart.keep_open_files) =
+            (self.unresponsive_after, self.keep_open_files);
         let source = self.source.unwrap_or_default();
         let require_mount_point = self.require_mount_point;
         match (self.kind, &mut spec.source) {
@@ -261,7 +266,7 @@ impl UnitArguments {
             restart: Some(v1::RestartPolicy {
                 mode: mode.into(),
                 max_restarts: self.max_restarts,
-                unresponsive_after: None,
+                ..Default::default()
             }),
             stop: Some(v1::StopPolicy {
                 grace: self.grace,

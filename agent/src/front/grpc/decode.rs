@@ -1,5 +1,7 @@
 //! Converts the API's messages to the agent's own types.
 
+use crate::supervisor::Replacement;
+use crate::supervisor::requests::RestartRequest;
 use crate::unit::{
     Bind, Cache, KernelMount, Name, PodUid, Program, Refusal, Resources, Restart, RestartMode, Sidecar,
     Source, Spec, Stop, Target, User,
@@ -55,6 +57,14 @@ pub fn spec(spec: Option<v1::Spec>) -> Result<Spec, Refusal> {
         service: None,
         owning_group: spec.owning_group,
     })
+}
+
+pub fn restart_request(request: v1::RestartRequest) -> Result<RestartRequest, Refusal> {
+    let replacement = Replacement {
+        argv: Some(request.argv).filter(|argv| !argv.is_empty()),
+        runtime: non_empty(request.runtime).map(|name| Name::parse("runtime", &name)).transpose()?,
+    };
+    Ok(RestartRequest { replacement, wait: duration("wait", request.wait)?, force: request.force })
 }
 
 pub fn bind(bind: v1::Bind) -> Bind {
@@ -137,5 +147,6 @@ fn restart(policy: v1::RestartPolicy) -> Result<Restart, Refusal> {
         },
         max_restarts: policy.max_restarts,
         unresponsive_after: duration("spec.restart.unresponsive_after", policy.unresponsive_after)?,
+        keep_open_files: duration("spec.restart.keep_open_files", policy.keep_open_files)?,
     })
 }

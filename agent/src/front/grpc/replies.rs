@@ -60,7 +60,7 @@ pub fn unit(record: &Record, detail: Detail) -> v1::Unit {
         matches!(state, State::Stopped | State::Drained) || status.is_over() && status.forced.is_some();
     v1::Unit {
         name: record.key.name.to_string(),
-        spec: Some(spec(&record.spec, detail)),
+        spec: Some(spec(&record.spec_in_force(), detail)),
         state: self::state(state).into(),
         since: Some(record.since.into()),
         health: health.into(),
@@ -80,6 +80,16 @@ pub fn unit(record: &Record, detail: Detail) -> v1::Unit {
             failed: count(report.failed()),
             message: report.to_string(),
         }),
+        last_pause: status.last_pause.as_ref().map(|report| v1::Pause {
+            length: report.length.try_into().ok(),
+            kept_files: report.kept,
+            broken_files: report.broken,
+            problem: report.problem.clone().unwrap_or_default(),
+            message: report.to_string(),
+            time: report.ended_at.map(Into::into),
+            planned: report.is_planned,
+        }),
+        stand_ins: count(status.stand_ins.len()),
         stop_result: has_stopped.then(|| stop_result(status.forced.clone().into())),
         owner: record.key.owner.to_string(),
         binds: status
@@ -124,6 +134,7 @@ pub fn event_kind(notification: Notification) -> v1::EventKind {
         Notification::Stuck => v1::EventKind::Stuck,
         Notification::Settled => v1::EventKind::Settled,
         Notification::Removed => v1::EventKind::Removed,
+        Notification::PauseEnded => v1::EventKind::PauseEnded,
     }
 }
 
@@ -231,6 +242,7 @@ fn spec(spec: &Spec, detail: Detail) -> v1::Spec {
             mode: mode.into(),
             max_restarts: spec.restart.max_restarts,
             unresponsive_after: duration(spec.restart.unresponsive_after),
+            keep_open_files: duration(spec.restart.keep_open_files),
         }),
         stop: Some(v1::StopPolicy {
             grace: duration(spec.stop.grace),
@@ -279,6 +291,7 @@ fn ending(ending: &Ending, time: Option<SystemTime>) -> v1::Ending {
         Cause::StartTimeout => (v1::Reason::StartTimeout, None, None),
         Cause::NotStarted(_) => (v1::Reason::NotStarted, None, None),
         Cause::Unknown => (v1::Reason::Unknown, None, None),
+        Cause::Replaced => (v1::Reason::Replaced, None, None),
     };
     let message = ending.cause.to_string();
     v1::Ending {

@@ -104,6 +104,20 @@ impl AgentService for Service {
         self.change_unit(&caller, "Stop", &name, stop).await
     }
 
+    async fn restart(&self, request: Request<v1::RestartRequest>) -> Reply<v1::RestartResponse> {
+        let (caller, request) = Caller::of(request)?;
+        let (grant, name) = (&caller.grant, request.name.clone());
+        let restart = |key| async move {
+            let (record, outcome) =
+                requests::restart(&self.0, grant, &key, decode::restart_request(request)?).await?;
+            Ok(v1::RestartResponse {
+                unit: Some(replies::unit(&record, Detail::Whole)),
+                stop_result: Some(replies::stop_result(outcome)),
+            })
+        };
+        self.change_unit(&caller, "Restart", &name, restart).await
+    }
+
     async fn bind(&self, request: Request<v1::BindRequest>) -> Reply<v1::BindResponse> {
         let (caller, v1::BindRequest { name, bind }) = Caller::of(request)?;
         let bind = decode::bind(bind.unwrap_or_default());
@@ -365,6 +379,7 @@ impl AgentService for Service {
             max_units: self.0.env().settings().max_units,
             defaults: Some(replies::resources((*self.0.env().defaults()).into())),
             draining: info.draining,
+            can_keep_open_files: !host::is_container_mode(),
             warnings: info.warnings,
             memory_left_bytes: info.memory_left,
             units_left: replies::count(info.units_left),

@@ -12,7 +12,7 @@ use std::fmt;
 type Reading = fn(&Sample) -> Option<f64>;
 
 #[rustfmt::skip]
-const METRICS: [(&str, MetricType, &str, Reading); 25] = [
+const METRICS: [(&str, MetricType, &str, Reading); 30] = [
     ("ready", Gauge, "Whether it is up, and its mount answers", |unit| Some(unit.status?.is_ready?.into())),
     ("degraded", Gauge, "Whether its health is degraded", |unit| Some(unit.status?.is_degraded.into())),
     ("binds", Gauge, "The further places where its mount shows", |unit| Some(unit.status?.binds as f64)),
@@ -20,6 +20,11 @@ const METRICS: [(&str, MetricType, &str, Reading); 25] = [
     ("oom_kills", Counter, "Its runs that ran out of memory", |unit| unit.status.and(Some(unit.counters.oom_kills as f64))),
     ("failed_repairs", Counter, "Consumers and binds that its restarts left broken", |unit| unit.status.and(Some(unit.counters.failed_repairs as f64))),
     ("forced_stops", Counter, "Its stops that may have cut an upload short", |unit| Some(unit.counters.forced_stops as f64)),
+    ("pauses", Counter, "Its restarts in which callers waited", |unit| Some(unit.pauses()?.pauses as f64)),
+    ("pause_seconds", Counter, "The length of those pauses", |unit| Some(unit.pauses()?.paused.as_secs_f64())),
+    ("kept_files", Counter, "Open files that outlasted a pause", |unit| Some(unit.pauses()?.kept_files as f64)),
+    ("broken_files", Counter, "Open files that broke in a pause", |unit| Some(unit.pauses()?.broken_files as f64)),
+    ("stand_ins", Gauge, "The processes that serve the files of its earlier runs", |unit| unit.pauses().and(Some(unit.status?.stand_ins as f64))),
     ("memory_request_bytes", Gauge, "Its share of the budget", |unit| Some(unit.limits?.memory_request as f64)),
     ("memory_limit_bytes", Gauge, "Its memory limit", |unit| Some(unit.limits?.memory_limit as f64)),
     ("cpu_limit_cores", Gauge, "Its CPU quota", |unit| Some(unit.limits?.cpu_limit? as f64 / 1e3)),
@@ -61,6 +66,8 @@ struct Status {
     is_ready: Option<bool>,
     is_degraded: bool,
     binds: usize,
+    keeps_open_files: bool,
+    stand_ins: usize,
     restarts: u32,
     last_ending: Option<&'static str>,
 }
@@ -87,6 +94,11 @@ impl Units {
 }
 
 impl Sample {
+    /// `None` for a unit that has had no pause, and expects none.
+    fn pauses(&self) -> Option<&Counters> {
+        (self.status?.keeps_open_files || self.counters.pauses > 0).then_some(&self.counters)
+    }
+
     fn of(record: &Record, keys: &[String]) -> Self {
         let status = &record.status;
         let state = record.state();
@@ -108,6 +120,8 @@ impl Sample {
                 .then_some(state == State::Ready && status.health != Health::Unresponsive),
             is_degraded: state == State::Ready && matches!(status.health, Health::Degraded(_)),
             binds: status.binds.len(),
+            keeps_open_files: record.spec.restart.keep_open_files.is_some(),
+            stand_ins: status.stand_ins.len(),
             restarts: status.run.saturating_sub(1),
             last_ending: status.ending.as_ref().map(|ending| ending.cause.word()),
         });

@@ -224,7 +224,7 @@ impl Draft {
             source: Source::Program(Program { argv: start.argv, env, secret_env, ..Program::default() }),
             target: Target::None,
             resources: self.resources,
-            restart: Restart { mode: self.restart, max_restarts, unresponsive_after: None },
+            restart: Restart { mode: self.restart, max_restarts, ..Restart::default() },
             stop: Stop {
                 grace: self.grace,
                 flush: self.stop.pop().map(|command| command.argv).unwrap_or_default(),

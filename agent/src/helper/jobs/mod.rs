@@ -2,6 +2,7 @@
 
 mod inspect;
 mod mounts;
+mod pause;
 mod resources;
 mod restart;
 
@@ -73,6 +74,13 @@ register! {
         RepairConsumer,
         ReviewRepair,
         FinishRestart,
+    ],
+    pause: [
+        CopyConnection,
+        FindWriter,
+        Shield,
+        Unshield,
+        LeaveStage,
     ],
     resources: [
         SetLimits,

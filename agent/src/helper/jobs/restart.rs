@@ -21,6 +21,8 @@ pub struct BlockTarget {
     pub mount: Option<MountId>,
     pub binds: Vec<ResolvedBind>,
     pub caller_may_unmount: bool,
+    /// Whether a stand-in has the connection.
+    pub is_paused: bool,
 }
 
 impl Job for BlockTarget {
@@ -29,7 +31,7 @@ impl Job for BlockTarget {
     const READS_TENANT_INPUT: bool = true;
 
     fn run(self, _: JobIo<'_>) -> Result<Self::Output> {
-        self.paths.block(self.mount, &self.binds, self.caller_may_unmount)
+        self.paths.block(self.mount, &self.binds, self.caller_may_unmount, self.is_paused)
     }
 }
 
@@ -38,6 +40,8 @@ impl Job for BlockTarget {
 pub struct ClearTarget {
     pub paths: TargetPaths,
     pub mount: Option<MountId>,
+    /// The next run mounts elsewhere, so the old mount stays.
+    pub is_staged: bool,
 }
 
 impl Job for ClearTarget {
@@ -45,7 +49,7 @@ impl Job for ClearTarget {
     const LOCK: LockClass = LockClass::Change;
 
     fn run(self, _: JobIo<'_>) -> Result<Self::Output> {
-        self.paths.clear(self.mount)
+        self.paths.clear(self.mount, self.is_staged)
     }
 }
 
@@ -150,6 +154,8 @@ impl Job for RepairConsumer {
 #[derive(Serialize, Deserialize)]
 pub struct ReviewRepair {
     pub paths: TargetPaths,
+    /// The devices that stand-ins serve.
+    pub served: Vec<u64>,
 }
 
 impl Job for ReviewRepair {
@@ -157,7 +163,7 @@ impl Job for ReviewRepair {
     const LOCK: LockClass = LockClass::Survey;
 
     fn run(self, _: JobIo<'_>) -> Result<Self::Output> {
-        stale::review(&Pins::at(&self.paths.pins))
+        stale::review(&Pins::at(&self.paths.pins), &self.served)
     }
 }
 

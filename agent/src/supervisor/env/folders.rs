@@ -47,7 +47,8 @@ pub fn prepare(dir: &RunDir, log_space: u64) -> Result<()> {
     mount_own(&dir.tmpfs(), "tmpfs", FOR_DATA, &format!("size={log_space},mode=700"), Propagation::Private)?;
     mount_own(&dir.all_secrets(), "ramfs", FOR_DATA, "mode=711", Propagation::Private)?;
     mount_own(&dir.stages(), "tmpfs", FOR_DATA, "size=4k,mode=711", Propagation::Shared)?;
-    let folders = [dir.records(), dir.runs(), dir.forced_stops(), dir.logs(), dir.all_pins()];
+    let folders =
+        [dir.records(), dir.runs(), dir.stand_ins(), dir.forced_stops(), dir.logs(), dir.all_pins()];
     folders.iter().try_for_each(|folder| files::make_folder(folder, 0o700))?;
 
     let program = std::env::current_exe().context("cannot find the agent's own binary")?;

@@ -210,11 +210,32 @@ impl KeeperClient {
         channel.write(job).await.map(|()| channel)
     }
 
+    /// Gives the keeper the FUSE descriptors that wait on `socket`.
+    pub async fn keep(&self, run: &Cgroup, limit: Duration, socket: BorrowedFd<'_>) -> Result<()> {
+        self.call(&Order::Keep { run: run.clone(), limit }, Some(socket)).await
+    }
+
+    pub async fn keeps(&self, run: &Cgroup) -> bool {
+        self.call(&Order::Keeps { run: run.clone() }, None).await.unwrap_or(false)
+    }
+
+    /// Has the keeper close a run's FUSE descriptors, after it has sent them to `stand_in` if there is one.
+    pub async fn release(&self, run: &Cgroup, stand_in: Option<BorrowedFd<'_>>) -> Result<()> {
+        self.call(&Order::Release { run: run.clone() }, stand_in).await
+    }
+
+    /// Wakes each time that a new keeper has replaced a dead one.
+    pub fn replacements(&self) -> watch::Receiver<impl Sized + use<>> {
+        self.connection.subscribe()
+    }
+
+    async fn call<T: DeserializeOwned>(&self, order: &Order, passed: Option<BorrowedFd<'_>>) -> Result<T> {
+        self.order(order, [passed, None]).await?.read().await?.context("the keeper has died")
+    }
+
     /// Returns once the keeper has recorded every exit so far.
     pub async fn catch_up(&self) {
-        if let Ok(mut channel) = self.order(&Order::Ping, [None; 2]).await {
-            let _ = channel.read::<()>().await;
-        }
+        let _ = self.call::<()>(&Order::Ping, None).await;
     }
 
     async fn order(&self, order: &Order, passed: Passed<'_>) -> Result<Channel> {

@@ -75,6 +75,8 @@ pub async fn establish(dir: &RunDir, cgroups: &CgroupTree) -> Result<Connection>
 async fn take_over(dir: &RunDir) -> Result<Connection> {
     // The second connection waits in the backlog, where it outlasts the `execve`.
     let (first, second) = (dial(dir)?, dial(dir)?);
+    // Release 0.1.0 replies that it does not know this order.
+    send(&first, &Order::Bequeath, [None; 2]).await?.read_line().await;
     let mut channel = send(&first, &Order::Become, [Some(File::open(OWN_BINARY)?.as_fd()), None]).await?;
     // A keeper of another release would not understand the jobs. It keeps its daemons, and a new keeper is started.
     channel.read::<()>().await.inspect_err(|error| tracing::warn!("{error:#}"))?;

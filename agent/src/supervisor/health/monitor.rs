@@ -40,7 +40,12 @@ pub async fn monitor(unit: &Unit, record: &Record, run: &Run<'_>, batch_prober: 
         let was_batch_probed = tokio::select! {
             () = sleep(delay) => rounds > 1,
             () = probes.check_requested() => false,
-            () = any_exit(run.cgroup()), if record.status.mount.is_some() => false,
+            () = any_exit(run.cgroup()), if record.status.mount.is_some() => {
+                if run.has_abandoned_connection(record).boxed().await {
+                    return run.explain_dead_mount().boxed().await;
+                }
+                false
+            }
         };
         probes.set_batched(false);
         if probes.awaits_daemon() {
@@ -51,6 +56,8 @@ pub async fn monitor(unit: &Unit, record: &Record, run: &Run<'_>, batch_prober: 
             Some(mount) if !was_batch_probed => probe(unit, mount).boxed().await,
             _ => ProbeResult::Alive(None),
         };
+        let is_dead = result == ProbeResult::TimedOut && run.has_abandoned_connection(record).boxed().await;
+        let result = if is_dead { ProbeResult::Dead } else { result };
         silent_since = (result == ProbeResult::TimedOut).then(|| silent_since.unwrap_or_else(Instant::now));
         unit.apply(Event::Checked(match result {
             ProbeResult::Alive(_) => {

@@ -10,7 +10,6 @@ use crate::supervisor::unit::Unit;
 use crate::unit::{Cause, Phase};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
@@ -112,7 +111,7 @@ async fn report(env: &Env, record: &Record, argv: &[String]) -> Result<Pending> 
         run.remove().await?;
     }
     let output = File::from(memfd_create("report", MemfdFlags::CLOEXEC)?);
-    let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    let (ours, theirs) = packets::pair()?;
     packets::send(&ours, &[libc::STDOUT_FILENO], &[output.as_fd()])?;
     let limits = command_limits(env, record);
     let ended = timeout(REPORT_TIMEOUT, run.execute(record, argv, &limits, Some(theirs))).await;

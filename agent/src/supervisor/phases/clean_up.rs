@@ -1,6 +1,7 @@
 //! The steps that remove what is left: `Killing` for a run, and `CleaningUp` for a unit.
 
 use super::context::StepContext;
+use super::pause;
 use super::stop::promptly;
 use crate::helper::jobs;
 use crate::supervisor::record::Record;
@@ -8,7 +9,7 @@ use crate::supervisor::runs::Run;
 use crate::supervisor::stores::CacheStore;
 use crate::supervisor::unit::Unit;
 use crate::unit::{Event, MountId, Wanted};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use std::os::fd::AsFd;
 
 pub async fn kill(context: &StepContext, record: &Record) -> Result<Event> {
@@ -18,13 +19,34 @@ pub async fn kill(context: &StepContext, record: &Record) -> Result<Event> {
     let was_populated = run.is_populated().await;
     // The kill comes first, so that no helper's trouble can delay it.
     run.kill().await?;
-    if was_populated || context.source().owns_connection(record) {
+    let is_paused = pause::concerns(record) && pause::begin(unit, record, &run).await;
+    if !is_paused && (was_populated || context.source().owns_connection(record)) {
         unit.report_if_stuck("aborting the mount hangs", abort_connection(context, record)).await?;
     }
     let why = "processes remain after SIGKILL; they wait in the kernel, perhaps for another mount";
-    unit.report_if_stuck(why, async { run.flush().remove().await.and(run.remove().await) }).await?;
+    let remove = async {
+        if record.spec.flushes() {
+            run.flush().remove().await?;
+            run.flush_for_restart().remove().await?;
+        }
+        run.remove().await
+    };
+    unit.report_if_stuck(why, remove).await?;
     pin_for_undrain(context, record).await;
-    Ok(Event::Killed(unit.report_if_stuck("looking at the target hangs", find_mount(unit, record)).await?))
+    let left_on_target = async {
+        match record.stage.as_ref().filter(|_| record.status.mount.is_none()) {
+            Some(stage) => {
+                unit.ask(jobs::LeaveStage {
+                    paths: unit.target_paths()?,
+                    stage: stage.path.clone(),
+                    is_ready: false,
+                })
+                .await
+            }
+            None => find_mount(unit, record).await,
+        }
+    };
+    Ok(Event::Killed(unit.report_if_stuck("looking at the target hangs", left_on_target).await?))
 }
 
 pub async fn clean_up(context: &StepContext, record: &Record) -> Result<Event> {
@@ -43,7 +65,7 @@ pub async fn clean_up(context: &StepContext, record: &Record) -> Result<Event> {
 
 /// The run may have mounted without ever becoming ready.
 async fn find_mount(unit: &Unit, record: &Record) -> Result<Option<MountId>> {
-    match (record.status.mount, record.target.clone()) {
+    match (record.status.mount, record.mount_point()) {
         (None, Some(target)) => {
             unit.ask(jobs::FindMount { target, only_fuse: record.spec.has_daemon() }).await
         }
@@ -56,7 +78,8 @@ async fn abort_connection(context: &StepContext, record: &Record) -> Result<()> 
     if let Some(mount) = find_mount(unit, record).await?
         && !context.connection().is_open()
     {
-        let locate = unit.ask(jobs::Locate { target: unit.target_paths()?.target, mount });
+        let target = if record.status.mount.is_some() { record.target.clone() } else { record.mount_point() };
+        let locate = unit.ask(jobs::Locate { target: target.context("the unit has no target")?, mount });
         context.connection().open(mount, locate).await?;
     }
     context.connection().abort()

@@ -6,7 +6,9 @@
 mod clean_up;
 mod connection;
 mod context;
+mod pause;
 mod repair;
+mod replace;
 mod restart;
 mod running;
 mod start;
@@ -64,9 +66,15 @@ async fn perform(context: &StepContext, record: &Record) -> Event {
         context.unit().wait_until(|status| status.wanted != Wanted::Up).await;
         context.unit().deadlines().until_terminate().await;
     };
+    let has_pauses = pause::concerns(record);
+    let work = async {
+        OptionFuture::from(has_pauses.then(|| pause::await_dismissal(context.unit(), record).boxed())).await;
+        step(context, record).await
+    };
     let result = tokio::select! {
         biased;
-        result = step(context, record) => result,
+        result = work => result,
+        Some(never) = OptionFuture::from(has_pauses.then(|| pause::tend(context.unit()).boxed())) => match never {},
         Some(()) = start_timeout => return Event::Ended(Cause::StartTimeout),
         () = too_late_to_flush, if is_start || phase == Phase::BackingOff => return Event::OutOfTime,
     };
@@ -90,13 +98,16 @@ fn step<'a>(context: &'a StepContext, record: &'a Record) -> BoxFuture<'a, Resul
     let unit = context.unit();
     match record.status.phase {
         Phase::Starting => start::start(context, record).boxed(),
-        Phase::Binding => start::bind(context, record).boxed(),
+        Phase::Binding => pause::unless_crashed(unit, record, start::bind(context, record)).boxed(),
         Phase::Running => running::watch(context, record).boxed(),
 
         Phase::BlockingTarget => restart::block_target(unit, record).boxed(),
         Phase::BackingOff => restart::back_off(context, record).boxed(),
         Phase::ClearingTarget => restart::clear_target(unit, record).boxed(),
-        Phase::Repairing => repair::repair(unit, record).boxed(),
+        Phase::Repairing => pause::unless_crashed(unit, record, repair::repair(unit, record)).boxed(),
+        Phase::Replacing => {
+            replace::replace(unit, record, context.source().stop_signal(&record.spec)).boxed()
+        }
 
         Phase::Unbinding => stop::promptly(unit, stop::unbind(unit, record)).boxed(),
         Phase::Flushing => stop::flush(context, record).boxed(),

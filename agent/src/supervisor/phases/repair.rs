@@ -3,8 +3,10 @@
 //! Each consumer has a helper of its own, so that one whose path to the volume hangs delays no other. That consumer
 //! is reported as waiting, and is tried again while the unit runs.
 
+use super::pause;
 use crate::helper::{Consumers, Held, NewMount, RepairOutcome, Review, TargetPaths, jobs};
-use crate::linux::host;
+use crate::linux::path_bytes::AnyPath;
+use crate::linux::{files, host};
 use crate::supervisor::record::Record;
 use crate::supervisor::unit::Unit;
 use crate::unit::{Consumer, Event, RepairReport};
@@ -38,19 +40,25 @@ struct Attempt {
 pub async fn repair(unit: &Unit, record: &Record) -> Result<Event> {
     // A repair replaces the binds too.
     let _lock = unit.lock_binds().await;
-    let Round { mut report, still_held } =
-        run_round(unit, record, None).await.unwrap_or_else(|error| Round {
-            report: RepairReport { failures: vec![format!("any consumer: {error:#}")], ..Default::default() },
-            still_held: None,
-        });
+    let Round { mut report, still_held } = match run_round(unit, record, None).await {
+        Ok(round) => round,
+        Err(error) => {
+            // Any path may have been hidden by a nested mount.
+            pause::resume(unit, vec![AnyPath("/".into())]).await;
+            let report =
+                RepairReport { failures: vec![format!("any consumer: {error:#}")], ..Default::default() };
+            Round { report, still_held: None }
+        }
+    };
     finish(unit, record, still_held).await?;
+    report.followed_pause = record.status.pause_limit(&record.spec).is_some();
     if host::is_container_mode() {
         report.failures.push("every pod that has it: the agent lacks the host's PID namespace".to_owned());
     }
     Ok(Event::Repaired(report))
 }
 
-/// Runs as a part of `Running`, until no consumer is waiting.
+/// Runs as a part of `Running`, until no consumer is waiting, and no pin keeps a stand-in from exiting.
 pub async fn retry_waiting(unit: &Unit, record: &Record) -> Result<()> {
     let mut last = record.status.repair.clone();
     while let Some(earlier) = last.filter(|report| !report.waiting.is_empty()) {
@@ -59,6 +67,11 @@ pub async fn retry_waiting(unit: &Unit, record: &Record) -> Result<()> {
         unit.apply(Event::Repaired(report.clone()));
         last = Some(report);
         tokio::time::sleep(PAUSE_BETWEEN_TRIES).await;
+    }
+    let paths = unit.target_paths()?;
+    while unit.read(|now| !now.status.stand_ins.is_empty()) && !files::list(&paths.pins).is_empty() {
+        tokio::time::sleep(unit.env().settings().probe_interval).await;
+        finish(unit, record, review(unit, &paths).await.ok().map(|review| review.held)).await?;
     }
     Ok(())
 }
@@ -73,7 +86,7 @@ async fn run_round(unit: &Unit, record: &Record, earlier: Option<RepairReport>) 
     };
     let time = if earlier.is_some() { LATER_TRY } else { FIRST_TRY };
     let find = unit.ask(jobs::FindConsumers { paths: paths.clone(), mount });
-    let Consumers { new_mount, host, mut others } = keeper.within(SURVEY_TIMEOUT, find).await?;
+    let Consumers { new_mount, host, mut others, covered } = keeper.within(SURVEY_TIMEOUT, find).await?;
     others.retain(is_due);
 
     // The host comes first, because propagation carries its repair to others.
@@ -84,11 +97,12 @@ async fn run_round(unit: &Unit, record: &Record, earlier: Option<RepairReport>) 
     let repairs = stream::iter(others).map(|consumer| attempt(unit, &paths, &new_mount, consumer, time));
     attempts.extend(repairs.buffer_unordered(MAX_HELPERS).collect::<Vec<_>>().await);
 
+    if earlier.is_none() {
+        pause::resume(unit, covered).await;
+    }
+
     let mut report = RepairReport { waiting: Vec::new(), ..earlier.clone().unwrap_or_default() };
-    let (still_held, mut unreached) = match keeper
-        .within(SURVEY_TIMEOUT, unit.ask(jobs::ReviewRepair { paths }))
-        .await
-    {
+    let (still_held, mut unreached) = match review(unit, &paths).await {
         Ok(Review { held, unreached }) => (Some(held), unreached),
         Err(error) => {
             report.failures.push(format!("any consumer, since the repair could not be checked: {error:#}"));
@@ -98,6 +112,14 @@ async fn run_round(unit: &Unit, record: &Record, earlier: Option<RepairReport>) 
     unreached.retain(is_due);
     add_to_report(&mut report, attempts, unreached);
     Ok(Round { report, still_held })
+}
+
+async fn review(unit: &Unit, paths: &TargetPaths) -> Result<Review> {
+    let served = unit.read(|now| now.status.stand_ins.iter().map(|stand_in| stand_in.mount.device).collect());
+    unit.env()
+        .keeper()
+        .within(SURVEY_TIMEOUT, unit.ask(jobs::ReviewRepair { paths: paths.clone(), served }))
+        .await
 }
 
 /// `unreached` are the consumers that still use the dead mount through a descriptor.

@@ -9,13 +9,15 @@ use anyhow::Result;
 use tokio::time::sleep;
 
 pub async fn block_target(unit: &Unit, record: &Record) -> Result<Event> {
-    // A daemon that exited with an error is taken to have unmounted by itself.
-    let has_failed = record.status.cause().is_some_and(Cause::is_error_exit);
+    // A daemon that exited with an error, or was told to exit, is taken to have unmounted by itself.
+    let has_failed =
+        record.status.cause().is_some_and(|cause| cause.is_error_exit() || *cause == Cause::Replaced);
     let job = jobs::BlockTarget {
         paths: unit.target_paths()?,
         mount: record.status.mount,
         binds: if record.spec.has_daemon() { record.status.binds.clone() } else { Vec::new() },
         caller_may_unmount: record.spec.caller_may_unmount() && !has_failed,
+        is_paused: record.status.is_paused(),
     };
     Ok(match unit.report_if_stuck("putting a dead mount on the target takes long", unit.ask(job)).await? {
         BlockOutcome::Blocked { mount, stranded } => Event::TargetBlocked { mount, stranded },
@@ -49,12 +51,15 @@ pub async fn back_off(context: &StepContext, record: &Record) -> Result<Event> {
 }
 
 pub async fn clear_target(unit: &Unit, record: &Record) -> Result<Event> {
-    Ok(
-        match unit.ask(jobs::ClearTarget { paths: unit.target_paths()?, mount: record.status.mount }).await? {
-            ClearOutcome::Bare => Event::Done,
-            ClearOutcome::TakenAway => Event::Ended(Cause::Unmounted),
-        },
-    )
+    let job = jobs::ClearTarget {
+        paths: unit.target_paths()?,
+        mount: record.status.mount,
+        is_staged: record.stage.is_some(),
+    };
+    Ok(match unit.ask(job).await? {
+        ClearOutcome::Cleared => Event::Done,
+        ClearOutcome::TakenAway => Event::Ended(Cause::Unmounted),
+    })
 }
 
 /// Never returns if there is no mount.

@@ -1,8 +1,8 @@
 //! The step `Running`: it watches a ready unit until the run ends, and finds the true reason.
 
 use super::context::StepContext;
-use super::repair;
 use super::restart::until_unmounted;
+use super::{pause, repair};
 use crate::helper::{Presence, jobs};
 use crate::supervisor::health;
 use crate::supervisor::record::Record;
@@ -24,7 +24,9 @@ pub async fn watch(context: &StepContext, record: &Record) -> Result<Event> {
         std::future::pending().await
     };
     let repairs = record.status.repair.as_ref().map(|_| repair::retry_waiting(unit, record).boxed());
+    let keeps = record.spec.restart.keep_open_files.is_some() && record.status.mount.is_some();
     let event = tokio::select! {
+        Some(never) = OptionFuture::from(keeps.then(|| pause::keep_connection_always(unit, record).boxed())) => match never {},
         event = context.source().watch(unit, record, &run) => event?,
         cause = health::monitor(unit, record, &run, context.batch_prober()) => Event::Ended(cause),
         event = until_unmounted(unit, record.status.mount) => event,

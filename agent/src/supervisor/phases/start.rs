@@ -1,10 +1,13 @@
 //! The steps that bring a run up: `Starting` and `Binding`.
 
 use super::context::StepContext;
-use crate::helper::{CacheSetup, CreatedDirs, jobs};
+use super::pause;
+use crate::helper::{CacheSetup, CreatedDirs, TargetPaths, jobs};
 use crate::supervisor::record::Record;
+use crate::supervisor::runs::Run;
 use crate::supervisor::stores::CacheStore;
-use crate::unit::Event;
+use crate::supervisor::unit::Unit;
+use crate::unit::{Cause, Event, MountId};
 use anyhow::{Context, Result};
 use futures_util::future::FutureExt;
 
@@ -12,7 +15,13 @@ pub async fn start(context: &StepContext, record: &Record) -> Result<Event> {
     let unit = context.unit();
     let cache_dir = || unit.env().data_dir().cache(&record.key);
     let size = record.spec.cache().and_then(|cache| cache.size);
-    let paths = unit.target_paths().ok().filter(|paths| paths.created_dirs != CreatedDirs::Nothing);
+    let paths = unit.target_paths().ok().map(|paths| match &record.stage {
+        Some(stage) => {
+            TargetPaths { target: stage.path.clone(), created_dirs: CreatedDirs::TargetAndParent, ..paths }
+        }
+        None => paths,
+    });
+    let paths = paths.filter(|paths| paths.created_dirs != CreatedDirs::Nothing);
     let cache = record.cache_label().map(|label| CacheSetup {
         cache: cache_dir(),
         label,
@@ -22,11 +31,36 @@ pub async fn start(context: &StepContext, record: &Record) -> Result<Event> {
     if paths.is_some() || cache.is_some() {
         unit.ask(jobs::PrepareRun { paths, cache }).await?;
     }
-    let event = context.source().start(unit, record).await?;
-    if let (Event::Ready(_), Some(size)) = (&event, size) {
+    let event = match find_swapped_mount(unit, record).await? {
+        Some(mount) => Event::Ready(Some(mount)),
+        None => context.source().start(unit, record).await?,
+    };
+    if !matches!(event, Event::Ready(_)) {
+        return Ok(event);
+    }
+    if let Some(size) = size {
         unit.ask(jobs::EnforceCacheSize { cache: cache_dir(), size }).await?;
     }
-    Ok(event)
+    // A unit that is already in use is better restarted without this, and `Running` tries again.
+    if record.spec.restart.keep_open_files.is_some() {
+        pause::keep_connection(unit, record)
+            .await
+            .or_else(|error| if record.status.served { Ok(()) } else { Err(error) })?;
+    }
+    let Some(stage) = &record.stage else { return Ok(event) };
+    let job = jobs::LeaveStage { paths: unit.target_paths()?, stage: stage.path.clone(), is_ready: true };
+    let mount = unit.ask(job).await?.filter(|mount| mount.device != stage.old.device);
+    Ok(mount.map_or(Event::Ended(Cause::DeadMount), |mount| Event::Ready(Some(mount))))
+}
+
+/// An earlier agent may have moved the run's mount from its stage to the target.
+async fn find_swapped_mount(unit: &Unit, record: &Record) -> Result<Option<MountId>> {
+    let (Some(stage), Some(target)) = (&record.stage, record.target.clone()) else { return Ok(None) };
+    if !Run::of(unit.env(), record)?.has_begun() {
+        return Ok(None);
+    }
+    let found = unit.ask(jobs::FindMount { target, only_fuse: true }).await?;
+    Ok(found.filter(|mount| mount.device != stage.old.device))
 }
 
 /// The start timeout. It starts over for a daemon that is working through its pending uploads before it mounts.

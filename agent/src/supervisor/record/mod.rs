@@ -4,14 +4,16 @@
 //! raise `FORMAT` when an older agent would mishandle the new record.
 
 mod backlog;
+mod daemon;
 
 pub use backlog::{Backlog, Pending, Uploads};
+pub use daemon::{Fallback, Replacement, Stage};
 
 use crate::layout::{CacheLabel, RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::files;
 use crate::unit::{
-    Digest, Health, Key, Limits, MountId, Phase, Spec, State, Target, UnitStatus, service_status,
+    Digest, Health, Key, Limits, MountId, Phase, Spec, State, Target, UnitStatus, paths, service_status,
 };
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -55,6 +57,15 @@ pub struct Record {
     pub since: SystemTime,
     /// When a run last ended.
     pub ended_at: Option<SystemTime>,
+    /// When a run last became ready.
+    #[serde(default)]
+    pub ready_at: Option<SystemTime>,
+    #[serde(default)]
+    pub replacement: Option<Box<Replacement>>,
+    #[serde(default)]
+    pub fallback: Option<Box<Fallback>>,
+    #[serde(default)]
+    pub stage: Option<Box<Stage>>,
     #[serde(skip)]
     pub backlog: Backlog,
 }
@@ -62,6 +73,38 @@ pub struct Record {
 impl Record {
     pub fn state(&self) -> State {
         self.status.state(&self.spec)
+    }
+
+    /// The spec, with the program and the runtime of the latest planned restart.
+    pub fn spec_in_force(&self) -> Arc<Spec> {
+        self.replacement
+            .as_ref()
+            .map_or_else(|| Arc::clone(&self.spec), |new| Arc::new(new.applied_to(&self.spec)))
+    }
+
+    /// Where the latest run's daemon mounts.
+    pub fn mount_point(&self) -> Option<PathBuf> {
+        self.stage.as_ref().map(|stage| stage.path.clone()).or_else(|| self.target.clone())
+    }
+
+    /// The daemon's command line for mounting on `stage`. `None` if it is not clear how the daemon finds its target.
+    pub(super) fn argv_for(&self, stage: &Path) -> Option<Vec<String>> {
+        let spec = self.spec_in_force();
+        let (Target::Path { path, .. }, Some(program), false) =
+            (&spec.target, spec.program(), spec.is_service())
+        else {
+            return None;
+        };
+        if program.fuse.is_some() {
+            return Some(program.argv.clone());
+        }
+        let given: PathBuf = path.components().collect();
+        let spellings = [given.to_str()?, self.target.as_ref()?.to_str()?, "$(MOUNTWARDEN_TARGET)"];
+        paths::replace_mention(
+            &program.argv,
+            &spellings[..if program.expand { 3 } else { 2 }],
+            stage.to_str()?,
+        )
     }
 
     /// The quota in force, or else the size that was asked for.
@@ -140,7 +183,7 @@ impl Record {
         let is_own = |cgroup: &Cgroup| UnitId::of(cgroup.name()) == Some(record.id);
         ensure!(record.cgroup.iter().all(is_own), "it is damaged: it names another's cgroup");
         let is_whole = record.cgroup.is_some() || !record.status.needs_run();
-        let is_mounted = !matches!(record.status.phase, Phase::Repairing | Phase::Binding)
+        let is_mounted = !matches!(record.status.phase, Phase::Repairing | Phase::Binding | Phase::Replacing)
             || record.status.mount.is_some();
         ensure!(
             is_whole && is_mounted && record.target.is_some() == record.spec.mounts(),

@@ -1,5 +1,6 @@
 //! Whether the node has room for a unit or a bind: a free target, a free slot, and memory in the budget.
 
+use crate::linux::host;
 use crate::supervisor::handle::Supervisor;
 use crate::supervisor::record::Record;
 use crate::unit::paths::overlaps;
@@ -90,4 +91,15 @@ fn check_budget(request: u64, requested: u64, budget: u64, setting: &str) -> Res
         "the unit requests {asked} of memory, but {left} of the budget of {budget} is left; \
          ask for less, stop a unit, or raise {setting}"
     )))
+}
+
+/// A stand-in must see every process, to know which files are open, written or locked.
+pub fn check_can_keep_open_files(what: &str) -> Result<(), Refusal> {
+    if host::is_container_mode() {
+        let why = format!(
+            "{what} needs the host's PID namespace, which this agent lacks; run the agent in host mode"
+        );
+        return Err(Code::FailedPrecondition.because(why));
+    }
+    Ok(())
 }

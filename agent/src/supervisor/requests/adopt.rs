@@ -98,7 +98,7 @@ fn load_records(supervisor: &Supervisor) -> Result<Loaded> {
 
 fn delete_orphans(env: &Env, known: &HashSet<UnitId>) {
     let dir = env.run_dir();
-    for path in orphans(&dir.logs(), known).into_iter().chain(orphans(&dir.runs(), known)) {
+    for path in [dir.logs(), dir.runs(), dir.stand_ins()].iter().flat_map(|folder| orphans(folder, known)) {
         let _ = files::remove(&path);
     }
     for folder in orphans(&dir.all_secrets(), known) {

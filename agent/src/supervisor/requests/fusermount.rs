@@ -32,11 +32,11 @@ pub fn unit_of_daemon(supervisor: &Supervisor, pid: Pid) -> Result<Key> {
 pub async fn serve_daemon(supervisor: &Supervisor, key: &Key, request: FuseRequest) -> Result<Option<File>> {
     let unit = supervisor.units().require(key)?;
     let record = unit.record();
-    let (target, user) = record.target.clone().zip(record.spec.user()).context("its unit has no target")?;
+    let (target, user) = record.mount_point().zip(record.spec.user()).context("its unit has no target")?;
     let (FuseRequest::Mount { mountpoint, .. } | FuseRequest::Unmount { mountpoint }) = &request;
     let is_target = match &record.spec.target {
         _ if record.runtime.is_some() => mountpoint == Path::new(inside::TARGET),
-        Target::Path { path, .. } if path == mountpoint => true,
+        Target::Path { path, .. } if path == mountpoint && record.stage.is_none() => true,
         _ => *mountpoint == target,
     };
     ensure!(is_target, "{mountpoint:?} is not the target of its unit");

@@ -188,6 +188,10 @@ fn new_record(
         log_offset: 0,
         since: SystemTime::now(),
         ended_at: None,
+        ready_at: None,
+        replacement: None,
+        fallback: None,
+        stage: None,
         backlog: Backlog::default(),
     })
 }
@@ -224,6 +228,7 @@ fn revive(env: &Env, unit: &Unit, grant: &Grant, request: &StartRequest) -> Resu
         record.spec = new.spec;
         record.limits = new.limits;
         record.runtime = new.runtime;
+        (record.replacement, record.fallback) = (None, None);
         record.pod = new.pod;
         record.forced_flags = new.forced_flags;
     })?;

@@ -1,6 +1,6 @@
 //! A request for a unit: the checks that need no lookup, and then what its paths lead to.
 
-use super::admission::check_target_is_free;
+use super::admission::{check_can_keep_open_files, check_target_is_free};
 use super::binds::resolve_bind;
 use super::paths::{ResolvedPath, resolve, resolve_cached};
 use crate::helper::Role;
@@ -38,6 +38,9 @@ impl StartRequest {
     pub(super) fn check(&self, grant: &Grant) -> Result<(), Refusal> {
         self.spec.check()?;
         self.secrets.check(&self.spec)?;
+        if self.spec.restart.keep_open_files.is_some() {
+            check_can_keep_open_files("spec.restart.keep_open_files")?;
+        }
         // This is no rule of `Spec::check`, which older records must pass too.
         if self.spec.program().is_none() && self.spec.restart.max_restarts.is_some() {
             return Err(Refusal::invalid("spec.restart.max_restarts", "needs a program; leave it out"));

@@ -56,7 +56,7 @@ pub fn build(
         drop_sys_resource: limits.may_burst() || cache_size.is_some(),
         capabilities: program.capabilities.clone(),
         user: program.user,
-        fuse: if is_daemon { record.target.clone().zip(program.fuse.clone()) } else { None },
+        fuse: if is_daemon { record.mount_point().zip(program.fuse.clone()) } else { None },
         service: service_launch(record, is_daemon)?,
         runtime_root: record.runtime.as_ref().map(|digest| RuntimeRoot {
             root: env.data_dir().runtime(digest),

@@ -1,6 +1,9 @@
 //! A run: one start of a program, with all of its processes, in a cgroup of its own.
 
 mod launch;
+mod stand_in;
+
+pub use stand_in::StandInRun;
 
 use super::env::Env;
 use super::env::shortage::{read_until_ok, retry_in_shortage};
@@ -58,7 +61,16 @@ impl<'a> Run<'a> {
 
     /// The flush command has a cgroup of its own, so that it can never push its daemon over the limit.
     pub fn flush(&self) -> Self {
-        let cgroup = self.cgroup.sibling(&format!("{}-flush", self.cgroup.name()));
+        self.beside("flush")
+    }
+
+    /// The flush command of a planned restart, whose result must not count for a later stop.
+    pub fn flush_for_restart(&self) -> Self {
+        self.beside("restart")
+    }
+
+    fn beside(&self, name: &str) -> Self {
+        let cgroup = self.cgroup.sibling(&format!("{}-{name}", self.cgroup.name()));
         Self { env: self.env, pod: self.pod.clone(), cgroup, assumed_cause: None }
     }
 
@@ -170,9 +182,20 @@ impl<'a> Run<'a> {
     /// Kills every process, waits until all have gone, and removes the cgroup.
     pub async fn remove(&self) -> Result<()> {
         self.kill().await?;
-        self.watch(|| Ok(!self.cgroup.is_populated()?)).await;
+        self.until_empty().await;
         self.env.cgroups().remove_run(self.pod.as_ref(), &self.cgroup)?;
         files::remove(&self.exit_record_path())
+    }
+
+    pub async fn until_empty(&self) {
+        self.watch(|| Ok(!self.cgroup.is_populated()?)).await;
+    }
+
+    /// Whether the keeper's copy alone keeps the connection up. Calls on the mount then wait, as if it hung.
+    pub async fn has_abandoned_connection(&self, record: &Record) -> bool {
+        record.spec.restart.keep_open_files.is_some()
+            && !read_until_ok(|| self.cgroup.has_fuse_open()).await
+            && self.env.keeper().keeps(&self.cgroup).await
     }
 
     fn is_over(&self) -> Result<bool> {

@@ -3,7 +3,7 @@
 //! Many daemons unmount first, and exit later. So the agent waits for the daemon before it decides. Meanwhile it
 //! keeps the binds, and guards the bare target.
 
-use crate::helper::{ProbeResult, jobs};
+use crate::helper::{Presence, ProbeResult, jobs};
 use crate::supervisor::record::Record;
 use crate::supervisor::runs::Run;
 use crate::supervisor::unit::Unit;
@@ -49,7 +49,7 @@ async fn await_daemon(unit: &Unit, record: &Record, run: &Run<'_>) -> Cause {
         return crash;
     }
     // An unmount from outside leaves the binds alive. No one outside knows a target that the agent chose.
-    let bind = probe_a_bind(unit).await;
+    let bind = probe_a_bind(unit, run.has_abandoned_connection(record).await).await;
     let is_failing = match bind {
         ProbeResult::Alive(_) => false,
         ProbeResult::Gone => record.spec.owns_target(),
@@ -65,10 +65,16 @@ async fn await_daemon(unit: &Unit, record: &Record, run: &Run<'_>) -> Cause {
 }
 
 /// Probes the first bind that is in place. Returns `Gone` if none is.
-async fn probe_a_bind(unit: &Unit) -> ProbeResult {
+async fn probe_a_bind(unit: &Unit, is_abandoned: bool) -> ProbeResult {
     for bound in unit.read(|record| record.status.binds.clone()) {
         let Some(mount) = bound.mount else { continue };
-        let probe = unit.ask(jobs::Probe { target: bound.path, mount, caller_may_unmount: false });
+        let probe = async {
+            if !is_abandoned {
+                return unit.ask(jobs::Probe { target: bound.path, mount, caller_may_unmount: false }).await;
+            }
+            let presence = unit.ask(jobs::Locate { target: bound.path, mount }).await?;
+            Ok(if presence == Presence::Gone { ProbeResult::Gone } else { ProbeResult::Dead })
+        };
         match unit.env().keeper().fair_timeout(unit.env().settings().probe_timeout, probe).await {
             Some(Ok(result @ (ProbeResult::Dead | ProbeResult::Alive(_)))) => return result,
             Some(Ok(_)) => {}

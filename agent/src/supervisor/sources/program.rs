@@ -15,7 +15,7 @@ pub async fn start(unit: &Unit, record: &Record) -> Result<Event> {
     if !spawn(unit, &run, None).await? {
         return Ok(Event::Ended(run.ended().await));
     }
-    match record.target.clone() {
+    match record.mount_point() {
         Some(target) => await_mount(unit, record, &run, target).await,
         None => Ok(Event::Ready(None)),
     }
@@ -25,7 +25,11 @@ pub async fn start(unit: &Unit, record: &Record) -> Result<Event> {
 pub async fn spawn(unit: &Unit, run: &Run<'_>, stdio: Option<OwnedFd>) -> Result<bool> {
     // The limits may have changed while the target was being prepared, so the record is read again.
     let record = unit.record();
-    run.spawn(&record, &program(&record)?.argv, &record.limits, stdio).await
+    let spec = record.spec_in_force();
+    let staged = record.stage.as_ref().and_then(|stage| record.argv_for(&stage.path));
+    let argv =
+        staged.as_ref().or(spec.program().map(|program| &program.argv)).context("the unit has no program")?;
+    run.spawn(&record, argv, &record.limits, stdio).await
 }
 
 pub async fn await_mount(unit: &Unit, record: &Record, run: &Run<'_>, target: PathBuf) -> Result<Event> {

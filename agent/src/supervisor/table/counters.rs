@@ -43,7 +43,11 @@ impl NodeCounters {
         if (old.state(), new.state()) == (State::Starting, State::Ready) {
             self.start_seconds.observe(old.since.elapsed().unwrap_or_default().as_secs_f64());
         }
-        if let Some(ending) = after.ending.as_ref().filter(|_| after.ending != before.ending) {
+        if let Some(ending) = after
+            .ending
+            .as_ref()
+            .filter(|ending| after.ending != before.ending && ending.cause != Cause::Replaced)
+        {
             self.endings.get_or_create(&[("reason", ending.cause.word())]).inc();
         }
         self.forced_stops.inc_by(after.counters.forced_stops - before.counters.forced_stops);

@@ -31,6 +31,7 @@ impl Events {
             Notification::Ended => status.ending.as_ref().map(|ending| ending.cause.to_string()),
             Notification::Ready => status.repair.as_ref().map(ToString::to_string),
             Notification::HealthChanged => Some(format!("{:?}", status.health)),
+            Notification::PauseEnded => status.last_pause.as_ref().map(ToString::to_string),
             Notification::Stuck => status.stuck.clone(),
             Notification::Settled | Notification::Removed => {
                 status.forced.as_ref().map(|why| format!("forced: {why}"))

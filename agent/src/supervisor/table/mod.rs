@@ -11,7 +11,7 @@ use super::stores::RuntimeStore;
 use super::sync::lock;
 use super::unit::{Unit, Update};
 use crate::layout::CacheDir;
-use crate::unit::{Code, Key, Notification, Refusal};
+use crate::unit::{Code, Key, Notification, Refusal, STAND_IN_MEMORY};
 use anyhow::Result;
 use counters::NodeCounters;
 use events::Events;
@@ -109,8 +109,10 @@ impl UnitTable {
     /// Sums the wanted units that hold a share of the budget.
     pub(super) fn admitted(&self, wanted: impl Fn(&Record) -> bool) -> Admitted {
         let request = |record: &Record| {
-            (wanted(record) && !record.status.is_over())
-                .then(|| record.limits.memory_request.saturating_add(record.spec.memory_overhead()))
+            (wanted(record) && !record.status.is_over()).then(|| {
+                let stand_ins = STAND_IN_MEMORY * record.status.stand_ins.len() as u64;
+                record.limits.memory_request.saturating_add(record.spec.memory_overhead() + stand_ins)
+            })
         };
         let mut sum = Admitted::default();
         for request in lock(&self.units).values().filter_map(|unit| unit.read(request)) {
@@ -151,13 +153,19 @@ impl UnitTable {
         if self.has_unreadable_records() {
             return;
         }
-        let runtime = |record: &Record| if record.status.is_over() { None } else { record.runtime.clone() };
-        let in_use = self.all().into_iter().filter_map(|unit| unit.read(runtime));
+        let runtimes = |record: &Record| {
+            let former = record.fallback.as_ref().and_then(|fallback| fallback.runtime.clone());
+            if record.status.is_over() { [None, None] } else { [record.runtime.clone(), former] }
+        };
+        let in_use = self.all().into_iter().flat_map(|unit| unit.read(runtimes)).flatten();
         RuntimeStore::new(&self.env).collect_garbage(in_use);
     }
 
     fn observe(&self, &Update { old, new, notifications }: &Update<'_>) {
         self.counters.count_transition(old, new);
+        if old.fallback.is_some() && new.fallback.is_none() {
+            self.delete_unused_runtimes();
+        }
         for &notification in notifications {
             if notification == Notification::Removed {
                 lock(&self.units).remove(&new.key);

@@ -7,14 +7,16 @@ mod deadlines;
 mod probe_state;
 
 use super::env::Env;
-use super::record::{Backlog, Record};
+use super::record::{Backlog, Record, Stage};
 use super::stores::{ForcedStops, SecretStore};
 use super::sync::lock;
 use crate::helper::jobs::AnyJob;
 use crate::helper::{CreatedDirs, Job, TargetPaths};
 use crate::layout::UnitId;
 use crate::linux::files;
-use crate::unit::{Effect, Event, Mask, Notification, Phase, Secrets, Target, UnitStatus, Wanted, machine};
+use crate::unit::{
+    Cause, Effect, Event, Mask, Notification, Phase, Secrets, Target, UnitStatus, Wanted, machine,
+};
 use anyhow::{Context, Result};
 use deadlines::StopDeadlines;
 use probe_state::ProbeState;
@@ -39,6 +41,7 @@ pub struct Unit {
     mask: Mutex<Arc<Mask>>,
     limits_lock: tokio::sync::Mutex<()>,
     binds_lock: tokio::sync::Mutex<()>,
+    restart_lock: tokio::sync::Mutex<()>,
 }
 
 /// Called after each transition, before any other task runs.
@@ -63,6 +66,7 @@ impl Unit {
             mask: Mutex::new(Arc::new(mask)),
             limits_lock: tokio::sync::Mutex::default(),
             binds_lock: tokio::sync::Mutex::default(),
+            restart_lock: tokio::sync::Mutex::default(),
         }))
     }
 
@@ -115,6 +119,11 @@ impl Unit {
     /// Hold this to make, replace or remove the unit's binds.
     pub async fn lock_binds(&self) -> MutexGuard<'_, ()> {
         self.binds_lock.lock().await
+    }
+
+    /// `None` while another planned restart is under way.
+    pub fn try_lock_restart(&self) -> Option<MutexGuard<'_, ()>> {
+        self.restart_lock.try_lock().ok()
     }
 
     pub fn set_secrets(&self, secrets: &Secrets) -> Result<()> {
@@ -224,12 +233,23 @@ impl Unit {
         if record.status.ending != old.status.ending {
             record.ended_at = Some(SystemTime::now());
         }
+        if record.status.phase == Phase::Running && old.status.phase != Phase::Running {
+            (record.ready_at, record.fallback) = (Some(SystemTime::now()), None);
+        }
+        let has_replacement_failed = record.status.cause().is_some_and(|cause| *cause != Cause::Replaced);
+        if let Some(fallback) = record.fallback.take_if(|_| has_replacement_failed) {
+            (record.replacement, record.runtime) = (fallback.replacement, fallback.runtime);
+        }
         // A failed unit has given up its share of the budget, and a run that only flushes gets none.
         if old.status.is_over() && record.status.phase == Phase::BackingOff {
             record.limits.memory_request = 0;
         }
         if record.status.run != old.status.run {
             record.log_offset = std::fs::metadata(self.log_path()).map_or(0, |log| log.len());
+            let path = self.env.run_dir().chosen_target(record.id);
+            let old =
+                record.status.mount.filter(|_| record.status.is_paused() && record.argv_for(&path).is_some());
+            record.stage = old.map(|old| Box::new(Stage { path, old }));
             // A run that is started for a stop's flush keeps that stop's deadlines.
             if record.status.wanted == Wanted::Up {
                 self.deadlines.clear();
