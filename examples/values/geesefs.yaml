@@ -14,8 +14,6 @@ csi:
         - -f
         - "--endpoint={{.endpoint}}"
         - "--region={{.region}}"
-        # By default a closed file may be only in memory, and a crash would lose it.
-        - --fsync-on-close
         # By default each start aborts the bucket's old multipart uploads, including those of other clients.
         - --no-expire-multipart
         # This limits only the cache of data. Uploads and Go's garbage need the rest.
@@ -29,7 +27,10 @@ csi:
         - "--file-mode={{if .fsGroup}}0660{{else}}0666{{end}}"
         - "{{.bucket}}{{with .prefix}}:{{.}}{{end}}"
         - $(MOUNTWARDEN_TARGET)
+      # GeeseFS uploads after close has returned, even with --fsync-on-close. Once unmounted, it uploads the rest and exits.
+      grace: 5m
       env:
+        GOMEMLIMIT: "{{div (mul .memoryMiB 3) 4}}MiB"
         AWS_EC2_METADATA_DISABLED: "true"
       memory: {default: 256Mi, min: 256Mi, max: 8Gi}
       attributes:
