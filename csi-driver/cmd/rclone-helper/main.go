@@ -3,16 +3,18 @@
 package main
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"log"
 	"os"
 	"os/exec"
-	"strings"
+	"slices"
 	"syscall"
 	"time"
 
+	"mountwarden.invalid/csi-driver/internal/remote"
 	"mountwarden.invalid/csi-driver/internal/vfscache"
 )
 
@@ -22,12 +24,18 @@ const usage = `usage:
   rclone-helper report CACHE_DIR               count the pending uploads
   rclone-helper credentials                    print the S3 keys, as an AWS credential_process`
 
-// s3Mount is the command rclone-mount, installed under the process name that operators look for. It is a
+// safeMount is the command rclone-mount, installed under the process name that operators look for. It is a
 // separate binary because it is large.
-const s3Mount = "/usr/libexec/mountwarden/rclone"
+const safeMount = "/usr/libexec/mountwarden/rclone"
+
+// safeTypes are the stores that rclone-mount has.
+var safeTypes = []string{"s3", "gcs", "azureblob", "webdav", "sftp"}
+
+// folderNotFound is an exit code of rclone.
+const folderNotFound = 3
 
 // skipUploadChecks stops rclone from comparing each upload with the stored object, and deleting the object if
-// they differ. They differ if the ETag is not an MD5, or if another node has written meanwhile. The store
+// they differ. They differ if the ETag is not an MD5, or if another node has written meanwhile. An S3 store
 // still checks the Content-MD5 of every upload.
 var skipUploadChecks = []string{"RCLONE_IGNORE_CHECKSUM", "RCLONE_IGNORE_SIZE", "RCLONE_NO_CHECKSUM"}
 
@@ -37,7 +45,7 @@ func main() {
 	err := errors.New(usage)
 	switch args := os.Args[1:]; {
 	case len(args) >= 3 && args[0] == "mount":
-		err = mount(args[1], args[2:])
+		err = mount(remote.Name(args[1]), args[2:])
 	case len(args) == 2 && args[0] == "flush":
 		err = flush(vfscache.Cache(args[1]))
 	case len(args) == 2 && args[0] == "report":
@@ -50,49 +58,43 @@ func main() {
 	}
 }
 
-func mount(remote string, rest []string) error {
+func mount(name remote.Name, rest []string) error {
 	for _, variable := range skipUploadChecks {
 		if _, isSet := os.LookupEnv(variable); !isSet {
 			os.Setenv(variable, "true")
 		}
 	}
-	// Without the slash, rclone asks whether the prefix is an object. A key that is limited to the prefix may
-	// not ask that.
-	if !strings.HasSuffix(remote, "/") && !strings.HasSuffix(remote, ":") {
-		remote += "/"
-	}
-	program := s3Mount
-	if !isS3(remote) {
+	folder, program := string(name.AsFolder()), safeMount
+	if !slices.Contains(safeTypes, name.Type()) {
 		var err error
-		if program, err = checkWithRclone(remote); err != nil {
+		if program, err = checkWithRclone(folder); err != nil {
 			return err
 		}
 	}
-	return syscall.Exec(program, append([]string{"rclone", "mount", remote}, rest...), os.Environ())
+	return syscall.Exec(program, append([]string{"rclone", "mount", folder}, rest...), os.Environ())
 }
 
-// isS3 accepts the forms NAME[,SETTING...]:PATH and :TYPE[,SETTING...]:PATH.
-func isS3(remote string) bool {
-	name, _, _ := strings.Cut(strings.TrimPrefix(remote, ":"), ":")
-	name, _, _ = strings.Cut(name, ",")
-	if strings.HasPrefix(remote, ":") {
-		return name == "s3"
-	}
-	return os.Getenv("RCLONE_CONFIG_"+strings.ToUpper(name)+"_TYPE") == "s3"
-}
-
-// checkWithRclone makes one request. rclone mounts without any, so with a wrong key a pod would start and get
-// only EIO.
-func checkWithRclone(remote string) (rclone string, err error) {
+// checkWithRclone asks the store first. rclone mounts without any request, so with a wrong key a pod would
+// start and get only EIO.
+func checkWithRclone(folder string) (rclone string, err error) {
 	if rclone, err = exec.LookPath("rclone"); err != nil {
 		return "", err
 	}
-	// Listing an empty prefix costs one request, however large the bucket is.
-	check := exec.Command(rclone, "lsf", "--retries=1", "--low-level-retries=2", "--contimeout=15s", "--timeout=20s",
-		"--", remote+".mountwarden-check/")
-	check.Stderr = os.Stderr
-	if err := check.Run(); err != nil {
-		return "", fmt.Errorf("cannot list %s (%w); check the endpoint, the bucket and the keys", remote, err)
+	list := func(folder string) (complaints []byte, err error) {
+		var output bytes.Buffer
+		check := exec.Command(rclone, "lsf", "--retries=1", "--low-level-retries=2", "--contimeout=15s", "--timeout=20s", "--", folder)
+		check.Stderr = &output
+		err = check.Run()
+		return output.Bytes(), err
+	}
+	// Listing an empty prefix costs one request, however large a bucket is. A store with real folders has no such thing.
+	complaints, err := list(folder + ".mountwarden-check/")
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == folderNotFound {
+		complaints, err = list(folder)
+	}
+	if err != nil {
+		os.Stderr.Write(complaints)
+		return "", fmt.Errorf("cannot list %s (%w); check the endpoint, the bucket and the keys", folder, err)
 	}
 	return rclone, nil
 }

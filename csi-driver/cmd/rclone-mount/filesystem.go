@@ -24,6 +24,7 @@ import (
 
 type fileSystem struct {
 	*mount.FS
+	remote *loader
 	server *fusefs.Server
 	locks  *pathLocks
 	items  *rclonecache.Cache
@@ -33,8 +34,8 @@ type fileSystem struct {
 	hasRenamedFolder atomic.Bool
 }
 
-func newFileSystem(tree *vfs.VFS, options *mountlib.Options, server *fusefs.Server) *fileSystem {
-	return &fileSystem{FS: mount.NewFS(tree, options), server: server, locks: newPathLocks(), items: itemsOf(tree)}
+func newFileSystem(tree *vfs.VFS, remote *loader, options *mountlib.Options, server *fusefs.Server) *fileSystem {
+	return &fileSystem{FS: mount.NewFS(tree, options), remote: remote, server: server, locks: newPathLocks(), items: itemsOf(tree)}
 }
 
 func (s *fileSystem) Root() (fusefs.Node, error) {
@@ -93,7 +94,10 @@ func (s *fileSystem) inCache(name string) string {
 // openItems prepares a file's handles for a rename. isOpen is false if the file has no handles.
 func (s *fileSystem) openItems(name string) (isOpen bool, err error) {
 	for _, h := range s.findHandles(func(h *handle) bool { return h.item.GetName() == name }) {
-		isOpen, err = true, errors.Join(err, h.openItem())
+		// The handle's release may have just finished.
+		if failure := h.openItem(); failure != vfs.ECLOSED {
+			isOpen, err = true, errors.Join(err, failure)
+		}
 	}
 	return isOpen, toErrno(err)
 }
@@ -154,6 +158,24 @@ func (s *fileSystem) unchangedObject(name string) (fs.Object, error) {
 		err = errObjectChanged
 	}
 	return object, err
+}
+
+// versionOf returns the fingerprint of the object that a file's upload, or a rename onto it, would replace.
+func (s *fileSystem) versionOf(file *vfs.File) string {
+	if object, isStored := file.DirEntry().(fs.Object); isStored {
+		return fs.Fingerprint(context.Background(), object, true)
+	}
+	return cache().Replaces(s.inCache(file.CachePath()))
+}
+
+// removeStored removes a file that no longer has a node.
+func (s *fileSystem) removeStored(name string) error {
+	s.items.Remove(name)
+	object, err := s.remote.NewObject(context.Background(), name)
+	if err == nil {
+		err = object.Remove(context.Background())
+	}
+	return ignoreAbsence(err)
 }
 
 // recordNewObject keeps the copy that a rename made from being mistaken for another node's write.

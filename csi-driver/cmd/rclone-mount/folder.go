@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"path"
+	"strings"
 	"syscall"
 	"time"
 
@@ -44,10 +45,26 @@ func (d folder) Mknod(ctx context.Context, request *fuse.MknodRequest) (fusefs.N
 }
 
 func (d folder) Symlink(ctx context.Context, request *fuse.SymlinkRequest) (fusefs.Node, error) {
-	return d.add(request.NewName, func() (fusefs.Node, error) { return d.Dir.Symlink(ctx, request) })
+	// rclone would store a backslash as a slash.
+	if strings.Contains(request.Target, `\`) {
+		return nil, syscall.EINVAL
+	}
+	return d.add(request.NewName, func() (fusefs.Node, error) {
+		node, err := d.Dir.Symlink(ctx, request)
+		if errors.Is(err, vfs.EROFS) {
+			return nil, syscall.EROFS
+		} else if link, isMade := node.(*mount.File); isMade {
+			// A look-up must find this very node.
+			link.SetSys(node)
+		}
+		return node, err
+	})
 }
 
 func (d folder) Create(ctx context.Context, request *fuse.CreateRequest, reply *fuse.CreateResponse) (node fusefs.Node, opened fusefs.Handle, err error) {
+	if d.wouldBeLink(request.Name) {
+		return nil, nil, syscall.EINVAL
+	}
 	node, err = d.add(request.Name, func() (fusefs.Node, error) {
 		inner, innerHandle, err := d.Dir.Create(ctx, request, reply)
 		if err == nil {
@@ -115,8 +132,8 @@ func (d folder) rename(ctx context.Context, name string, to folder, newName stri
 	if oldPath == newPath {
 		return nil
 	}
-	if node.IsFile() {
-		return d.renameFile(ctx, name, to, newName)
+	if file, isFile := node.(*vfs.File); isFile {
+		return d.renameFile(ctx, file, to, newName)
 	}
 	if err := finishUploads(ctx, oldPath, newPath); err != nil {
 		return err
@@ -130,10 +147,20 @@ func (d folder) rename(ctx context.Context, name string, to folder, newName stri
 	return d.Dir.Dir.Rename(name, newName, to.Dir.Dir)
 }
 
-func (d folder) renameFile(ctx context.Context, name string, to folder, newName string) error {
-	system, oldPath, newPath := d.system, path.Join(d.Path(), name), path.Join(to.Path(), newName)
+func (d folder) renameFile(ctx context.Context, file *vfs.File, to folder, newName string) error {
+	// A link is stored under its name and a suffix. So the file that it replaces may have another stored name.
+	system, name, oldPath, newPath := d.system, file.Name(), file.CachePath(), path.Join(to.Path(), newName)
+	if file.IsSymlink() {
+		newPath += fs.LinkSuffix
+	} else if to.wouldBeLink(newName) {
+		return syscall.EINVAL
+	}
+	replacedPath, replacedVersion := newPath, ""
+	if node, _ := to.Stat(newName); node != nil && node.IsFile() {
+		replacedPath, replacedVersion = node.(*vfs.File).CachePath(), system.versionOf(node.(*vfs.File))
+	}
 	isOpen, err := system.openItems(oldPath)
-	replacesOpenFile, otherErr := system.openItems(newPath)
+	replacesOpenFile, otherErr := system.openItems(replacedPath)
 	if err = cmp.Or(err, otherErr); err != nil {
 		return err
 	}
@@ -141,23 +168,38 @@ func (d folder) renameFile(ctx context.Context, name string, to folder, newName 
 	// upload.
 	if upload, isPostponed := postponeUpload(oldPath); isPostponed {
 		defer schedule(upload, time.Duration(d.VFS().Opt.WriteBack))
-	} else if err := finishUploads(ctx, oldPath, newPath); err != nil {
+	} else if err := finishUploads(ctx, oldPath, replacedPath); err != nil {
 		return err
 	}
 	move := func() error {
-		err := d.Dir.Dir.Rename(name, newName, to.Dir.Dir)
+		err := system.remote.whileReplacing(newPath, func() error { return d.Dir.Dir.Rename(name, newName, to.Dir.Dir) })
 		if err != nil {
 			// rclone has already given the node its new name.
 			d.Dir.Dir.Rename(name, name, d.Dir.Dir)
-		} else if isOpen {
+			return err
+		}
+		if file.DirEntry() == nil {
+			cache().MarkReplaces(system.inCache(newPath), replacedVersion)
+		}
+		if isOpen {
 			system.recordNewObject(newPath)
 		}
-		return err
+		return nil
 	}
 	if replacesOpenFile {
-		return to.replaceOpenFile(newName, move)
+		err = to.replaceOpenFile(newName, move)
+	} else {
+		err = move()
 	}
-	return move()
+	if err == nil && replacedPath != newPath {
+		return system.removeStored(replacedPath)
+	}
+	return err
+}
+
+// wouldBeLink reports whether rclone would take a file of this name for a symbolic link.
+func (d folder) wouldBeLink(name string) bool {
+	return d.VFS().Opt.Links && strings.HasSuffix(name, fs.LinkSuffix)
 }
 
 // replaceOpenFile detaches the replaced file, so that its handles keep working. It undoes that if move fails.

@@ -10,6 +10,8 @@ import (
 	"errors"
 	"io"
 	"os"
+	"strings"
+	"sync"
 	"sync/atomic"
 
 	"github.com/rclone/rclone/fs"
@@ -18,11 +20,16 @@ import (
 	"github.com/rclone/rclone/vfs/vfscache/writeback"
 )
 
+// openLinkItself is rclone's private flag o_SYMLINK.
+const openLinkItself = 0x4000_0000
+
 // loader wraps the mounted remote. Until finish is called, it finds no object and rclone uploads nothing.
 type loader struct {
 	fs.Fs
 	isLoaded  atomic.Bool
 	transfers int
+	// The names that a rename is about to replace.
+	replaced sync.Map
 }
 
 func newLoader(ctx context.Context, path string) (*loader, error) {
@@ -33,18 +40,34 @@ func newLoader(ctx context.Context, path string) (*loader, error) {
 	settings := fs.GetConfig(ctx)
 	l := &loader{Fs: remote, transfers: settings.Transfers}
 	settings.Transfers = 0
-	if features := remote.Features(); features.DirMove == nil {
+	if features := remote.Features(); features.BucketBased {
 		features.DirMove = moveFolder
+	} else {
+		l.Fs = newFileServer(ctx, remote)
 	}
 	remotes.Put(path, l)
 	return l, nil
 }
 
 func (l *loader) NewObject(ctx context.Context, name string) (fs.Object, error) {
-	if !l.isLoaded.Load() {
+	if _, isReplaced := l.replaced.Load(name); isReplaced || !l.isLoaded.Load() {
 		return nil, fs.ErrorObjectNotFound
 	}
 	return l.Fs.NewObject(ctx, name)
+}
+
+// Rmdir accepts that a folder of a bucket may have no marker.
+func (l *loader) Rmdir(ctx context.Context, folder string) error {
+	return ignoreAbsence(l.Fs.Rmdir(ctx, folder))
+}
+
+// whileReplacing hides an object from rclone, which would delete it before it knows that the rename works.
+func (l *loader) whileReplacing(name string, rename func() error) error {
+	if l.Features().Move != nil {
+		l.replaced.Store(name, true)
+		defer l.replaced.Delete(name)
+	}
+	return rename()
 }
 
 // finish opens and closes each pending file as an application would, and then lets the uploads begin.
@@ -52,7 +75,11 @@ func (l *loader) finish(tree *vfs.VFS) error {
 	l.isLoaded.Store(true)
 	pending := queuedUploads()
 	err := forEach(pending, func(upload writeback.QueueInfo) error {
-		handle, err := tree.OpenFile(upload.Name, os.O_RDWR, 0)
+		name, flags := upload.Name, os.O_RDWR
+		if link, isLink := strings.CutSuffix(name, fs.LinkSuffix); isLink && tree.Opt.Links {
+			name, flags = link, flags|openLinkItself
+		}
+		handle, err := tree.OpenFile(name, flags, 0)
 		// A folder in the store may hide the file. That must not prevent the mount.
 		if errors.Is(err, vfs.EROFS) || errors.Is(err, vfs.ENOENT) || errors.Is(err, vfs.EPERM) {
 			return nil

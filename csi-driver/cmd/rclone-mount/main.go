@@ -1,4 +1,5 @@
-// Command rclone-mount is `rclone mount` for S3, built from rclone's own packages and with all of its flags.
+// Command rclone-mount is `rclone mount` for the shipped stores, built from rclone's own packages and with all of
+// its flags. It also makes and removes the folders of claims.
 //
 // It adds three protections against damaged objects. It checks the cache after a crash. It syncs pending
 // files to disk. It keeps renames and uploads from racing.
@@ -13,16 +14,16 @@ import (
 
 	"bazil.org/fuse"
 	fusefs "bazil.org/fuse/fs"
-	_ "github.com/rclone/rclone/backend/local"
-	_ "github.com/rclone/rclone/backend/s3"
 	"github.com/rclone/rclone/cmd"
 	"github.com/rclone/rclone/cmd/mountlib"
 	"github.com/rclone/rclone/fs"
 	"github.com/rclone/rclone/fs/config"
 	"github.com/rclone/rclone/lib/encoder"
 	"github.com/rclone/rclone/vfs"
+	"github.com/rclone/rclone/vfs/vfscommon"
 	"github.com/spf13/cobra"
 
+	"mountwarden.invalid/csi-driver/internal/remote"
 	"mountwarden.invalid/csi-driver/internal/vfscache"
 )
 
@@ -37,23 +38,31 @@ func main() {
 		if err := loader.finish(tree); err != nil {
 			return nil, nil, fmt.Errorf("cannot resume the pending uploads: %w", err)
 		}
-		return serve(tree, target, options)
+		return serve(tree, loader, target, options)
 	})
 	command.PreRun = func(command *cobra.Command, args []string) {
 		cmd.CheckArgs(2, 2, command, args)
+		// rclone repeats a clean-up at twice this interval, so with 0 it would spin.
+		vfscommon.Opt.DirCacheTime = max(vfscommon.Opt.DirCacheTime, fs.Duration(time.Second))
 		var err error
 		if loader, err = prepare(args[0]); err != nil {
 			fs.Fatal(nil, err.Error())
 		}
 	}
+	cmd.Root.AddCommand(
+		folderCommand("mkdir", "Make a folder, or check a bucket.", makeFolder),
+		folderCommand("purge", "Remove a folder and all that is in it.", purge))
 	cmd.Main()
 }
 
 func prepare(path string) (*loader, error) {
 	ctx := context.Background()
-	store, err := openStore(ctx, path)
+	if err := applySecrets(remote.Name(path)); err != nil {
+		return nil, err
+	}
+	store, err := openStore(impatient(ctx), path)
 	if err != nil {
-		return nil, fmt.Errorf("cannot list %s; check the endpoint, the bucket and the keys: %w", path, err)
+		return nil, fmt.Errorf("cannot list %s; %w", path, err)
 	}
 	loader, err := newLoader(ctx, path)
 	if err != nil {
@@ -74,7 +83,7 @@ func cacheRoot(remote fs.Info) string {
 	return filepath.Clean(encoder.OS.FromStandardPath(remote.Name() + "/" + remote.Root()))
 }
 
-func serve(tree *vfs.VFS, target string, options *mountlib.Options) (<-chan error, func() error, error) {
+func serve(tree *vfs.VFS, remote *loader, target string, options *mountlib.Options) (<-chan error, func() error, error) {
 	if err := mountlib.CheckAllowNonEmpty(target, options); err != nil {
 		return nil, nil, err
 	}
@@ -100,7 +109,7 @@ func serve(tree *vfs.VFS, target string, options *mountlib.Options) (<-chan erro
 	server, ended := fusefs.New(connection, nil), make(chan error, 1)
 	go func() {
 		defer connection.Close()
-		ended <- server.Serve(newFileSystem(tree, options, server))
+		ended <- server.Serve(newFileSystem(tree, remote, options, server))
 	}()
 	go syncPending()
 	return ended, func() error { tree.Shutdown(); return fuse.Unmount(target) }, nil

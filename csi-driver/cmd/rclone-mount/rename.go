@@ -21,7 +21,8 @@ var renameErrors = map[error]syscall.Errno{
 	vfs.ENOENT: syscall.ENOENT, fs.ErrorObjectNotFound: syscall.ENOENT, fs.ErrorDirNotFound: syscall.ENOENT,
 	vfs.EEXIST: syscall.EEXIST, fs.ErrorDirExists: syscall.EEXIST,
 	vfs.EPERM: syscall.EPERM, fs.ErrorPermissionDenied: syscall.EPERM,
-	vfs.ENOTEMPTY: syscall.ENOTEMPTY, vfs.EROFS: syscall.EROFS,
+	vfs.ENOTEMPTY: syscall.ENOTEMPTY, fs.ErrorDirectoryNotEmpty: syscall.ENOTEMPTY,
+	vfs.EROFS: syscall.EROFS, fs.ErrorIsDir: syscall.EISDIR,
 }
 
 // moveFolder replaces rclone's own loop, which hangs once the store has refused a few objects.

@@ -5,12 +5,14 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"sync"
 	"time"
 
 	"github.com/rclone/rclone/fs"
 	"github.com/rclone/rclone/fs/fspath"
+	"github.com/rclone/rclone/fs/hash"
 	"github.com/rclone/rclone/fs/operations"
 	"github.com/rclone/rclone/lib/encoder"
 	"golang.org/x/sync/errgroup"
@@ -21,28 +23,45 @@ import (
 // parallelism is the number of concurrent requests.
 const parallelism = 16
 
+const connectTimeout = 15 * time.Second
+
+var errNoFolder = errors.New("the server has no such folder; check the endpoint and the path, or make the folder")
+
 type store struct {
 	ctx    context.Context
 	remote fs.Fs
 }
 
-// openStore makes one request. rclone mounts without any, so with a wrong key a pod would start and get only
+// impatient sets short timeouts, so that a store that is down fails early and with its own error.
+func impatient(ctx context.Context) context.Context {
+	ctx, settings := fs.AddConfig(ctx)
+	settings.LowLevelRetries, settings.ConnectTimeout, settings.Timeout = 2, fs.Duration(connectTimeout), fs.Duration(20*time.Second)
+	return ctx
+}
+
+// openStore makes a request. rclone mounts without any, so with a wrong key a pod would start and get only
 // EIO.
 func openStore(ctx context.Context, path string) (store, error) {
-	// With short timeouts, a store that is down fails the start early and with its own error.
-	ctx, settings := fs.AddConfig(ctx)
-	settings.LowLevelRetries, settings.ConnectTimeout, settings.Timeout = 2, fs.Duration(15*time.Second), fs.Duration(20*time.Second)
 	parsed, err := fspath.Parse(path)
 	if err != nil {
 		return store{}, err
 	}
 	// With markers, an empty folder would look like a missing bucket.
 	remote, err := fs.NewFs(ctx, parsed.ConfigString+",directory_markers=false:"+parsed.Path)
-	if err == nil {
+	switch {
+	case err != nil:
+	case remote.Features().BucketBased:
 		// Listing an empty prefix costs one request, however large the bucket is.
 		_, err = remote.List(ctx, ".mountwarden-check")
+	default:
+		if _, err = remote.List(ctx, ""); errors.Is(err, fs.ErrorDirNotFound) {
+			return store{ctx, remote}, errNoFolder
+		}
 	}
-	return store{ctx, remote}, err
+	if err != nil {
+		return store{}, fmt.Errorf("check the endpoint, the bucket and the keys: %w", err)
+	}
+	return store{ctx, remote}, nil
 }
 
 func (s store) Stat(names []string) (map[string]vfscache.Object, error) {
@@ -50,12 +69,16 @@ func (s store) Stat(names []string) (map[string]vfscache.Object, error) {
 	objects := map[string]vfscache.Object{}
 	err := forEach(names, func(name string) error {
 		object, err := s.remote.NewObject(s.ctx, encoder.OS.ToStandardPath(name))
-		if errors.Is(err, fs.ErrorObjectNotFound) {
+		var found vfscache.Object
+		switch {
+		case errors.Is(err, fs.ErrorObjectNotFound):
 			return nil
-		} else if err != nil {
-			return err
+		case errors.Is(err, fs.ErrorIsDir) || errors.Is(err, fs.ErrorNotAFile):
+			// No file began as a folder.
+			found, err = vfscache.Object{Size: -1}, nil
+		case err == nil:
+			found, err = describe(s.ctx, object)
 		}
-		found, err := describe(s.ctx, object)
 		lock.Lock()
 		defer lock.Unlock()
 		objects[name] = found
@@ -65,10 +88,13 @@ func (s store) Stat(names []string) (map[string]vfscache.Object, error) {
 }
 
 func describe(ctx context.Context, object fs.Object) (vfscache.Object, error) {
-	hash, hashErr := object.Hash(ctx, object.Fs().Hashes().GetOne())
+	sum, hashErr := object.Hash(ctx, object.Fs().Hashes().GetOne())
+	if errors.Is(hashErr, hash.ErrUnsupported) {
+		hashErr = nil
+	}
 	metadata, err := fs.GetMetadata(ctx, object)
 	uploaded, _ := time.Parse(time.RFC3339Nano, metadata["btime"])
-	return vfscache.Object{Size: object.Size(), ModTime: object.ModTime(ctx), Uploaded: uploaded, Hash: hash}, errors.Join(hashErr, err)
+	return vfscache.Object{Size: object.Size(), ModTime: object.ModTime(ctx), Uploaded: uploaded, Hash: sum}, errors.Join(hashErr, err)
 }
 
 func (s store) Download(name string, to io.Writer) error {

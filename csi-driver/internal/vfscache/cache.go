@@ -17,6 +17,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Cache is the folder that rclone's --cache-dir names.
@@ -46,6 +48,17 @@ func (c Cache) MarkOpen(path string) {
 	if e, err := c.read(path); err == nil && e.isClosed() {
 		os.Chtimes(e.dataFile(), time.Time{}, e.metadata.ModTime.Add(time.Nanosecond))
 	}
+}
+
+// MarkReplaces records the fingerprint of the object that a new file was renamed over. rclone keeps none. If
+// that fails, a crash may set the file aside.
+func (c Cache) MarkReplaces(path, fingerprint string) {
+	unix.Setxattr(entry{cache: c, path: path}.dataFile(), replacesAttribute, []byte(fingerprint), 0)
+}
+
+// Replaces returns what MarkReplaces has recorded.
+func (c Cache) Replaces(path string) string {
+	return entry{cache: c, path: path}.attribute(replacesAttribute)
 }
 
 // paths lists the entries. rclone may change them concurrently.

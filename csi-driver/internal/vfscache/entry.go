@@ -19,6 +19,8 @@ const (
 	metadataFolder = "vfsMeta"
 
 	detachedPrefix = ".mountwarden-detached-"
+
+	replacesAttribute = "user.mountwarden.replaces"
 )
 
 type extent struct {
@@ -149,14 +151,19 @@ func (e entry) sync() error {
 	return metadata.Sync()
 }
 
-// storedChecksum returns an empty text unless the data's current version has a checksum.
-func (e entry) storedChecksum() string {
-	value := make([]byte, 128)
-	length, err := unix.Getxattr(e.dataFile(), checksumAttribute, value)
+// attribute returns an extended attribute of the data, or an empty text.
+func (e entry) attribute(name string) string {
+	value := make([]byte, 256)
+	length, err := unix.Getxattr(e.dataFile(), name, value)
 	if err != nil {
 		return ""
 	}
-	if sum, isCurrent := strings.CutPrefix(string(value[:length]), version(e.data)); isCurrent {
+	return string(value[:length])
+}
+
+// storedChecksum returns an empty text unless the data's current version has a checksum.
+func (e entry) storedChecksum() string {
+	if sum, isCurrent := strings.CutPrefix(e.attribute(checksumAttribute), version(e.data)); isCurrent {
 		return sum
 	}
 	return ""
@@ -201,7 +208,9 @@ func (e entry) mayReplace(object Object, isStored bool) bool {
 		return true
 	case e.metadata.Fingerprint != "":
 		return object.matches(e.metadata.Fingerprint)
+	case object.matches(e.attribute(replacesAttribute)):
+		return true
 	}
-	// A new file that was renamed over an object has no fingerprint of that object.
+	// A new file was renamed over an object, and the cache has no record of that object.
 	return !object.Uploaded.IsZero() && object.Uploaded.Add(clockMargin).Before(e.metadata.ATime)
 }

@@ -3,6 +3,8 @@
 package vfscache
 
 import (
+	"bytes"
+	"crypto/sha256"
 	"fmt"
 	"io"
 	"log"
@@ -141,6 +143,11 @@ func (r recovery) resolve(e entry, objects map[string]Object) error {
 	}
 	object, isStored := objects[name]
 	if !e.mayReplace(object, isStored) {
+		if hasArrived, err := r.hasArrived(e, name, object); err != nil {
+			return fmt.Errorf("cannot compare %q with its object: %w", e.path, err)
+		} else if hasArrived {
+			return e.remove()
+		}
 		return e.setAside(r.batch, ObjectChanged)
 	}
 	if !e.isClosed() {
@@ -166,6 +173,32 @@ func (r recovery) resolve(e entry, objects map[string]Object) error {
 		return err
 	}
 	return e.remove()
+}
+
+// hasArrived reports whether the upload finished just before rclone died, on a store that keeps no exact times.
+func (r recovery) hasArrived(e entry, name string, object Object) (bool, error) {
+	if !e.isClosed() || object.ModTime.IsZero() || object.Size != e.metadata.Size {
+		return false, nil
+	}
+	file, err := os.Open(e.dataFile())
+	if err != nil {
+		return false, err
+	}
+	defer file.Close()
+	local, stored := sha256.New(), sha256.New()
+	if _, err := io.Copy(io.MultiWriter(local, progress(r.showProgress)), file); err != nil {
+		return false, err
+	}
+	err = r.store.Download(name, io.MultiWriter(stored, progress(r.showProgress)))
+	return bytes.Equal(local.Sum(nil), stored.Sum(nil)), err
+}
+
+// progress is called for each write.
+type progress func()
+
+func (p progress) Write(data []byte) (int, error) {
+	p()
+	return len(data), nil
 }
 
 // matches compares with a fingerprint, SIZE[,TIME][,HASH]. The hash takes precedence, because `touch` changes
