@@ -1,4 +1,4 @@
-# A bucket as an inline volume: read-only, through s3fs, and with the daemon charged to the pod.
+# A bucket as an inline volume: read-only, and with the daemon charged to the pod.
 # The operator must allow the endpoint, as values/private-store.yaml does.
 apiVersion: v1
 kind: Secret
@@ -29,7 +29,7 @@ spec:
         driver: csi.mountwarden
         readOnly: true
         volumeAttributes:
-          profile: s3fs
+          profile: s3
           endpoint: https://s3.example.com
           bucket: your-bucket
           chargeToPod: "true"

@@ -27,13 +27,13 @@ import (
 
 // The key of every volume here may use only its prefix.
 func TestAnyPrefixOrPathIsMounted(t *testing.T) {
-	each(t, bothS3+" sshfs", func(t *testing.T, profile string) {
+	each(t, overS3+" sshfs"+quickOr("", "gcs azure-blob webdav sftp"), func(t *testing.T, profile string) {
 		for written, folder := range (stringMap{
 			"data/": "data", "/a//b/./\n": "a/b", "my reports": "my reports", "été 2026/報告": "été 2026/報告",
 			`-o,a=b:c"'&#%41+?*`: `-o,a=b:c"'&#%41+?*`, "$(MOUNTWARDEN_SECRETS)": "$(MOUNTWARDEN_SECRETS)",
 		}) {
-			m := newVolume(newStore(t), profile)
-			m.attributes[map[bool]string{true: "path", false: "prefix"}[profile == "sshfs"]] += "/" + written
+			m := volumeOf(t, profile)
+			m.attributes[m.folderAttribute()] += "/" + written
 			m.put(folder+"/sub/old", "old")
 			m.start()
 			equal(t, "reading under "+folder, m.read("sub/old"), "old")
@@ -46,8 +46,8 @@ func TestAnyPrefixOrPathIsMounted(t *testing.T) {
 }
 
 func TestTheVeryPrefixOfAKeyIsMountedEvenIfItIsEmpty(t *testing.T) {
-	each(t, bothS3, func(t *testing.T, profile string) {
-		m := newVolume(newStore(t), profile)
+	each(t, overS3, func(t *testing.T, profile string) {
+		m := volumeOf(t, profile)
 		m.put("file", "old")
 		m.attributes["prefix"], m.attributes["bucket"] = tenant, "s3://"+bucket+"/"
 		equal(t, "the file", m.start().read(strings.TrimPrefix(m.store.prefix, tenant)+"/file"), "old")
@@ -58,9 +58,9 @@ func TestTheVeryPrefixOfAKeyIsMountedEvenIfItIsEmpty(t *testing.T) {
 }
 
 func TestAKeyThatMayNotUseThePrefixFailsTheStart(t *testing.T) {
-	each(t, bothS3, func(t *testing.T, profile string) {
+	each(t, overS3, func(t *testing.T, profile string) {
 		for _, prefix := range []string{"others", "other team"} {
-			m := newVolume(newStore(t), profile)
+			m := volumeOf(t, profile)
 			m.attributes["prefix"] = prefix
 			m.failsToStart("Access")
 		}
@@ -74,19 +74,21 @@ func TestAnSSHKeyIsTakenHoweverItWasPasted(t *testing.T) {
 		"from Windows":          func(text string) string { return strings.ReplaceAll(text, "\n", "\r\n") },
 		"indented":              func(text string) string { return "\n  " + strings.ReplaceAll(text, "\n", "\n  ") },
 	} {
-		m := newVolume(newStore(t), "sshfs")
-		for key, value := range m.secrets {
-			m.secrets[key] = change(value)
+		for _, profile := range []string{"sshfs", "sftp"} {
+			m := volumeOf(t, profile)
+			for key, value := range m.secrets {
+				m.secrets[key] = change(value)
+			}
+			m.attributes["endpoint"], m.attributes["path"] = strings.Replace(m.attributes["endpoint"], "ssh:", "SFTP:", 1)+"/", "~/"+m.store.prefix
+			m.put("file", "old")
+			equal(t, profile+" "+how, m.start().read("file"), "old")
 		}
-		m.attributes["endpoint"], m.attributes["path"] = "SFTP://"+sshAddress+"/", "~/"+m.store.prefix
-		m.put("file", "old")
-		equal(t, how, m.start().read("file"), "old")
 	}
 }
 
 func TestTwoHundredOpenFilesFitTheDefaultMemory(t *testing.T) {
-	each(t, bothS3+" sshfs", func(t *testing.T, profile string) {
-		m := newVolume(newStore(t), profile)
+	each(t, overS3+" sshfs"+quickOr("", "gcs azure-blob webdav sftp"), func(t *testing.T, profile string) {
+		m := volumeOf(t, profile)
 		content := noise(3 << 20)
 		for i := range 200 {
 			m.put(fmt.Sprint("file", i), content)
@@ -138,7 +140,7 @@ func (s *store) serveTLS() (endpoint, authority string) {
 
 // The test adds a made-up CA to the runtime's roots, in place of a public one.
 func TestACABundleAddsToThePublicRoots(t *testing.T) {
-	each(t, bothS3, func(t *testing.T, profile string) {
+	each(t, overS3, func(t *testing.T, profile string) {
 		s := newStore(t)
 		s.put("file", "old")
 		public, publicCA := s.serveTLS()
@@ -152,7 +154,7 @@ func TestACABundleAddsToThePublicRoots(t *testing.T) {
 			withBundle.CABundle = privateCA
 			m.settings.Profiles[profile], m.attributes["endpoint"] = withBundle, endpoint
 			if endpoint == unknown {
-				m.failsToStart(map[string]string{"rclone-s3": "unknown authority", "s3fs": "Unable to connect"}[profile])
+				m.failsToStart(map[bool]string{false: "unknown authority", true: "Unable to connect"}[profile == "s3fs"])
 			} else {
 				equal(t, "the file", m.start().read("file"), "old")
 			}
@@ -163,7 +165,7 @@ func TestACABundleAddsToThePublicRoots(t *testing.T) {
 
 func TestAWholeBucketIsMountedEvenWhereItsRootAnswersAsAnObject(t *testing.T) {
 	each(t, "rclone-s3 s3fs", func(t *testing.T, profile string) {
-		m := newVolume(newStore(t), profile)
+		m := volumeOf(t, profile)
 		m.store.intercept.Store(new(func(_ http.ResponseWriter, request *http.Request) bool {
 			return request.Method == http.MethodHead && request.URL.Path == "/"+bucket+"//"
 		}))

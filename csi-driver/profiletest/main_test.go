@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log"
 	"math/rand/v2"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -24,6 +25,25 @@ const timeout = 60 * time.Second
 // trees holds the file tree of each runtime, and that of the SSH server.
 var trees = os.Getenv("MOUNTWARDEN_TREES")
 
+// allStores adds the slower half of the tests.
+var allStores = os.Getenv("MOUNTWARDEN_ALL_STORES") != ""
+
+// quickOr returns the profiles of a quick run, and adds the others if all stores are tested.
+func quickOr(quick, others string) string {
+	if allStores {
+		return quick + " " + others
+	}
+	return quick
+}
+
+var (
+	// The profiles that have the attributes of the base rclone.
+	byStore = quickOr("s3 webdav sftp", "gcs azure-blob")
+	// The profiles that make rclone-s3's promises about data. Those overHTTP can have a request intercepted.
+	overHTTP   = quickOr("rclone-s3 webdav", "s3 gcs azure-blob")
+	withRclone = overHTTP + quickOr("", "sftp")
+)
+
 type stringMap = map[string]string
 
 func TestMain(m *testing.M) {
@@ -36,6 +56,11 @@ func TestMain(m *testing.M) {
 	}
 	startSeaweedFS()
 	startSSHServer()
+	startWebDAVServer()
+	if allStores {
+		startGCSServer()
+		startAzurite()
+	}
 	os.Exit(m.Run())
 }
 
@@ -52,6 +77,18 @@ func prepareRuntime(root string) {
 	agent := must(os.ReadFile(os.Getenv("MOUNTWARDEN_AGENT")))
 	for _, name := range []string{"fusermount", "fusermount3"} {
 		check(os.WriteFile(root+"/run/bin/"+name, agent, 0o755))
+	}
+}
+
+// startServer returns once the server listens.
+func startServer(server *exec.Cmd, address string) {
+	check(server.Start())
+	listens := func() bool {
+		connection, err := net.Dial("tcp", address)
+		return err == nil && connection.Close() == nil
+	}
+	if !eventually(listens) {
+		log.Fatalf("%s does not listen", server.Path)
 	}
 }
 

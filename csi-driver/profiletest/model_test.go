@@ -87,52 +87,56 @@ func (f *modelFile) change(m *mount) error {
 }
 
 func TestUnderRandomKillsEachObjectIsAVersionThatWasClosed(t *testing.T) {
-	t.Parallel()
-	seed := must(strconv.ParseUint(os.Getenv("MOUNTWARDEN_SEED"), 10, 64))
-	random := rand.New(rand.NewPCG(seed, 0))
-	m := newVolume(newStore(t), "rclone-s3")
-	m.store.hasOpaqueETags.Store(seed%2 == 1)
-	// Upload sooner than the profile does, so that the kills hit many uploads.
-	profile := m.settings.Profiles["rclone-s3"]
-	profile.Args = append(profile.Args, literal("--vfs-write-back=100ms"))
-	m.settings.Profiles["rclone-s3"] = profile
-	var files []*modelFile
-	for i := range writers {
-		files = append(files, &modelFile{name: fmt.Sprint("file", i), random: rand.New(rand.NewPCG(seed, uint64(i+1))), content: missing})
-	}
-	m.start()
+	each(t, quickOr("rclone-s3", "s3 gcs azure-blob webdav sftp read-cache"), func(t *testing.T, profile string) {
+		seed := must(strconv.ParseUint(os.Getenv("MOUNTWARDEN_SEED"), 10, 64))
+		random := rand.New(rand.NewPCG(seed, 0))
+		m := volumeOf(t, strings.Replace(profile, "read-cache", "s3", 1))
+		if profile == "read-cache" {
+			m.attributes["readCache"] = "1Mi"
+		}
+		m.store.hasOpaqueETags.Store(seed%2 == 1 && strings.HasSuffix(profile, "s3"))
+		// Upload sooner than the profile does, so that the kills hit many uploads.
+		sooner := m.settings.Profiles[m.profile]
+		sooner.Args = append(sooner.Args, literal("--vfs-write-back=100ms"))
+		m.settings.Profiles[m.profile] = sooner
+		var files []*modelFile
+		for i := range writers {
+			files = append(files, &modelFile{name: fmt.Sprint("file", i), random: rand.New(rand.NewPCG(seed, uint64(i+1))), content: missing})
+		}
+		m.start()
 
-	for range kills {
-		m.store.delay.Store(int64(random.IntN(30)) * int64(time.Millisecond))
-		var running sync.WaitGroup
-		for _, f := range files {
-			f.versions, f.appending = []string{f.content}, ""
-			running.Go(func() {
-				for f.change(m) == nil {
-					time.Sleep(time.Duration(f.random.IntN(300)) * time.Millisecond)
+		for range kills {
+			m.store.delay.Store(int64(random.IntN(30)) * int64(time.Millisecond))
+			var running sync.WaitGroup
+			for _, f := range files {
+				f.versions, f.appending = []string{f.content}, ""
+				running.Go(func() {
+					for f.change(m) == nil {
+						time.Sleep(time.Duration(f.random.IntN(300)) * time.Millisecond)
+					}
+				})
+			}
+			time.Sleep(time.Duration(200+random.IntN(1300)) * time.Millisecond)
+			m.crash()
+			running.Wait()
+			m.kill()
+			if random.IntN(2) == 0 {
+				ok(t, m.begin())
+				time.Sleep(time.Duration(random.IntN(800)) * time.Millisecond)
+			}
+			m.restart()
+
+			for _, f := range files {
+				if f.content = m.stored(f.name); !f.allows(f.content) {
+					t.Fatalf("with the seed %d, %s is no version that was closed: %s", seed, f.name, brief(f.content))
 				}
-			})
-		}
-		time.Sleep(time.Duration(200+random.IntN(1300)) * time.Millisecond)
-		m.crash()
-		running.Wait()
-		m.kill()
-		if random.IntN(2) == 0 {
-			ok(t, m.begin())
-			time.Sleep(time.Duration(random.IntN(800)) * time.Millisecond)
-		}
-		m.restart()
-
-		for _, f := range files {
-			if f.content = m.stored(f.name); !f.allows(f.content) {
-				t.Fatalf("with the seed %d, %s is no version that was closed: %s", seed, f.name, brief(f.content))
-			}
-			if f.content != missing {
-				equal(t, "reading "+f.name, m.read(f.name), f.content)
+				if f.content != missing {
+					equal(t, "reading "+f.name, m.read(f.name), f.content)
+				}
 			}
 		}
-	}
-	if len(m.setAside()) == 0 || m.store.count("PUT") == 0 {
-		t.Errorf("with the seed %d, no kill met a writer", seed)
-	}
+		if len(m.setAside()) == 0 || len(m.store.names()) == 0 {
+			t.Errorf("with the seed %d, no kill met a writer", seed)
+		}
+	})
 }

@@ -21,83 +21,90 @@ func (m *mount) rename(from, to string) {
 }
 
 func TestAFolderIsMovedWholeWhileItsUploadsAreUnderWay(t *testing.T) {
-	t.Parallel()
-	m := mounted(t, "rclone-s3")
-	m.store.delay.Store(int64(50 * time.Millisecond))
-	ok(t, os.MkdirAll(m.path("t/sub"), 0o777))
-	var want []string
-	for i := range 12 {
-		m.write(fmt.Sprintf("t/sub/%02d", i), "new")
-		want = append(want, fmt.Sprintf("u/sub/%02d", i))
-		time.Sleep(250 * time.Millisecond)
-	}
-	log := m.hold("t/zlog", os.O_CREATE, "one")
-	m.rename("t", "u")
-	must(log.WriteString("two"))
-	ok(t, log.Close())
-	ok(t, m.hold("u/sub/00", os.O_APPEND, "er").Close())
-	m.flush()
-	equal(t, "the objects", fmt.Sprint(m.store.names()), fmt.Sprint(append(want, "u/zlog")))
-	equal(t, "the files", m.stored("u/zlog")+m.stored("u/sub/00"), "onetwonewer")
+	each(t, withRclone, func(t *testing.T, profile string) {
+		m := mounted(t, profile)
+		m.store.delay.Store(int64(50 * time.Millisecond))
+		ok(t, os.MkdirAll(m.path("t/sub"), 0o777))
+		var want []string
+		for i := range 12 {
+			m.write(fmt.Sprintf("t/sub/%02d", i), "new")
+			want = append(want, fmt.Sprintf("u/sub/%02d", i))
+			time.Sleep(250 * time.Millisecond)
+		}
+		log := m.hold("t/zlog", os.O_CREATE, "one")
+		m.rename("t", "u")
+		must(log.WriteString("two"))
+		ok(t, log.Close())
+		ok(t, m.hold("u/sub/00", os.O_APPEND, "er").Close())
+		m.flush()
+		equal(t, "the objects", fmt.Sprint(m.store.names()), fmt.Sprint(append(want, "u/zlog")))
+		equal(t, "the files", m.stored("u/zlog")+m.stored("u/sub/00"), "onetwonewer")
+	})
 }
 
 func TestAFolderWhoseUploadsFailStaysWhereItIs(t *testing.T) {
-	t.Parallel()
-	m := mounted(t, "rclone-s3")
-	ok(t, os.Mkdir(m.path("t"), 0o777))
-	m.writePending("t/file", "new")
-	equal(t, "the rename failed", errors.Is(os.Rename(m.path("t"), m.path("u")), syscall.EIO), true)
-	// Renaming a single file needs no store.
-	m.rename("t/file", "t/moved")
-	m.store.refusesWrites.Store(false)
-	m.flush()
-	equal(t, "the objects", fmt.Sprint(m.store.names()), "[t/moved]")
+	each(t, withRclone, func(t *testing.T, profile string) {
+		m := mounted(t, profile)
+		ok(t, os.Mkdir(m.path("t"), 0o777))
+		m.writePending("t/file", "new")
+		equal(t, "the rename failed", errors.Is(os.Rename(m.path("t"), m.path("u")), syscall.EIO), true)
+		// Renaming a single file needs no store.
+		m.rename("t/file", "t/moved")
+		m.store.refusesWrites.Store(false)
+		m.flush()
+		equal(t, "the objects", fmt.Sprint(m.store.names()), "[t/moved]")
+	})
 }
 
 func TestNothingIsWrittenUnderTheOldNameThroughAFolderThatWasOpen(t *testing.T) {
-	t.Parallel()
-	m := newVolume(newStore(t), "rclone-s3")
-	m.put("t/sub/old", "old")
-	below := must(os.OpenRoot(m.start().path("t/sub")))
-	defer below.Close()
-	must(below.Stat("old"))
-	m.rename("t", "u")
-	// Each of these calls may fail.
-	below.WriteFile("old", []byte("new"), 0o666)
-	below.WriteFile("new", []byte("new"), 0o666)
-	m.flush()
-	equal(t, "under the old name", m.stored("t/sub/old")+m.stored("t/sub/new"), missing+missing)
+	each(t, withRclone, func(t *testing.T, profile string) {
+		m := volumeOf(t, profile)
+		m.put("t/sub/old", "old")
+		below := must(os.OpenRoot(m.start().path("t/sub")))
+		defer below.Close()
+		must(below.Stat("old"))
+		m.rename("t", "u")
+		// Each of these calls may fail.
+		below.WriteFile("old", []byte("new"), 0o666)
+		below.WriteFile("new", []byte("new"), 0o666)
+		m.flush()
+		equal(t, "under the old name", m.stored("t/sub/old")+m.stored("t/sub/new"), missing+missing)
+	})
 }
 
 func TestAPendingUploadDoesNotUndoARenameOntoItsFile(t *testing.T) {
-	t.Parallel()
-	m := newVolume(newStore(t), "rclone-s3")
-	m.put("source", "moved")
-	m.start().write("file", "replaced")
-	m.awaitClose("file")
-	m.rename("source", "file")
-	m.flush()
-	equal(t, "the object", m.stored("file"), "moved")
-	equal(t, "the file", m.read("file"), "moved")
+	each(t, withRclone, func(t *testing.T, profile string) {
+		m := volumeOf(t, profile)
+		m.put("source", "moved")
+		m.start().write("file", "replaced")
+		m.awaitClose("file")
+		m.rename("source", "file")
+		m.flush()
+		equal(t, "the object", m.stored("file"), "moved")
+		equal(t, "the file", m.read("file"), "moved")
+	})
 }
 
 func TestAFileThatIsRenamedDuringItsUploadLeavesNoObjectBehind(t *testing.T) {
-	t.Parallel()
-	m := mounted(t, "rclone-s3")
-	arrived := make(chan bool)
-	announce := sync.OnceFunc(func() {
-		close(arrived)
-		time.Sleep(time.Second)
+	each(t, overHTTP, func(t *testing.T, profile string) {
+		m := mounted(t, profile)
+		arrived := make(chan bool)
+		announce := sync.OnceFunc(func() {
+			close(arrived)
+			time.Sleep(time.Second)
+		})
+		m.store.intercept.Store(new(func(_ http.ResponseWriter, request *http.Request) bool {
+			// On S3, the upload's last request.
+			isS3 := m.store.upstream == admin.Endpoint
+			if isS3 && request.Method == http.MethodHead && m.store.count(http.MethodPut) > 0 || !isS3 && isUpload(request) {
+				announce()
+			}
+			return false
+		}))
+		m.write("temporary", "new")
+		<-arrived
+		m.rename("temporary", "file")
+		m.flush()
+		equal(t, "the objects", fmt.Sprint(m.store.names()), "[file]")
 	})
-	m.store.intercept.Store(new(func(_ http.ResponseWriter, request *http.Request) bool {
-		if request.Method == http.MethodHead && m.store.count(http.MethodPut) > 0 {
-			announce()
-		}
-		return false
-	}))
-	m.write("temporary", "new")
-	<-arrived
-	m.rename("temporary", "file")
-	m.flush()
-	equal(t, "the objects", fmt.Sprint(m.store.names()), "[file]")
 }

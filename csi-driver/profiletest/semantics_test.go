@@ -6,6 +6,7 @@
 package profiletest
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -39,24 +40,36 @@ var probes = map[string]probe{
 
 func TestEachCellOfTheSemanticsPage(t *testing.T) {
 	t.Parallel()
-	_, page, _ := strings.Cut(string(must(os.ReadFile("../../docs/semantics.md"))), "\n| ")
-	table, _, _ := strings.Cut("| "+page, "\n\n")
-	var rows [][]string
-	for line := range strings.Lines(table) {
-		rows = append(rows, regexp.MustCompile(` *\| *`).Split(strings.Trim(line, "|\n "), -1))
+	tables := strings.Split(string(must(os.ReadFile("../../docs/semantics.md"))), "\n| what | `")[1:]
+	columns := 0
+	for _, rest := range tables {
+		table, _, _ := strings.Cut("| what | `"+rest, "\n\n")
+		var rows [][]string
+		for line := range strings.Lines(table) {
+			rows = append(rows, regexp.MustCompile(` *\| *`).Split(strings.Trim(line, "|\n "), -1))
+		}
+		columns += len(rows[0]) - 1
+		checkTable(t, rows[0][1:], rows[2:])
 	}
-	profiles, rows := rows[0][1:], rows[2:]
+	equal(t, "columns", columns, len(shipped().Profiles))
+}
+
+func checkTable(t *testing.T, profiles []string, rows [][]string) {
 	equal(t, "rows", len(rows), len(probes))
-	equal(t, "columns", len(profiles), len(shipped().Profiles))
+	tested := strings.Fields(quickOr("rclone-s3 s3fs sshfs s3", "gcs azure-blob webdav sftp"))
 	for _, row := range rows {
 		probe, isKnown := probes[row[0]]
 		if !isKnown {
 			t.Fatalf("no probe holds the row %q", row[0])
 		}
 		for i, cell := range row[1:] {
-			t.Run(row[0]+"/"+strings.Trim(profiles[i], "`"), func(t *testing.T) {
+			profile := strings.Trim(profiles[i], "`")
+			if !slices.Contains(tested, profile) {
+				continue
+			}
+			t.Run(row[0]+"/"+profile, func(t *testing.T) {
 				t.Parallel()
-				m := newVolume(newStore(t), strings.Trim(profiles[i], "`"))
+				m := volumeOf(t, profile)
 				promised, _, _ := strings.Cut(strings.TrimPrefix(cell, "**"), ".**")
 				if probe == nil {
 					checkMemory(m, promised)
@@ -87,10 +100,15 @@ func durability(call func(*os.File) error, waits, doesNot string) probe {
 }
 
 func probeAppend(m *mount) string {
+	// A server's file that is written in place stays the same file.
+	root, hasFiles := m.store.objects.(files)
+	before, _ := os.Stat(root.file(m.store.prefix + "/file"))
 	ok(m.T, m.hold("file", os.O_APPEND, "er").Close())
 	m.flush()
+	after, _ := os.Stat(root.file(m.store.prefix + "/file"))
+	isUploaded := m.store.count(http.MethodPut)+m.store.count(http.MethodPost) > 0 || hasFiles && !os.SameFile(before, after)
 	equal(m.T, "the file", m.stored("file"), "older")
-	return map[bool]string{true: "Uploads the whole file", false: "In place"}[m.store.count(http.MethodPut) > 0]
+	return map[bool]string{true: "Uploads the whole file", false: "In place"}[isUploaded]
 }
 
 func probeRename(m *mount) string {
@@ -109,7 +127,7 @@ func probeFolderRename(m *mount) string {
 	m.flush()
 	m.write("t/new", "new")
 	m.store.intercept.Store(new(func(_ http.ResponseWriter, request *http.Request) bool {
-		if request.Header.Get("X-Amz-Copy-Source") != "" {
+		if isRename(request) && request.Method != "MOVE" {
 			eventually(func() bool { return m.report().Files == 0 })
 		}
 		return false
@@ -154,6 +172,7 @@ func probeLink(link func(old, new string) error, target func(*mount) string) pro
 		if link(target(m), m.path("link")) != nil {
 			return "Fail"
 		}
+		m.flush()
 		equal(m.T, "the link", m.otherNode().read("link"), "old")
 		return "Work"
 	}
@@ -185,12 +204,13 @@ func probeVisibility(m *mount) string {
 	m.write("new", "new")
 	m.flush()
 	waitUntil(m.T, "the other node to see the change", sees)
-	setting := regexp.MustCompile(`(?:dir-cache-time|stat_cache_expire|dcache_timeout)=(\d+)`)
-	return fmt.Sprintf("Within %s s", setting.FindStringSubmatch(strings.Join(m.plan.Spec.GetProgram().Argv, " "))[1])
+	setting := regexp.MustCompile(`(?:dir-cache-time|DIR_CACHE_TIME|stat_cache_expire|dcache_timeout)=(\d+)`)
+	daemon := m.command(m.plan.Spec.GetProgram().Argv)
+	return fmt.Sprintf("Within %s s", setting.FindStringSubmatch(strings.Join(append(daemon.Args, daemon.Env...), " "))[1])
 }
 
 func probeCrashAfterClose(m *mount) string {
-	if m.profile == "rclone-s3" {
+	if len(m.plan.Spec.Stop.FlushArgv) > 0 {
 		m.writePending("file", "new")
 	} else {
 		m.write("file", "new")
@@ -217,14 +237,8 @@ func checkMemory(m *mount, promised string) {
 	var bound float64
 	must(fmt.Sscanf(promised, "Under %f KiB", &bound))
 	// s3fs makes one request for each entry.
-	count := map[string]int{"rclone-s3": 50_000, "s3fs": 4000, "sshfs": 20_000}[m.profile]
-	if m.profile == "sshfs" {
-		for i := range count {
-			m.put(fmt.Sprintf("many/object-%08d", i), "")
-		}
-	} else {
-		m.store.fill("many", count)
-	}
+	count := cmp.Or(map[string]int{"s3fs": 4000, "sshfs": 20_000, "sftp": 20_000, "webdav": 10_000}[m.profile], 50_000)
+	m.store.fill("many", count)
 	m.start()
 	must(os.Stat(m.path("many")))
 	before := m.memory("VmHWM")

@@ -1,7 +1,7 @@
 //go:build guest
 
-// The store is SeaweedFS. Each test has a proxy in front of it, which imitates the quirks and faults of real
-// stores.
+// Each test has a proxy in front of its store's server, which imitates the quirks and faults of real stores.
+// The S3 server is SeaweedFS.
 
 package profiletest
 
@@ -36,6 +36,8 @@ const (
 	bucket = "bucket"
 	// The daemons' key may use only this prefix.
 	tenant = "team"
+	// Anyone may read this prefix.
+	public = "public"
 )
 
 var (
@@ -54,6 +56,7 @@ func startSeaweedFS() {
 	check(os.WriteFile(folder+"/keys.json", must(json.Marshal(map[string]any{"identities": []any{
 		identity(admin.KeyID, admin.Key, "Admin"),
 		identity(tenantKey["accessKeyID"], tenantKey["secretAccessKey"], "Read"+own, "Write"+own, "List"+own),
+		map[string]any{"name": "anonymous", "actions": []string{"Read:" + bucket + "/" + public + "/*", "List:" + bucket + "/" + public + "/*"}},
 	}})), 0o600))
 	server := exec.Command("weed", "server", "-dir=.", "-ip=127.0.0.1", "-master.peers=none", "-master.telemetry=false",
 		"-master.volumeSizeLimitMB=1024", "-volume.max=20", "-volume.minFreeSpace=0", "-s3", "-s3.config=keys.json",
@@ -74,8 +77,12 @@ type store struct {
 	t      *testing.T
 	prefix string
 	server *httptest.Server
+	// The server behind the proxy, and another client's access to it.
+	upstream string
+	objects
 
-	isDown, refusesWrites, corruptsUploads atomic.Bool
+	isDown, corruptsUploads atomic.Bool
+	refusesWrites           fault
 	// ETags are not MD5s, as with SSE-KMS.
 	hasOpaqueETags atomic.Bool
 	delay          atomic.Int64
@@ -87,9 +94,32 @@ type store struct {
 	markers  map[string]bool
 }
 
+// objects is access to a server by whole path.
+type objects interface {
+	save(path, content string)
+	// load returns missing if there is no such object.
+	load(path string) string
+	delete(path string)
+	// list returns the paths that begin with a prefix. It includes the markers of folders.
+	list(prefix string) []string
+}
+
+// fault is a switch that may have to do more than tell the proxy.
+type fault struct {
+	atomic.Bool
+	apply func(isOn bool)
+}
+
+func (f *fault) Store(isOn bool) {
+	if f.Swap(isOn) != isOn && f.apply != nil {
+		f.apply(isOn)
+	}
+}
+
+// newStore returns an S3 store.
 func newStore(t *testing.T) *store {
 	s := &store{t: t, prefix: fmt.Sprint(tenant, "/", folders.Add(1)), requests: map[string]int{}, markers: map[string]bool{}}
-	s.server = httptest.NewServer(s)
+	s.server, s.upstream, s.objects = httptest.NewServer(s), admin.Endpoint, s3Objects{}
 	t.Cleanup(func() {
 		s.server.CloseClientConnections()
 		s.server.Close()
@@ -106,7 +136,8 @@ func (s *store) ServeHTTP(reply http.ResponseWriter, request *http.Request) {
 	if err != nil {
 		return
 	}
-	isMarker := strings.HasSuffix(request.URL.Path, "/") && request.URL.Path != "/"+bucket+"/"
+	request.Body = io.NopCloser(bytes.NewReader(body))
+	isMarker := s.upstream == admin.Endpoint && strings.HasSuffix(request.URL.Path, "/") && request.URL.Path != "/"+bucket+"/"
 	s.lock.Lock()
 	s.requests[request.Method]++
 	s.markers[request.URL.Path] = s.markers[request.URL.Path] || request.Method == http.MethodPut
@@ -115,7 +146,8 @@ func (s *store) ServeHTTP(reply http.ResponseWriter, request *http.Request) {
 
 	switch intercept := s.intercept.Load(); {
 	case intercept != nil && (*intercept)(reply, request):
-	case s.refusesWrites.Load() && request.Method != http.MethodGet && request.Method != http.MethodHead:
+	case s.upstream == gcsEndpoint && actAsGoogle(reply, request, body):
+	case s.refusesWrites.Load() && !slices.Contains([]string{http.MethodGet, http.MethodHead, "PROPFIND"}, request.Method):
 		http.Error(reply, "<Error><Code>AccessDenied</Code></Error>", http.StatusForbidden)
 	case isMarker && !isMarked && request.Method != http.MethodDelete:
 		// SeaweedFS has real folders. Other stores have only the objects that were put.
@@ -134,7 +166,6 @@ func (s *store) ServeHTTP(reply http.ResponseWriter, request *http.Request) {
 				return
 			}
 		}
-		request.Body = io.NopCloser(bytes.NewReader(body))
 		s.forward(reply, request)
 	}
 }
@@ -143,7 +174,7 @@ func (s *store) forward(reply http.ResponseWriter, request *http.Request) {
 	(&httputil.ReverseProxy{
 		// Keep the Host header, because it is signed.
 		Rewrite: func(r *httputil.ProxyRequest) {
-			r.Out.URL.Scheme, r.Out.URL.Host = "http", strings.TrimPrefix(admin.Endpoint, "http://")
+			r.Out.URL.Scheme, r.Out.URL.Host = "http", strings.TrimPrefix(s.upstream, "http://")
 		},
 		ModifyResponse: func(response *http.Response) error {
 			if !s.hasOpaqueETags.Load() {
@@ -182,50 +213,66 @@ func (s *store) count(method string) int {
 	return s.requests[method]
 }
 
-func (s *store) ask(method, name, body string) s3.Reply {
-	return must(admin.Do(context.Background(), method, bucket+"/"+s.prefix+"/"+name, nil, []byte(body)))
-}
-
 // put imitates another node's write.
-func (s *store) put(name, content string) {
-	equal(s.t, "putting "+name, s.ask(http.MethodPut, name, content).Status, http.StatusOK)
-}
+func (s *store) put(name, content string) { s.save(s.prefix+"/"+name, content) }
+func (s *store) get(name string) string   { return s.load(s.prefix + "/" + name) }
+func (s *store) remove(name string)       { s.delete(s.prefix + "/" + name) }
 
 const missing = "(missing)"
 
-func (s *store) get(name string) string {
-	reply := s.ask(http.MethodGet, name, "")
-	if reply.Status == http.StatusNotFound {
-		return missing
-	}
-	equal(s.t, "getting "+name, reply.Status, http.StatusOK)
-	return string(reply.Body)
-}
-
 // names lists the objects, without folder markers.
 func (s *store) names() (names []string) {
-	query := url.Values{"prefix": {s.prefix + "/"}, "max-keys": {"1000"}}
-	var listing struct {
-		Keys []string `xml:"Contents>Key"`
-	}
-	check(xml.Unmarshal(must(admin.Do(context.Background(), http.MethodGet, bucket, query, nil)).Body, &listing))
-	for _, key := range listing.Keys {
-		if !strings.HasSuffix(key, "/") {
-			names = append(names, strings.TrimPrefix(key, s.prefix+"/"))
+	for _, path := range s.list(s.prefix + "/") {
+		if !strings.HasSuffix(path, "/") {
+			names = append(names, strings.TrimPrefix(path, s.prefix+"/"))
 		}
 	}
 	slices.Sort(names)
 	return names
 }
 
+type s3Objects struct{}
+
+func (s3Objects) ask(method, path string, query url.Values, body string) string {
+	reply := must(admin.Do(context.Background(), method, path, query, []byte(body)))
+	return contentOf(reply.Status, reply.Body)
+}
+
+func contentOf(status int, body []byte) string {
+	if status == http.StatusNotFound {
+		return missing
+	} else if status >= http.StatusMultipleChoices {
+		log.Panicf("the server answered %d: %s", status, body)
+	}
+	return string(body)
+}
+
+func (o s3Objects) save(path, content string) { o.ask(http.MethodPut, bucket+"/"+path, nil, content) }
+func (o s3Objects) load(path string) string   { return o.ask(http.MethodGet, bucket+"/"+path, nil, "") }
+func (o s3Objects) delete(path string)        { o.ask(http.MethodDelete, bucket+"/"+path, nil, "") }
+
+func (o s3Objects) list(prefix string) []string {
+	var listing struct {
+		Keys []string `xml:"Contents>Key"`
+	}
+	check(xml.Unmarshal([]byte(o.ask(http.MethodGet, bucket, url.Values{"prefix": {prefix}, "max-keys": {"1000"}}, "")), &listing))
+	return listing.Keys
+}
+
 // fill makes the proxy simulate a folder of empty objects. Creating them would take minutes.
 func (s *store) fill(folder string, count int) {
 	prefix := s.prefix + "/" + folder + "/"
+	if _, hasFolders := s.objects.(files); hasFolders {
+		for i := range count {
+			s.put(fmt.Sprintf("%s/object-%08d", folder, i), "")
+		}
+		return
+	}
 	s.put(folder+"/first", "")
 	s.intercept.Store(new(func(reply http.ResponseWriter, request *http.Request) bool {
 		query := request.URL.Query()
 		if number, isOurs := strings.CutPrefix(request.URL.Path, "/"+bucket+"/"+prefix+"object-"); isOurs {
-			if _, err := strconv.Atoi(number); err != nil {
+			if _, err := strconv.Atoi(number); err != nil || request.Method == http.MethodDelete {
 				return false
 			}
 			reply.Header().Set("Content-Type", "text/plain")
@@ -236,15 +283,44 @@ func (s *store) fill(folder string, count int) {
 		if query.Get("prefix") != prefix {
 			return false
 		}
-		last, _ := strconv.Atoi(strings.TrimPrefix(query.Get("marker"), prefix+"object-"))
-		end := min(last+1000, count)
-		fmt.Fprintf(reply, `<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/"><Prefix>%s</Prefix>`, prefix)
-		fmt.Fprintf(reply, `<IsTruncated>%v</IsTruncated><NextMarker>%sobject-%08d</NextMarker>`, end < count, prefix, end)
-		for number := last + 1; number <= end; number++ {
-			fmt.Fprintf(reply, `<Contents><Key>%sobject-%08d</Key><Size>1</Size><ETag>"%032x"</ETag>`, prefix, number, number)
-			fmt.Fprint(reply, `<LastModified>1970-01-01T00:00:00Z</LastModified></Contents>`)
+		last, _ := strconv.Atoi(strings.TrimPrefix(query.Get("marker")+query.Get("pageToken"), prefix+"object-"))
+		format, end, next := listings[s.upstream], min(last+1000, count), ""
+		if end < count {
+			next = fmt.Sprintf("%sobject-%08d", prefix, end)
 		}
-		fmt.Fprint(reply, `</ListBucketResult>`)
+		var items []string
+		for number := last + 1; number <= end; number++ {
+			items = append(items, fmt.Sprintf(format.item, fmt.Sprintf("%sobject-%08d", prefix, number), number))
+		}
+		strings.NewReplacer("PREFIX", prefix, "MORE", fmt.Sprint(end < count), "NEXT", next, "ITEMS", strings.Join(items, format.separator)).
+			WriteString(reply, format.page)
 		return true
 	}))
+}
+
+var listings = map[string]struct{ page, item, separator string }{
+	admin.Endpoint: {
+		page: `<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/"><Prefix>PREFIX</Prefix>` +
+			`<IsTruncated>MORE</IsTruncated><NextMarker>NEXT</NextMarker>ITEMS</ListBucketResult>`,
+		item: `<Contents><Key>%s</Key><Size>1</Size><ETag>"%032x"</ETag><LastModified>1970-01-01T00:00:00Z</LastModified></Contents>`,
+	},
+	gcsEndpoint: {
+		page:      `{"nextPageToken": "NEXT", "items": [ITEMS]}`,
+		item:      `{"name": "%s", "size": "1", "md5Hash": "%022d==", "updated": "1970-01-01T00:00:00Z", "mediaLink": "https://storage.test/download/storage/v1/b/bucket/o/%[1]s?generation=1700000000000000&alt=media"}`,
+		separator: ",",
+	},
+	azureEndpoint: {
+		page: `<EnumerationResults><Prefix>PREFIX</Prefix><Blobs>ITEMS</Blobs><NextMarker>NEXT</NextMarker></EnumerationResults>`,
+		item: `<Blob><Name>%s</Name><Properties><Content-Length>1</Content-Length><Content-MD5>%022d==</Content-MD5></Properties></Blob>`,
+	},
+}
+
+func isUpload(request *http.Request) bool {
+	return request.Method == http.MethodPut || strings.HasPrefix(request.URL.Path, "/upload/")
+}
+
+// isRename is true of the request that gives an object its new name.
+func isRename(request *http.Request) bool {
+	return request.Method == "MOVE" || strings.Contains(request.URL.Path, "/rewriteTo/") ||
+		request.Header.Get("X-Amz-Copy-Source")+request.Header.Get("X-Ms-Copy-Source") != ""
 }

@@ -35,6 +35,10 @@ type mount struct {
 	// The inputs of the next start's plan.
 	settings            *config.Config
 	attributes, secrets stringMap
+	options             []string
+	fsGroup             string
+	// The store's folder in rclone's cache.
+	cachedRoot string
 
 	plan *pb.StartRequest
 	// The runtime's tree, and the volume's folder in it.
@@ -60,19 +64,9 @@ func literal(text string) (template config.Template) {
 // newVolume returns a volume that is not mounted yet. Volumes with the same store act as one volume on
 // different nodes.
 func newVolume(s *store, profile string) *mount {
-	m := &mount{T: s.t, store: s, profile: profile, settings: shipped(), secrets: maps.Clone(tenantKey)}
-	m.attributes = stringMap{"endpoint": s.server.URL, "bucket": bucket, "prefix": s.prefix}
-	if profile == "sshfs" {
-		m.attributes = stringMap{"endpoint": "ssh://" + sshAddress, "user": "root", "path": "/scratch/" + s.prefix}
-		m.secrets = maps.Clone(sshKey)
-		check(os.MkdirAll(m.onSSHServer(""), 0o755))
-	}
-	m.root = filepath.Join(trees, m.settings.Profiles[profile].Runtime)
-	m.folder = strings.TrimPrefix(must(os.MkdirTemp(m.root+"/scratch", "")), m.root)
-	for _, name := range []string{"target", "cache", "secrets"} {
-		check(os.Mkdir(m.own(name), 0o700))
-	}
-	check(os.Chmod(m.own("target"), 0o777))
+	m := &mount{T: s.t, store: s, profile: profile, settings: shipped()}
+	m.attributes, m.secrets, m.cachedRoot = s.access(profile)
+	m.enter(m.settings.Profiles[profile].Runtime)
 	m.Cleanup(func() {
 		m.kill()
 		if m.Failed() {
@@ -82,15 +76,32 @@ func newVolume(s *store, profile string) *mount {
 	return m
 }
 
+// enter makes the volume's folders in a runtime.
+func (m *mount) enter(runtime string) {
+	m.root = filepath.Join(trees, runtime)
+	m.folder = strings.TrimPrefix(must(os.MkdirTemp(m.root+"/scratch", "")), m.root)
+	for _, name := range []string{"target", "cache", "secrets"} {
+		check(os.Mkdir(m.own(name), 0o700))
+	}
+	check(os.Chmod(m.own("target"), 0o777))
+}
+
+// volumeOf returns a volume in a store of its own.
+func volumeOf(t *testing.T, profile string) *mount {
+	return newVolume(storeFor(t, profile), profile)
+}
+
 func mounted(t *testing.T, profile string) *mount {
-	return newVolume(newStore(t), profile).start()
+	return volumeOf(t, profile).start()
+}
+
+// folderAttribute names the attribute that holds the volume's prefix or path.
+func (m *mount) folderAttribute() string {
+	return m.settings.Profiles[m.profile].Claims.Attribute
 }
 
 func (m *mount) own(name string) string  { return filepath.Join(m.root, m.folder, name) }
 func (m *mount) path(name string) string { return filepath.Join(m.own("target"), name) }
-func (m *mount) onSSHServer(name string) string {
-	return filepath.Join(trees, "sshd/scratch", m.store.prefix, name)
-}
 
 func (m *mount) log() string {
 	text, _ := os.ReadFile(m.own("log"))
@@ -105,14 +116,24 @@ func (m *mount) replan() error {
 	maps.Copy(context, m.attributes)
 	request := must(volume.Parse(&csi.NodePublishVolumeRequest{
 		VolumeId: "test", TargetPath: "/test", VolumeContext: context, Secrets: m.secrets,
-		VolumeCapability: &csi.VolumeCapability{AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}}},
+		VolumeCapability: &csi.VolumeCapability{AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{
+			MountFlags: m.options, VolumeMountGroup: m.fsGroup,
+		}}},
 	}))
 	var err error
-	if m.plan, err = volume.NewPlanner(m.settings, "", "").Plan(request); err != nil {
+	if m.plan, err = volume.NewPlanner(m.settings, "", "").Plan(request, nil); err != nil {
 		return err
 	}
+	for _, file := range must(filepath.Glob(m.own("secrets/*"))) {
+		if m.plan.Secrets[filepath.Base(file)] == nil {
+			check(os.Remove(file))
+		}
+	}
 	for name, value := range m.plan.Secrets {
-		check(os.WriteFile(m.own("secrets/"+name), value, 0o600))
+		// A running daemon must never see half of a file.
+		check(os.WriteFile(m.own("secret"), value, 0o600))
+		check(os.Chown(m.own("secret"), int(m.plan.Spec.GetProgram().User.GetUid()), -1))
+		check(os.Rename(m.own("secret"), m.own("secrets/"+name)))
 	}
 	m.giveToUser()
 	return nil
@@ -235,7 +256,7 @@ func (m *mount) report() (pending vfscache.Pending) {
 
 // cached returns the path of rclone's cached copy.
 func (m *mount) cached(name string) string {
-	return must(filepath.Glob(m.own("cache/vfs/*/" + bucket + "/" + m.store.prefix + "/" + name)))[0]
+	return must(filepath.Glob(m.own("cache/vfs/*/" + m.cachedRoot + "/" + name)))[0]
 }
 
 func noteOf(cached string) string {
@@ -279,7 +300,7 @@ func (m *mount) setAside() stringMap {
 	err := filepath.WalkDir(m.own("cache/set-aside"), func(file string, entry fs.DirEntry, err error) error {
 		if err == nil && !entry.IsDir() {
 			_, name, _ := strings.Cut(strings.TrimPrefix(file, m.own("cache/set-aside")+"/"), "/")
-			files[strings.Replace(name, bucket+"/"+m.store.prefix+"/", "", 1)] = string(must(os.ReadFile(file)))
+			files[strings.Replace(name, m.cachedRoot+"/", "", 1)] = string(must(os.ReadFile(file)))
 		}
 		return err
 	})
@@ -334,25 +355,10 @@ func (m *mount) open(name string, flags int, content string) *os.File {
 }
 
 // stored returns the content that the server has.
-func (m *mount) stored(name string) string {
-	if m.profile != "sshfs" {
-		return m.store.get(name)
-	}
-	if content, err := os.ReadFile(m.onSSHServer(name)); err == nil {
-		return string(content)
-	}
-	return missing
-}
+func (m *mount) stored(name string) string { return m.store.get(name) }
 
 // put imitates another client's write.
-func (m *mount) put(name, content string) {
-	if m.profile != "sshfs" {
-		m.store.put(name, content)
-		return
-	}
-	check(os.MkdirAll(filepath.Dir(m.onSSHServer(name)), 0o755))
-	check(os.WriteFile(m.onSSHServer(name), []byte(content), 0o644))
-}
+func (m *mount) put(name, content string) { m.store.put(name, content) }
 
 // memory returns a field of the daemon's /proc status, in bytes.
 func (m *mount) memory(field string) (bytes int) {

@@ -76,7 +76,7 @@ csi:
     tag: ""
     pullPolicy: IfNotPresent
   # The profiles from profiles/ that the driver offers.
-  shippedProfiles: [rclone-s3, s3fs, sshfs]
+  shippedProfiles: [s3, gcs, azure-blob, webdav, sftp, rclone-s3, s3fs, sshfs]
   # Further profiles, and changes that are merged into the shipped ones.
   profiles: {}
   #  rclone-s3:

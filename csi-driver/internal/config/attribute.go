@@ -25,6 +25,8 @@ type Attribute struct {
 	AllowPath bool     `yaml:"allowPath"`
 	Default   string   `yaml:"default"`
 	Optional  bool     `yaml:"optional"`
+	// Implied is the endpoint that the daemon uses if the volume gives none. Inline volumes must be allowed it.
+	Implied Template `yaml:"implied"`
 }
 
 var (

@@ -14,7 +14,7 @@ import (
 // endpoint captures the scheme, host, port and path. It allows no comma, which would end an item of an option
 // list.
 var endpoint = regexp.MustCompile(
-	`^([a-z][a-z0-9]*)://([A-Za-z0-9][A-Za-z0-9._-]*|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?((?:/[A-Za-z0-9._~%-]+)*)/?$`)
+	`^([a-z][a-z0-9]*)://([A-Za-z0-9][A-Za-z0-9._-]*|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?((?:/[A-Za-z0-9._~%@+-]+)*)/?$`)
 
 func cleanEndpoint(value string, schemes []string, allowPath bool) (string, error) {
 	scheme, rest, hasScheme := strings.Cut(strings.TrimRight(value, "/"), "://")

@@ -4,10 +4,15 @@ package config
 
 import (
 	"errors"
+	"fmt"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
+	"time"
 	"unicode"
+
+	"mountwarden.invalid/csi-driver/internal/provider"
 )
 
 // kinds maps each kind to the function that normalizes its values. An inline value comes from a pod's author,
@@ -16,11 +21,21 @@ var kinds = map[string]func(value string, inline bool) (string, error){
 	"bucket": cleanBucket,
 	"prefix": cleanPrefix,
 	"path":   cleanPath,
-	"switch": func(value string, _ bool) (string, error) { return CleanSwitch(value) },
+	"folder": cleanFolder,
+
+	"switch":     anywhere(CleanSwitch),
+	"mode":       anywhere(cleanMode),
+	"duration":   anywhere(cleanDuration),
+	providerKind: anywhere(provider.Name),
+}
+
+// anywhere adapts a kind that has the same rules in an inline volume.
+func anywhere(clean func(string) (string, error)) func(string, bool) (string, error) {
+	return func(value string, _ bool) (string, error) { return clean(value) }
 }
 
 var (
-	bucketURL  = regexp.MustCompile(`(?i)^(s3a?|gs)://`)
+	bucketURL  = regexp.MustCompile(`(?i)^(s3a?|gs|az)://`)
 	bucketName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,254}$`)
 	// safePath is safeValue plus spaces and non-ASCII letters. It allows no comma, because a profile may put
 	// the path in an option list.
@@ -55,6 +70,17 @@ func cleanPath(value string, inline bool) (string, error) {
 	return joinFolders("", strings.TrimPrefix(value+"/", "~/"), inline)
 }
 
+// cleanFolder is cleanPath for a daemon that repeats the path in its cache, where ".." would lead outside.
+func cleanFolder(value string, inline bool) (string, error) {
+	if strings.Contains(value, "://") {
+		return "", errors.New("give only the folder, such as data/reports; its server goes in endpoint")
+	}
+	if slices.Contains(strings.Split(value, "/"), "..") {
+		return "", errors.New("has a .. in it; write the folder's own path")
+	}
+	return cleanPath(value, inline)
+}
+
 // joinFolders removes redundant slashes and "." components.
 func joinFolders(root, value string, inline bool) (string, error) {
 	folders := slices.DeleteFunc(strings.Split(value, "/"), func(name string) bool { return name == "" || name == "." })
@@ -78,4 +104,30 @@ func CleanSwitch(value string) (string, error) {
 		return "false", nil
 	}
 	return "", errors.New(`give "true" or "false"`)
+}
+
+// cleanMode returns four octal digits.
+func cleanMode(value string) (string, error) {
+	mode, err := strconv.ParseUint(strings.TrimPrefix(value, "0o"), 8, 32)
+	if err != nil || mode > 0o777 {
+		return "", errors.New(`give an octal mode of up to "0777", such as "0755"`)
+	}
+	return fmt.Sprintf("%04o", mode), nil
+}
+
+func cleanDuration(value string) (string, error) {
+	duration, err := parseDuration(value)
+	return duration.String(), err
+}
+
+// parseDuration reads a bare number as seconds, as most FUSE daemons do.
+func parseDuration(value string) (time.Duration, error) {
+	if strings.Trim(value, "0123456789.") == "" {
+		value += "s"
+	}
+	duration, err := time.ParseDuration(strings.ReplaceAll(value, " ", ""))
+	if err != nil || duration < 0 {
+		return 0, errors.New("give a duration, such as 30s, 5m or 2h")
+	}
+	return duration, nil
 }

@@ -16,22 +16,27 @@ import (
 
 // Profile is one entry of `profiles`. The driver's documentation describes each key.
 type Profile struct {
+	Extends string `yaml:"extends"`
+
 	Runtime string              `yaml:"runtime"`
 	Program string              `yaml:"program"`
 	Args    []Template          `yaml:"args"`
 	Env     map[string]Template `yaml:"env"`
 	Flush   []Template          `yaml:"flush"`
 	Report  []Template          `yaml:"report"`
+	Claims  Claims              `yaml:"claims"`
 
 	User User `yaml:"user"`
 	// Capabilities is nil if the daemon keeps all of root's capabilities.
 	Capabilities Capabilities `yaml:"capabilities"`
 
-	StartTimeout time.Duration `yaml:"startTimeout"`
-	Grace        time.Duration `yaml:"grace"`
+	StartTimeout  time.Duration `yaml:"startTimeout"`
+	Grace         time.Duration `yaml:"grace"`
+	KeepOpenFiles Pause         `yaml:"keepOpenFiles"`
 
-	Cache     string `yaml:"cache"`
-	CacheSize Sizes  `yaml:"cacheSize"`
+	Cache        string `yaml:"cache"`
+	CacheSize    Sizes  `yaml:"cacheSize"`
+	MaxReadCache Bytes  `yaml:"maxReadCache"`
 	// Destination identifies where the files of a kept cache are uploaded.
 	Destination Template `yaml:"destination"`
 
@@ -42,13 +47,16 @@ type Profile struct {
 	} `yaml:"cpu"`
 
 	Attributes     map[string]Attribute `yaml:"attributes"`
+	MountOptions   MountOptions         `yaml:"mountOptions"`
 	PersistentOnly bool                 `yaml:"persistentOnly"`
 
 	Secrets       map[string]Secret `yaml:"secrets"`
 	TokenAudience string            `yaml:"tokenAudience"`
-	CABundle      string            `yaml:"caBundle"`
-	ClusterDNS    bool              `yaml:"clusterDNS"`
-	ResolvConf    string            `yaml:"resolvConf"`
+	// TokenAttribute, if set, limits the token to volumes that set this attribute.
+	TokenAttribute string `yaml:"tokenAttribute"`
+	CABundle       string `yaml:"caBundle"`
+	ClusterDNS     bool   `yaml:"clusterDNS"`
+	ResolvConf     string `yaml:"resolvConf"`
 }
 
 // Secret is a key of the volume's Secret, which the daemon gets as a file.
@@ -56,6 +64,12 @@ type Secret struct {
 	// Env names an environment variable that also gets the value.
 	Env      string `yaml:"env"`
 	Optional bool   `yaml:"optional"`
+	// Aliases are other keys of the Secret that may hold the value.
+	Aliases []string `yaml:"aliases"`
+	// Unless lists attributes. A volume that sets one of them does not need the key.
+	Unless []string `yaml:"unless"`
+	// Or names another key of the profile that will do instead.
+	Or string `yaml:"or"`
 }
 
 // The files that the driver adds to a daemon's secrets, and the values of Profile.Cache.
@@ -77,22 +91,25 @@ var (
 // maxDuration is the agent's limit on any duration in a spec.
 const maxDuration = 24 * time.Hour
 
-// TakesCacheSize reports whether the attribute cacheSize sets the cache's size. A profile may define its own
-// attribute with that name instead.
-func (p Profile) TakesCacheSize() bool {
-	_, isOwn := p.Attributes["cacheSize"]
-	return p.CacheSize.Default > 0 && !isOwn
+// Takes reports whether one of the driver's optional attributes applies: cacheSize, readCache or keepOpenFiles.
+// A profile may define its own attribute with such a name instead.
+func (p Profile) Takes(name string) bool {
+	_, isOwn := p.Attributes[name]
+	return !isOwn && p.optionalAttributes()[name]
+}
+
+func (p Profile) optionalAttributes() map[string]bool {
+	return map[string]bool{"cacheSize": p.CacheSize.Default > 0, "readCache": p.MaxReadCache > 0, "keepOpenFiles": true}
 }
 
 func (p Profile) attributeNames() []string {
-	names := sortedKeys(p.Attributes)
-	if p.TakesCacheSize() {
-		names = append(names, "cacheSize")
-	}
-	if len(names) == 0 {
-		return []string{"none"}
-	}
-	return names
+	optional := slices.DeleteFunc(sortedKeys(p.optionalAttributes()), func(name string) bool { return !p.Takes(name) })
+	return append(sortedKeys(p.Attributes), optional...)
+}
+
+func (p Profile) lacksAttribute(name string) bool {
+	_, has := p.Attributes[name]
+	return !has
 }
 
 // check returns an error that begins with the invalid key.
@@ -103,8 +120,9 @@ func (p Profile) check() error {
 	}{
 		{p.Program == "", "program: is missing; name the daemon"},
 		{strings.Contains(p.Program, "{{"), "program: must not be a template, because a volume may not choose the program"},
-		{len(p.Flush) > 0 && !p.Flush[0].isLiteral(), "flush: the first word must not be a template, because a volume may not choose the program"},
-		{len(p.Report) > 0 && !p.Report[0].isLiteral(), "report: the first word must not be a template, because a volume may not choose the program"},
+		{choosesProgram(p.Flush), "flush: " + templateAsProgram},
+		{choosesProgram(p.Report), "report: " + templateAsProgram},
+		{p.TokenAttribute != "" && p.lacksAttribute(p.TokenAttribute), "tokenAttribute: name one of the profile's attributes"},
 		{!slices.Contains([]string{"", CacheKept, CacheDisposable}, p.Cache), "cache: give kept or disposable, or leave it out"},
 		{p.Cache == CacheKept && len(p.Flush) == 0, "cache: a kept cache is only removed after a flush; add a flush command"},
 		{p.Grace < 0 || p.Grace > maxDuration, "grace: give a duration of up to 24h"},
@@ -131,8 +149,14 @@ func (p Profile) check() error {
 		if name == TokenFile && p.TokenAudience != "" || name == CABundleFile {
 			return fmt.Errorf("secrets.%s: the driver writes that file; choose another key", name)
 		}
-		if secret.Optional && secret.Env != "" {
-			return fmt.Errorf("secrets.%s: a secret with env cannot be optional; remove optional or env", name)
+		if (secret.Optional || len(secret.Unless) > 0 || secret.Or != "") && secret.Env != "" {
+			return fmt.Errorf("secrets.%s: a secret with env cannot be optional; remove env, or else optional, unless and or", name)
+		}
+		if _, isKnown := p.Secrets[secret.Or]; secret.Or != "" && !isKnown {
+			return fmt.Errorf("secrets.%s: or must name another key of the profile", name)
+		}
+		if slices.ContainsFunc(secret.Unless, p.lacksAttribute) {
+			return fmt.Errorf("secrets.%s: unless must list attributes of the profile", name)
 		}
 	}
 	for _, name := range sortedKeys(p.Attributes) {
@@ -142,6 +166,12 @@ func (p Profile) check() error {
 		if err := p.Attributes[name].check(); err != nil {
 			return fmt.Errorf("attributes.%s: %w", name, err)
 		}
+	}
+	if err := p.MountOptions.check(func(name string) bool { return slices.Contains(p.attributeNames(), name) }); err != nil {
+		return fmt.Errorf("mountOptions.%w", err)
+	}
+	if err := p.Claims.check(p.Attributes); err != nil {
+		return fmt.Errorf("claims.%w", err)
 	}
 	return p.checkTemplates()
 }
@@ -154,8 +184,13 @@ func (p Profile) checkTemplates() error {
 		for name, attribute := range p.Attributes {
 			attribute.addTo(values, name, sample)
 		}
-		if _, err := p.Render(values, Limits{p.Memory.Default, p.CacheSize.Default}, sample); err != nil {
+		if _, err := p.Render(values, Limits{Memory: p.Memory.Default, Cache: p.CacheSize.Default}, sample); err != nil {
 			return err
+		}
+		for name, attribute := range p.Attributes {
+			if _, err := attribute.Implied.render(values); err != nil {
+				return fmt.Errorf("attributes.%s: implied: %w", name, err)
+			}
 		}
 	}
 	return nil
@@ -165,6 +200,7 @@ func (p Profile) checkTemplates() error {
 // empty.
 func (p Profile) Render(attributes Values, limits Limits, fsGroup string) (command Command, err error) {
 	values := Values{"memoryMiB": int(limits.Memory >> 20), "cacheMiB": int(limits.Cache >> 20), "fsGroup": fsGroup, "caBundle": ""}
+	values["readCacheMiB"] = int(limits.ReadCache >> 20)
 	if p.CABundle != "" {
 		values["caBundle"] = "$(MOUNTWARDEN_SECRETS)/" + CABundleFile
 	}
@@ -183,14 +219,11 @@ func (p Profile) Render(attributes Values, limits Limits, fsGroup string) (comma
 		return Command{}, fmt.Errorf("destination: %w", err)
 	}
 	command.Env = map[string]string{}
-	for name, template := range p.Env {
-		value, err := template.render(values)
-		if err != nil {
-			return Command{}, fmt.Errorf("env.%s: %w", name, err)
-		}
-		if value != "" {
-			command.Env[name] = value
-		}
+	if err := renderEnv(command.Env, p.Env, values); err != nil {
+		return Command{}, err
+	}
+	if err := p.Claims.renderInto(&command, values); err != nil {
+		return Command{}, fmt.Errorf("claims.%w", err)
 	}
 	return command, nil
 }

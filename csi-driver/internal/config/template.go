@@ -4,6 +4,7 @@
 package config
 
 import (
+	"fmt"
 	"strings"
 	"text/template"
 
@@ -12,6 +13,11 @@ import (
 
 // Values are the fields of a template, such as {{.bucket}}.
 type Values map[string]any
+
+// Has reports whether an attribute has a value, and is not a switch that is off.
+func (v Values) Has(name string) bool {
+	return v[name] != nil && v[name] != "" && v[name] != "false"
+}
 
 // Template is a Go text/template. An argument or variable whose template yields nothing is omitted.
 type Template struct {
@@ -23,6 +29,9 @@ type Template struct {
 type Command struct {
 	Argv, Flush, Report []string
 	Env                 map[string]string
+	// Create and Delete make and remove a claim's folder. They run with ClaimEnv.
+	Create, Delete []string
+	ClaimEnv       map[string]string
 	// Destination is the profile's rendered destination. It defaults to all of the volume's attributes.
 	Destination string
 }
@@ -30,6 +39,14 @@ type Command struct {
 // Limits are a volume's sizes. Cache is 0 if the cache is unlimited.
 type Limits struct {
 	Memory, Cache Bytes
+	// ReadCache is disk space on top of Cache.
+	ReadCache Bytes
+}
+
+const templateAsProgram = "the first word must not be a template, because a volume may not choose the program"
+
+func choosesProgram(argv []Template) bool {
+	return len(argv) > 0 && !argv[0].isLiteral()
 }
 
 var functions = template.FuncMap{
@@ -73,4 +90,18 @@ func renderAll(words []string, templates []Template, values Values) ([]string, e
 		}
 	}
 	return words, nil
+}
+
+// renderEnv removes each variable whose template yields nothing.
+func renderEnv(into map[string]string, templates map[string]Template, values Values) error {
+	for name, template := range templates {
+		value, err := template.render(values)
+		if err != nil {
+			return fmt.Errorf("env.%s: %w", name, err)
+		}
+		if into[name] = value; value == "" {
+			delete(into, name)
+		}
+	}
+	return nil
 }

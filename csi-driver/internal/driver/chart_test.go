@@ -96,14 +96,14 @@ func TestEachExampleIsPublished(t *testing.T) {
 
 func TestTheExampleProfilesAreAddedToTheShippedOnes(t *testing.T) {
 	r := newRig(t, "")
-	flags := []string{"-f", "examples/values/mount-s3.yaml", "-f", "examples/values/web-identity.yaml", "--set", "csi.shippedProfiles={s3fs}"}
-	r.has([]string{render(t, flags...)}, `tokenRequests: [{"audience":"sts.example.com"`)
+	flags := []string{"-f", "examples/values/mount-s3.yaml", "-f", "examples/values/web-identity.yaml", "--set", "csi.shippedProfiles={s3fs,s3}"}
+	r.has([]string{render(t, flags...)}, `tokenRequests: [{"audience":"sts.amazonaws.com"`)
 	r.rerunWith(renderedConfig(t, flags...))
 	r.equal(len(r.options.Config.Profiles), 3)
 	unit := r.published(persistent("a", stringMap{"profile": "mount-s3", "bucket": "photos", "region": "eu-west-1"}))
 	r.has(unit.Spec.GetProgram().Argv, "mount-s3 photos $(MOUNTWARDEN_TARGET) --foreground --region=eu-west-1")
-	q := persistent("b", stringMap{"profile": "rclone-web-identity", "bucket": "photos", "role": "arn:aws:iam::1:role/photos"})
-	unit = r.published(with(q, "@serviceAccount.tokens", `{"sts.example.com":{"token":"made-up"}}`))
+	q := persistent("b", stringMap{"profile": "s3", "bucket": "photos", "role": "arn:aws:iam::1:role/photos"})
+	unit = r.published(with(q, "@serviceAccount.tokens", `{"sts.amazonaws.com":{"token":"made-up"}}`))
 	r.equal(r.agent.Secrets(unit.Name)["token"], "made-up")
 }
 

@@ -111,7 +111,11 @@ func (n *nodeService) NodePublishVolume(ctx context.Context, from *csi.NodePubli
 
 // start plans a volume and starts its unit. existing is the unit that has the target but is not running, or nil.
 func (n *nodeService) start(ctx context.Context, r *volume.Request, existing *pb.Unit) error {
-	plan, err := n.planner.Plan(r)
+	info, err := n.agent.info(ctx)
+	if err != nil {
+		return err
+	}
+	plan, err := n.planner.Plan(r, info)
 	if err != nil {
 		return status.Error(codes.InvalidArgument, err.Error())
 	}

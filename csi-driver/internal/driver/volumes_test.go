@@ -104,7 +104,7 @@ func TestBadVolumesAreRefusedByCauseAndLeaveNothing(t *testing.T) {
 		t.Helper()
 		r.fails(r.publish(q), codes.InvalidArgument, text)
 	}
-	refuses(`unknown profile "nope"; the operator has defined: lax, rclone-s3, s3fs, sshfs`, with(bucket("a"), "profile", "nope"))
+	refuses(`unknown profile "nope"; the operator has defined: azure-blob, gcs, lax, rclone-s3, s3, s3fs, sftp, sshfs, webdav`, with(bucket("a"), "profile", "nope"))
 	refuses(`attribute "program" is not allowed; besides memory and chargeToPod the profile takes: bucket, dir`, with(bucket("a"), "program", "sh"))
 	refuses("attribute bucket is missing", with(bucket("a"), "bucket", ""))
 	refuses("attribute bucket: give the bucket's name alone", with(bucket("a"), "bucket", "a:b"))

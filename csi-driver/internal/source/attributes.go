@@ -2,6 +2,7 @@ package source
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -26,6 +27,21 @@ func newAttributes(all map[string]string) attributes {
 		}
 	}
 	return own
+}
+
+// addOptions adds the attributes that a volume's mountOptions stand for.
+func (a attributes) addOptions(known config.MountOptions, options []string) error {
+	if len(known) == 0 && len(options) > 0 {
+		return errors.New("takes no mountOptions; use its attributes, and readOnly")
+	}
+	added, err := known.Translate(options)
+	for _, name := range slices.Sorted(maps.Keys(added)) {
+		if a[name] != "" && a[name] != added[name] {
+			return fmt.Errorf("attribute %s has another value in mountOptions; keep one", name)
+		}
+		a[name] = added[name]
+	}
+	return err
 }
 
 func (a attributes) has(name string) bool {

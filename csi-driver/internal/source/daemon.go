@@ -15,6 +15,8 @@ type Daemon struct {
 	Values      config.Values
 	Limits      config.Limits
 	ChargeToPod bool
+	// KeepOpenFiles is the volume's own value, or nil if the profile's default applies.
+	KeepOpenFiles *config.Pause
 }
 
 func (Daemon) isSource() {}
@@ -35,26 +37,50 @@ func (d *Daemon) read(settings *config.Config, volume Parameters, given attribut
 	if d.Profile.PersistentOnly && volume.Inline {
 		return errors.New("is not allowed in an inline volume; ask the operator for a PersistentVolume")
 	}
-	if len(volume.MountOptions) > 0 {
-		return errors.New("takes no mountOptions; use its attributes, and readOnly")
-	}
-	if d.Limits.Memory, err = given.takeSize("memory", d.Profile.Memory); err != nil {
+	if err := given.addOptions(d.Profile.MountOptions, volume.MountOptions); err != nil {
 		return err
 	}
-	d.Limits.Cache = d.Profile.CacheSize.Default
-	if d.Profile.TakesCacheSize() {
-		allowed := d.Profile.CacheSize
-		// No budget covers the disk, so a pod's author may only lower the size.
-		if volume.Inline {
-			allowed.Max = allowed.Default
-		}
-		if d.Limits.Cache, err = given.takeSize("cacheSize", allowed); err != nil {
-			return err
-		}
+	if err := d.readLimits(given, volume.Inline); err != nil {
+		return err
 	}
 	if d.ChargeToPod, err = given.takeBool("chargeToPod", false); err != nil {
 		return err
 	}
+	if text := d.takeOptional(given, "keepOpenFiles"); text != "" {
+		pause, err := config.ParsePause(text)
+		if err != nil {
+			return fmt.Errorf("attribute keepOpenFiles: %w", err)
+		}
+		d.KeepOpenFiles = &pause
+	}
 	d.Values, err = settings.ResolveAttributes(d.Profile, given, volume.Inline)
 	return err
+}
+
+// takeOptional leaves an attribute that the profile does not take, or defines itself.
+func (d *Daemon) takeOptional(given attributes, name string) string {
+	if !d.Profile.Takes(name) {
+		return ""
+	}
+	return given.take(name)
+}
+
+func (d *Daemon) readLimits(given attributes, inline bool) (err error) {
+	if d.Limits.Memory, err = given.takeSize("memory", d.Profile.Memory); err != nil {
+		return err
+	}
+	cache, readCache := d.Profile.CacheSize, config.Sizes{Min: 1 << 20, Max: d.Profile.MaxReadCache}
+	// No budget covers the disk, so a pod's author gets no more than the default size for each.
+	if inline {
+		cache.Max, readCache.Max = cache.Default, min(readCache.Max, cache.Default)
+	}
+	if d.Limits.Cache, err = cache.Choose(d.takeOptional(given, "cacheSize")); err != nil {
+		return fmt.Errorf("attribute cacheSize: %w", err)
+	}
+	if text := d.takeOptional(given, "readCache"); text != "0" {
+		if d.Limits.ReadCache, err = readCache.Choose(text); err != nil {
+			return fmt.Errorf("attribute readCache: %w", err)
+		}
+	}
+	return nil
 }

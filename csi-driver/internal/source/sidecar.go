@@ -26,6 +26,10 @@ func parseSidecar(settings *config.Config, volume Parameters, emptyDir string, g
 	if !volumeName.MatchString(emptyDir) {
 		return nil, errors.New("attribute sidecar: give the name of an emptyDir volume of the pod")
 	}
+	if given.has("keepOpenFiles") {
+		return nil, errors.New("attribute keepOpenFiles is not allowed in a sidecar's volume, " +
+			"because a sidecar's daemon cannot keep open files; remove it")
+	}
 	options := append([]string{given.take("options")}, volume.MountOptions...)
 	if err := given.rejectRemaining("a sidecar's volume"); err != nil {
 		return nil, err

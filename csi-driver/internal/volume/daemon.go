@@ -2,8 +2,10 @@ package volume
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 	"strings"
+	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
@@ -17,6 +19,7 @@ type daemonPlan struct {
 	request           *Request
 	daemon            source.Daemon
 	clusterResolvConf string
+	canKeepOpenFiles  bool
 }
 
 func (p daemonPlan) start() (*pb.StartRequest, error) {
@@ -25,7 +28,7 @@ func (p daemonPlan) start() (*pb.StartRequest, error) {
 	if err != nil {
 		return nil, err
 	}
-	secrets, err := secretFiles(p.request, profile)
+	secrets, err := p.secrets()
 	if err != nil {
 		return nil, err
 	}
@@ -41,14 +44,34 @@ func (p daemonPlan) start() (*pb.StartRequest, error) {
 	if profile.StartTimeout > 0 {
 		spec.StartTimeout = durationpb.New(profile.StartTimeout)
 	}
-	if program.Cache != nil {
-		program.Cache.SizeBytes = nilIfZero(p.daemon.Limits.Cache)
+	if spec.Restart, err = p.restartPolicy(); err != nil {
+		return nil, err
+	}
+	if limits := p.daemon.Limits; program.Cache != nil && limits.Cache > 0 {
+		program.Cache.SizeBytes = nilIfZero(limits.Cache + limits.ReadCache)
 	}
 	if profile.Cache == config.CacheKept {
 		program.Cache.Id = p.cacheID(command)
 		program.Cache.FormerUnits = p.releasedNames()
 	}
 	return &pb.StartRequest{Name: p.name(spec), Spec: spec, Secrets: secrets}, nil
+}
+
+// restartPolicy is nil unless open files are kept, because the spec is part of the unit's name.
+func (p daemonPlan) restartPolicy() (*pb.RestartPolicy, error) {
+	pause := *cmp.Or(p.daemon.KeepOpenFiles, &p.daemon.Profile.KeepOpenFiles)
+	switch {
+	case pause > 0 && p.canKeepOpenFiles:
+		return &pb.RestartPolicy{KeepOpenFiles: durationpb.New(time.Duration(pause))}, nil
+	case pause > 0 && p.daemon.KeepOpenFiles != nil:
+		return nil, errors.New("attribute keepOpenFiles: this node's agent cannot keep open files; " +
+			"remove the attribute, or upgrade the agent and give it the host's PID namespace")
+	}
+	return nil, nil
+}
+
+func (p daemonPlan) secrets() (map[string][]byte, error) {
+	return secretFiles(p.request, p.daemon.Profile, requiredSecrets(p.daemon.Profile, p.daemon.Values))
 }
 
 func (p daemonPlan) render() (config.Command, error) {
@@ -100,8 +123,9 @@ func (p daemonPlan) releasedSpec(command config.Command) *pb.Spec {
 		spec.PodUid = p.request.Pod.UID
 	}
 	spec.Labels[labelProfile] = p.daemon.ProfileName
-	spec.Labels[labelSecrets] = strings.Join(requiredSecrets(profile), ",")
-	if profile.TokenAudience != "" {
+	required := requiredSecrets(profile, p.daemon.Values)
+	spec.Labels[labelSecrets] = strings.Join(required, ",")
+	if profile.TokenAudience != "" && slices.Contains(required, config.TokenFile) {
 		spec.Labels[labelAudience] = profile.TokenAudience
 	}
 	return spec

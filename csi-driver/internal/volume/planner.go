@@ -22,13 +22,13 @@ func NewPlanner(settings *config.Config, node, clusterResolvConf string) *Planne
 	return &Planner{config: settings, node: node, clusterResolvConf: clusterResolvConf}
 }
 
-// Plan validates a volume, and returns the one call that publishes it.
-func (p *Planner) Plan(r *Request) (*pb.StartRequest, error) {
+// Plan validates a volume, and returns the one call that publishes it. agent says what the node's agent can do.
+func (p *Planner) Plan(r *Request, agent *pb.InfoResponse) (*pb.StartRequest, error) {
 	from, err := source.ForNode(p.config, r.parameters, p.node)
 	if err != nil {
 		return nil, err
 	}
-	start, err := p.planSource(r, from)
+	start, err := p.planSource(r, from, agent)
 	if err != nil {
 		return nil, err
 	}
@@ -37,10 +37,10 @@ func (p *Planner) Plan(r *Request) (*pb.StartRequest, error) {
 	return start, nil
 }
 
-func (p *Planner) planSource(r *Request, from source.Source) (*pb.StartRequest, error) {
+func (p *Planner) planSource(r *Request, from source.Source, agent *pb.InfoResponse) (*pb.StartRequest, error) {
 	switch from := from.(type) {
 	case source.Daemon:
-		start, err := daemonPlan{r, from, p.clusterResolvConf}.start()
+		start, err := daemonPlan{r, from, p.clusterResolvConf, agent.GetCanKeepOpenFiles()}.start()
 		if err != nil {
 			return nil, fmt.Errorf("profile %s: %w", from.ProfileName, err)
 		}
@@ -72,16 +72,17 @@ func (p *Planner) Rotation(r *Request, unit *pb.Unit) (map[string][]byte, error)
 	if err != nil {
 		return nil, err
 	}
+	needed := strings.FieldsFunc(labels[labelSecrets], func(letter rune) bool { return letter == ',' })
 	// The daemon would send the token to a service that it is not meant for.
-	if labels[labelAudience] != profile.TokenAudience {
+	if labels[labelAudience] != profile.TokenAudience && (labels[labelAudience] != "" || profile.TokenAttribute == "") {
 		return nil, errors.New("the profile's tokenAudience has changed; restart the volume's pods")
 	}
-	files, err := secretFiles(r, profile)
+	files, err := secretFiles(r, profile, needed)
 	if err != nil {
 		return nil, err
 	}
-	for name := range strings.SplitSeq(labels[labelSecrets], ",") {
-		if name != "" && files[name] == nil {
+	for _, name := range needed {
+		if !hasSecret(files, name, profile) {
 			return nil, fmt.Errorf("the daemon needs %s, which the profile no longer lists; restart the volume's pods", name)
 		}
 	}

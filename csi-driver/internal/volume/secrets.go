@@ -13,23 +13,30 @@ import (
 )
 
 // secretFiles returns a daemon's secret files. It omits the Secret's keys that the profile does not list.
-func secretFiles(r *Request, profile config.Profile) (map[string][]byte, error) {
+// required comes from [requiredSecrets].
+func secretFiles(r *Request, profile config.Profile, required []string) (map[string][]byte, error) {
 	files := map[string][]byte{}
 	for _, key := range slices.Sorted(maps.Keys(profile.Secrets)) {
-		secret, value := profile.Secrets[key], r.secrets[key]
-		if secret.Env != "" {
-			// A Secret that was made from a file usually ends with a newline.
-			value = strings.TrimSpace(value)
-		} else {
-			value = cleanPEM(value)
+		secret := profile.Secrets[key]
+		if len(secret.Unless) > 0 && !slices.Contains(required, key) {
+			continue
+		}
+		value, err := secretValue(r, key, secret)
+		if err != nil {
+			return nil, err
 		}
 		if value != "" {
 			files[key] = []byte(value)
-		} else if !secret.Optional {
-			return nil, fmt.Errorf("the key %s is missing; give the volume a nodePublishSecretRef to a Secret that has it", key)
 		}
 	}
-	if audience := profile.TokenAudience; audience != "" {
+	for _, key := range slices.Sorted(maps.Keys(profile.Secrets)) {
+		if secret := profile.Secrets[key]; slices.Contains(required, key) && !hasSecret(files, key, profile) {
+			names := slices.DeleteFunc(append([]string{secret.Or}, secret.Aliases...), func(name string) bool { return name == "" })
+			hint := strings.Join(append([]string{"it"}, names...), " or ")
+			return nil, fmt.Errorf("the key %s is missing; give the volume a nodePublishSecretRef to a Secret that has %s", key, hint)
+		}
+	}
+	if audience := profile.TokenAudience; audience != "" && slices.Contains(required, config.TokenFile) {
 		var tokens map[string]struct{ Token string }
 		if json.Unmarshal([]byte(r.tokens), &tokens) != nil || tokens[audience].Token == "" {
 			return nil, fmt.Errorf("kubelet sent no token for the audience %q; add it to tokenRequests in the CSIDriver", audience)
@@ -40,6 +47,30 @@ func secretFiles(r *Request, profile config.Profile) (map[string][]byte, error) 
 		files[config.CABundleFile] = []byte(profile.CABundle)
 	}
 	return files, nil
+}
+
+// hasSecret also counts the key that will do instead.
+func hasSecret(files map[string][]byte, key string, profile config.Profile) bool {
+	return files[key] != nil || files[profile.Secrets[key].Or] != nil
+}
+
+// secretValue returns the value under a key or its aliases.
+func secretValue(r *Request, key string, secret config.Secret) (string, error) {
+	name := key
+	for _, alias := range secret.Aliases {
+		switch value := strings.TrimSpace(r.secrets[alias]); {
+		case value == "":
+		case r.secrets[name] == "":
+			name = alias
+		case strings.TrimSpace(r.secrets[name]) != value:
+			return "", fmt.Errorf("the Secret has different values for %s and %s; keep one", name, alias)
+		}
+	}
+	if secret.Env != "" {
+		// A Secret that was made from a file usually ends with a newline.
+		return strings.TrimSpace(r.secrets[name]), nil
+	}
+	return cleanPEM(r.secrets[name]), nil
 }
 
 // cleanPEM repairs a pasted key. OpenSSH rejects a key that is indented, has CRLF line endings, or has no
@@ -56,14 +87,14 @@ func cleanPEM(value string) string {
 	return clean.String()
 }
 
-// requiredSecrets returns the names of the files that a daemon of this profile must have.
-func requiredSecrets(profile config.Profile) (names []string) {
+// requiredSecrets returns the names of the files that a daemon of this profile and these values must have.
+func requiredSecrets(profile config.Profile, values config.Values) (names []string) {
 	for key, secret := range profile.Secrets {
-		if !secret.Optional {
+		if !secret.Optional && !slices.ContainsFunc(secret.Unless, values.Has) {
 			names = append(names, key)
 		}
 	}
-	if profile.TokenAudience != "" {
+	if profile.TokenAudience != "" && (profile.TokenAttribute == "" || values.Has(profile.TokenAttribute)) {
 		names = append(names, config.TokenFile)
 	}
 	if profile.CABundle != "" {

@@ -44,6 +44,10 @@ env:
   AWS_EC2_METADATA_DISABLED: "true"
 flush: [rclone-helper, flush, $(MOUNTWARDEN_CACHE)]
 report: [rclone-helper, report, $(MOUNTWARDEN_CACHE)]
+claims:
+  attribute: prefix
+  create: [rclone-mount, mkdir, "store:{{.bucket}}/{{.prefix}}"]
+  delete: [rclone-mount, purge, "store:{{.bucket}}/{{.prefix}}"]
 grace: 10m
 cache: kept
 cacheSize: {default: 10Gi, min: 64Mi, max: 4Ti}

@@ -18,6 +18,20 @@ args:
 env:
   # libcurl trusts this file besides the public roots in /etc/ssl/certs.
   CURL_CA_BUNDLE: "{{.caBundle}}"
+claims:
+  attribute: prefix
+  runtime: rclone
+  create: [rclone-mount, mkdir, "store:{{.bucket}}/{{.prefix}}"]
+  delete: [rclone-mount, purge, "store:{{.bucket}}/{{.prefix}}"]
+  env:
+    SSL_CERT_FILE: "{{.caBundle}}"
+    RCLONE_CONFIG: /dev/null
+    RCLONE_CONFIG_STORE_TYPE: s3
+    RCLONE_CONFIG_STORE_PROVIDER: Other
+    RCLONE_CONFIG_STORE_ENDPOINT: "{{.endpoint}}"
+    RCLONE_CONFIG_STORE_REGION: "{{.region}}"
+    RCLONE_CONFIG_STORE_ENV_AUTH: "true"
+    AWS_EC2_METADATA_DISABLED: "true"
 cache: disposable
 cacheSize: {default: 10Gi, min: 256Mi, max: 4Ti}
 memory: {default: 128Mi, min: 32Mi, max: 2Gi}

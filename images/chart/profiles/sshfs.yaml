@@ -13,6 +13,18 @@ args:
   - -ossh_command=ssh -F none -oIdentityAgent=none -oUpdateHostKeys=no
   - -oBatchMode=yes,PreferredAuthentications=publickey,IdentitiesOnly=yes,IdentityFile=$(MOUNTWARDEN_SECRETS)/privateKey
   - -oStrictHostKeyChecking=yes,GlobalKnownHostsFile=/dev/null,UserKnownHostsFile=$(MOUNTWARDEN_SECRETS)/knownHosts
+claims:
+  attribute: path
+  runtime: rclone
+  create: [rclone-mount, mkdir, "store:{{.path}}"]
+  delete: [rclone-mount, purge, "store:{{.path}}"]
+  env:
+    RCLONE_CONFIG: /dev/null
+    RCLONE_CONFIG_STORE_TYPE: sftp
+    RCLONE_CONFIG_STORE_HOST: "{{.endpointHost}}"
+    RCLONE_CONFIG_STORE_PORT: "{{.endpointPort}}"
+    RCLONE_CONFIG_STORE_USER: "{{.user}}"
+    RCLONE_CONFIG_STORE_SHELL_TYPE: none
 memory: {default: 64Mi, min: 16Mi, max: 1Gi}
 attributes:
   endpoint: {schemes: [ssh]}
