@@ -14,6 +14,9 @@ env:
   RCLONE_CONFIG_STORE_DIRECTORY_MARKERS: "{{.directoryMarkers}}"
   RCLONE_CONFIG_STORE_NO_CHECK_BUCKET: "true"
   RCLONE_CONFIG_STORE_UPLOAD_CONCURRENCY: "2"
+  # The provider AWS sends checksums after the data, which its SDK does only over TLS.
+  RCLONE_CONFIG_STORE_USE_DATA_INTEGRITY_PROTECTIONS: '{{if eq (printf "%.5s" .endpoint) "http:"}}false{{end}}'
+  RCLONE_CONFIG_STORE_USE_UNSIGNED_PAYLOAD: '{{if eq (printf "%.5s" .endpoint) "http:"}}true{{end}}'
   # Nobody could upload what a pod writes to a public bucket.
   RCLONE_READ_ONLY: "{{or .readOnly .anonymous}}"
   # The AWS SDK renews keys. It gets them for the pod's token if there is a role, and otherwise from the volume's
