@@ -114,6 +114,8 @@ func TestAReadCacheSparesTheStoreAndSeesChanges(t *testing.T) {
 		m.store.isDown.Store(true)
 		equal(t, "the read while the store is down", m.read("file"), content)
 		m.store.isDown.Store(false)
+		m.awaitAllClosed()
+		m.flush()
 
 		m.attributes["dirCacheTime"], m.attributes["attrCacheTime"] = "0", "0"
 		m.restart()
