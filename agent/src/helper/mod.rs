@@ -36,7 +36,7 @@ pub use job::Job;
 pub use lock::HelperLock;
 pub use pins::{Held, Pins};
 pub use probe::{
-    BatchProbeItem, BatchResult, MountOutcome, Presence, ProbeResult, SLOW_PROBE, Statistics, locate,
+    BatchProbeItem, BatchResult, MountOutcome, Presence, ProbeResult, SLOW_PROBE, Statistics, locate, top,
 };
 pub use repair::RepairOutcome;
 pub use resolve::{Resolved, Role};

@@ -94,8 +94,10 @@ impl Repair<'_> {
 
     fn swap(&self, stale: &Entry, table: &[Entry]) -> Result<()> {
         let old = self.open_in_consumer(&stale.point)?;
-        let stat = old.stat()?;
-        ensure!((stat.mount_id, stat.device) == (stale.id, stale.device), "another mount hides it");
+        // A file that was open for writing refuses `stat` after a pause.
+        let is_stale =
+            old.mount_id()? == stale.id && old.stat().map_or(true, |stat| stat.device == stale.device);
+        ensure!(is_stale, "another mount hides it");
         // A helper that was killed in mid-swap has left the replacement in place, underneath.
         let half_done = table.iter().any(|under| {
             under.id == stale.parent

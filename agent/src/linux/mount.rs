@@ -172,10 +172,14 @@ impl PathFd {
         })
     }
 
-    fn stat_from_table(&self) -> Result<MountStat> {
+    /// Unlike `stat`, this works for a damaged file in another namespace.
+    pub fn mount_id(&self) -> Result<u64> {
         let info = super::files::read(format!("/proc/self/fdinfo/{}", self.0.as_raw_fd()))?;
-        let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
-        let entry = mount_table::find(id.context("no mount ID")?)?.context("it is no longer mounted")?;
+        info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok()).context("no mount ID")
+    }
+
+    fn stat_from_table(&self) -> Result<MountStat> {
+        let entry = mount_table::find(self.mount_id()?)?.context("it is no longer mounted")?;
         let is_mount_root = entry.point == self.path()?;
         Ok(MountStat {
             mount_id: entry.id,

@@ -84,6 +84,9 @@ impl Connection {
 
     /// Any thread may call this. It fails every caller first, because a thread that waits for the new mount delays the closing of the device.
     pub fn exit(&self, result: Result<()>) -> ! {
+        // The abort makes the main thread exit too, with a result of its own.
+        static FIRST: Mutex<()> = Mutex::new(());
+        let _first = lock(&FIRST);
         let _ = self.control.abort();
         if let Err(error) = &result {
             use std::io::Write;

@@ -92,7 +92,7 @@ impl Dispatcher {
                 return;
             }
             Operation::Write => {
-                self.nodes.condemn(request.node, Fate::Written);
+                self.nodes.condemn(request.node, Fate::Broken);
                 Err(Errno::IO)
             }
             _ if !is_serving && self.own_requests.include(&request) => {

@@ -3,7 +3,7 @@
 use super::caller::Caller;
 use super::listing::Time;
 use super::nodes::Node;
-use crate::helper::locate;
+use crate::helper::top;
 use crate::linux::mount::PathFd;
 use crate::linux::mount_table::Propagation;
 use crate::protocol::stand_in::Successor;
@@ -40,10 +40,9 @@ pub struct NewFile {
 impl NewMount {
     /// Uses a clone, so that the target is never busy.
     pub fn open(successor: &Successor, began_after: Time, ready_by: Time) -> anyhow::Result<Self> {
-        let root = locate(&successor.target, successor.mount)?
-            .top
-            .context("the new mount is gone")?
-            .clone_mount()?;
+        // A mount's unique ID shows only to some users, so the device is compared.
+        let found = top(&successor.target)?.filter(|(mount, _)| mount.device == successor.mount.device);
+        let root = found.context("the new mount is gone")?.1.clone_mount()?;
         root.set_propagation(Propagation::Private)?;
         Ok(Self { root, began_after, ready_by, files: Mutex::default() })
     }

@@ -17,10 +17,10 @@ const MAX_WATCHED_DESCRIPTORS: usize = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fate {
     Kept,
-    /// It has changed, gone, or been locked. Reads fail.
+    /// It has changed or gone. Reads fail.
     Stale,
-    /// It was open for writing. Closes fail too, because the daemon may have lost writes that it had acknowledged.
-    Written,
+    /// It is open for writing, or locked. Closes fail too: the daemon may have lost writes that it had acknowledged.
+    Broken,
 }
 
 #[derive(Clone)]
@@ -175,11 +175,7 @@ impl Nodes {
             self.refuse_all(format!("{holder} had a lock on the volume"));
         }
         let is_locked = |node: &&mut Node| locks.iter().any(|held| held.inode == node.known.stx_ino);
-        lock(&self.table)
-            .by_id
-            .values_mut()
-            .filter(is_locked)
-            .for_each(|node| node.fate = node.fate.max(Fate::Stale));
+        lock(&self.table).by_id.values_mut().filter(is_locked).for_each(|node| node.fate = Fate::Broken);
     }
 
     /// The kernel grants a lock on an old file without asking, so this is called before each request on the node.
@@ -189,10 +185,10 @@ impl Nodes {
         }
     }
 
-    /// A close does not say how its file was opened, so an unknown node counts as written.
+    /// A close does not say how its file was opened, so an unknown node counts as broken.
     pub fn answer_flush(&self, id: u64) -> Answer {
-        let is_written = self.get(id).map_or(self.is_writable, |node| node.fate == Fate::Written);
-        if is_written { Err(Errno::IO) } else { Ok(Vec::new()) }
+        let is_broken = self.get(id).map_or(self.is_writable, |node| node.fate == Fate::Broken);
+        if is_broken { Err(Errno::IO) } else { Ok(Vec::new()) }
     }
 }
 

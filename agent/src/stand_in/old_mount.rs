@@ -78,12 +78,18 @@ impl OwnRequests {
         request.gid == self.gid || request.gid == u32::MAX && self.thread.get() == Some(&request.pid)
     }
 
-    /// No answer changes what the kernel has cached.
+    /// No answer changes what the kernel has cached, except for a broken file; see `OldMount::poison`.
     pub fn answer(request: &Request, nodes: &Nodes) -> Answer {
         match request.operation {
             Operation::Open => Ok(wire::open_reply(u64::MAX, KEEP_CACHE | NO_FLUSH)),
             Operation::GetAttr => {
-                Ok(wire::attributes_reply(&nodes.get(request.node).ok_or(Errno::IO)?.known, 0))
+                let Node { mut known, fate, .. } = nodes.get(request.node).ok_or(Errno::IO)?;
+                if fate == Fate::Broken
+                    && FileType::from_raw_mode(known.stx_mode.into()) == FileType::RegularFile
+                {
+                    known.stx_mode = 0o010_000;
+                }
+                Ok(wire::attributes_reply(&known, 0))
             }
             Operation::Flush | Operation::Access(_) => Ok(Vec::new()),
             // With this error the kernel caches no ACL, and goes on to check capabilities.
@@ -129,7 +135,8 @@ impl<'a> OldMount<'a> {
             }
             file.fdinfo().into_iter().for_each(|fdinfo| self.nodes.watch_descriptor(id, fdinfo));
             if file.is_writable {
-                self.nodes.condemn(id, Fate::Written);
+                self.nodes.condemn(id, Fate::Broken);
+                self.poison(id);
             }
         }
         let mut opened = files.iter().filter_map(|file| self.open_file(file.handle.node()));
@@ -149,7 +156,17 @@ impl<'a> OldMount<'a> {
         if candidates.find_map(|generation| self.learn(FuseHandle::new(id, generation))).is_none() {
             self.unguessable.insert(id);
         } else if self.has_writer(id) != Some(false) {
-            self.nodes.condemn(id, Fate::Written);
+            self.nodes.condemn(id, Fate::Broken);
+        }
+    }
+
+    /// Has the kernel itself fail every call on a broken file, which it does for a file that changes its type. It would
+    /// otherwise serve some from its cache, and let a close succeed unasked if the daemon had no flush.
+    pub fn poison(&self, id: u64) {
+        if let Some(file) =
+            self.find_file(id).filter(|_| self.nodes.get(id).is_some_and(|node| node.fate == Fate::Broken))
+        {
+            let _ = statx(file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, StatxFlags::TYPE);
         }
     }
 
@@ -197,8 +214,12 @@ impl<'a> OldMount<'a> {
     }
 
     fn open_file(&self, id: u64) -> Option<OwnedFd> {
+        self.find_file(id)?.reopen().ok()
+    }
+
+    fn find_file(&self, id: u64) -> Option<PathFd> {
         let node = self.nodes.get(id).filter(|node| node.kind() == FileType::RegularFile)?;
-        PathFd::from(FuseHandle::new(id, node.generation).open(self.root.as_fd()).ok()?).reopen().ok()
+        FuseHandle::new(id, node.generation).open(self.root.as_fd()).ok().map(PathFd::from)
     }
 }
 

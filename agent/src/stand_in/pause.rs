@@ -60,6 +60,7 @@ impl Pause {
         let files = self.regular_files(open_files);
         let locks = file_locks::on_device(self.work.device)?;
         self.nodes.honour(&locks);
+        files.iter().filter(|_| !locks.is_empty()).for_each(|id| old.poison(*id));
         // If the stand-in is not resumed, the supervisor counts all of these as broken.
         self.write_report(&files, Duration::ZERO);
 
@@ -105,7 +106,7 @@ impl Pause {
             return Some(request);
         }
         if old.has_writer(request.node) == Some(true) {
-            self.nodes.condemn(request.node, Fate::Written);
+            self.nodes.condemn(request.node, Fate::Broken);
         }
         self.connection.reply(request.unique, &self.nodes.answer_flush(request.node));
         None

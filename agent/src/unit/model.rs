@@ -64,6 +64,12 @@ enum Operation {
     Step,
     /// The daemon dies under the flush command, if that is running.
     CrashInFlush,
+    /// A planned restart.
+    Replace,
+    /// A stand-in's last file is closed, its deadline passes, or it is killed.
+    StandInEnds,
+    /// The keeper's copies are lost, and taken again only once the unit runs.
+    KeeperIsKilled,
     /// A clean-up fails once.
     CleanUpFails,
     /// Any other step fails once, because of the agent and not the daemon.
@@ -82,6 +88,7 @@ fn operation() -> impl Strategy<Value = Operation> {
         2 => prop::sample::select(vec![Stop, Drain, Resume, Unmount, FailsLate, StepFails]),
         3 => prop::sample::select(causes.to_vec()).prop_map(Crash),
         1 => prop::sample::select(vec![Bind, Bind, StaysUp, CleanUpFails, Breaks(true), Breaks(false), Hangs(true), Hangs(false)]),
+        2 => prop::sample::select(vec![Replace, Replace, StandInEnds, KeeperIsKilled]),
         6 => Just(Step),
         2 => Just(CrashInFlush),
         3 => any::<bool>().prop_map(|after_work| AgentIsKilled { after_work }),
@@ -105,6 +112,10 @@ struct FakeKernel {
     unflushed: bool,
     /// Whether a run has begun since the service's `ExecStopPost` last ran.
     owes_stop_post: bool,
+    /// Whether the keeper has a copy of the daemon's connection.
+    kept: bool,
+    /// The runs whose stand-ins are alive, and whether their callers wait.
+    stand_ins: std::collections::BTreeMap<u32, bool>,
     breaks: bool,
     hangs: bool,
 }
@@ -147,8 +158,48 @@ impl Agent {
         );
     }
 
+    /// The part of each step that the module `phases::pause` does.
+    fn work_on_pauses(&mut self) {
+        let (run, phase) = (self.status.run, self.status.phase);
+        if self.status.dismisses_stand_ins() {
+            self.kernel.kept &= self.status.wanted == Wanted::Up;
+            while self.end_a_stand_in() {}
+        }
+        let may_keep = self.status.pause_limit(&self.spec).is_some();
+        match phase {
+            Phase::Running | Phase::Repairing => {
+                self.kernel.kept = may_keep && self.spec.restart.keep_open_files.is_some()
+            }
+            Phase::Replacing => self.kernel.kept = may_keep,
+            Phase::Killing if std::mem::take(&mut self.kernel.kept) && self.status.pauses(&self.spec) => {
+                self.kernel.stand_ins.insert(run, true);
+                self.apply(Event::Paused(StandIn {
+                    run,
+                    mount: MOUNT,
+                    began: std::time::UNIX_EPOCH,
+                    is_waiting: true,
+                }));
+            }
+            Phase::Flushing | Phase::Unmounting if self.status.wanted != Wanted::Up => {
+                assert!(self.kernel.stand_ins.is_empty() && !self.kernel.kept, "a stop finds the mount held");
+            }
+            _ => {}
+        }
+        if phase == Phase::Repairing && self.status.is_paused() {
+            self.kernel.stand_ins.values_mut().for_each(|waits| *waits = false);
+            self.apply(Event::Unpaused(PauseReport::default()));
+        }
+    }
+
+    fn end_a_stand_in(&mut self) -> bool {
+        let Some((run, waits)) = self.kernel.stand_ins.pop_last() else { return false };
+        self.apply(Event::StandInGone { run, report: waits.then(PauseReport::default) });
+        true
+    }
+
     /// Does the present step's work, and returns its report. `None` if the unit is at rest.
     fn work(&mut self) -> Option<Event> {
+        self.work_on_pauses();
         let kernel = &mut self.kernel;
         let mounts = self.spec.mounts();
         let waits = [Phase::Flushing, Phase::AwaitingExit, Phase::Terminating];
@@ -174,7 +225,10 @@ impl Agent {
                 (kernel.daemon, kernel.mounted, kernel.flushed) = (true, mounts, false);
                 Event::Ready(mounts.then_some(MOUNT))
             }
-            Phase::Replacing => Event::Done,
+            Phase::Replacing => {
+                (kernel.daemon, kernel.consumers_broken) = (false, true);
+                Event::Done
+            }
             Phase::Repairing => {
                 (kernel.consumers_broken, kernel.guarded) = (false, false);
                 Event::Repaired(RepairReport::default())
@@ -246,6 +300,14 @@ impl Agent {
                 let kernel = &mut self.kernel;
                 assert_eq!(kernel.daemon, state == State::Ready);
                 assert!(state == State::Ready || !kernel.owes_stop_post, "ExecStopPost never ran");
+                assert!(kernel.stand_ins.values().all(|waits| !waits), "callers wait for ever");
+                assert!(
+                    state == State::Ready || kernel.stand_ins.is_empty() && !kernel.kept,
+                    "a connection is left"
+                );
+                assert!(
+                    self.status.stand_ins.iter().map(|stand_in| &stand_in.run).eq(kernel.stand_ins.keys())
+                );
                 assert!(!kernel.guarded, "the guard outlasts the restart");
                 assert_eq!(kernel.bound, kernel.mounted && !self.status.binds.is_empty());
                 match state {
@@ -303,6 +365,8 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
             operation,
             Operation::Stop
                 | Operation::Step
+                | Operation::StandInEnds
+                | Operation::KeeperIsKilled
                 | Operation::CrashInFlush
                 | Operation::CleanUpFails
                 | Operation::StepFails
@@ -395,6 +459,14 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
                 agent.apply(Event::Steady);
                 model.failures = 0;
             }
+            Operation::Replace
+                if model.state == State::Ready && matches!(kind, Kind::Daemon | Kind::DaemonOnPath) =>
+            {
+                agent.apply(Event::Replace);
+                model.state = comes_up;
+            }
+            Operation::StandInEnds => _ = agent.end_a_stand_in(),
+            Operation::KeeperIsKilled => agent.kernel.kept = false,
             Operation::CrashInFlush if agent.status.phase == Phase::Flushing => {
                 agent.kernel.daemon = false;
                 agent.apply(Event::Ended(Cause::Signalled(9)));
@@ -432,6 +504,7 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
             }
             Operation::Crash(_)
             | Operation::CrashInFlush
+            | Operation::Replace
             | Operation::Resume
             | Operation::Unmount
             | Operation::FailsLate
@@ -490,9 +563,12 @@ proptest! {
     #[test]
     fn the_machine_agrees_with_the_model(
         (kind, restarts, flushes) in (prop::sample::select(&KINDS), prop::bool::weighted(0.8), any::<bool>()),
+        keeps_open_files in any::<bool>(),
         operations in prop::collection::vec(operation(), 1..80),
     ) {
-        play(kind, spec(kind, restarts, flushes), operations);
+        let mut spec = spec(kind, restarts, flushes);
+        spec.restart.keep_open_files = (keeps_open_files && spec.max_restarts() > 0 && spec.has_daemon()).then_some(DEFAULT_PAUSE_LIMIT);
+        play(kind, spec, operations);
     }
 }
 
@@ -511,4 +587,14 @@ fn the_delay_doubles_up_to_a_ceiling_that_is_low_for_a_mount_that_served() {
         [100, 200, 400, 25_600, 30_000]
     );
     assert_eq!([1, 9].map(|failures| delay(failures, true)), [100, 2000]);
+}
+
+#[test]
+fn the_first_restart_of_a_pause_has_no_delay() {
+    let stand_ins = vec![StandIn { run: 1, mount: MOUNT, began: std::time::UNIX_EPOCH, is_waiting: true }];
+    let delay = |failures| {
+        let status = UnitStatus { failures, stand_ins: stand_ins.clone(), ..UnitStatus::default() };
+        status.restart_delay(&spec(Kind::Daemon, true, false)).as_millis()
+    };
+    assert_eq!([1, 2].map(delay), [0, 200]);
 }

@@ -45,6 +45,10 @@ func checkMounts(spec *pb.Spec) error {
 	return refuseIf(spec.Target == nil, "name", "the unit has no mount")
 }
 
+func hasFuseDaemon(spec *pb.Spec) bool {
+	return spec.Target != nil && spec.GetProgram() != nil && !spec.GetProgram().MountHelper
+}
+
 func checkStart(roots []string, request *pb.StartRequest) error {
 	spec := request.Spec
 	if err := cmp.Or(checkName("name", request.Name), refuseIf(spec == nil, "spec", "is missing")); err != nil {
@@ -61,6 +65,8 @@ func checkStart(roots []string, request *pb.StartRequest) error {
 		refuseIf(!uidPattern.MatchString(spec.PodUid), "spec.pod_uid", "is not a pod's UID"),
 		refuseIf(program == nil && spec.PodUid != "", "spec.pod_uid", "needs a program"),
 		refuseIf(program == nil && spec.Restart.GetMode() == pb.RestartMode_RESTART_MODE_ON_FAILURE, "spec.restart.mode", "needs a program"),
+		refuseIf(spec.Restart.GetKeepOpenFiles() != nil && (!hasFuseDaemon(spec) || spec.Restart.Mode == pb.RestartMode_RESTART_MODE_NO),
+			"spec.restart.keep_open_files", "needs a FUSE daemon that the agent runs and restarts"),
 		checkSharing("binds", spec, request.Binds),
 		checkResources("spec.resources", spec.Resources),
 		checkSecrets(request.Secrets, spec),

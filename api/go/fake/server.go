@@ -43,7 +43,7 @@ func (s *server) Start(_ context.Context, request *pb.StartRequest) (*pb.StartRe
 	switch {
 	case !exists || u.hasEnded():
 		u, err = s.admit(request)
-	case !proto.Equal(u.Spec, request.Spec):
+	case !proto.Equal(u.sent, request.Spec):
 		err = status.Errorf(codes.AlreadyExists, "%s exists with another spec", request.Name)
 	default:
 		err = u.checkAnswers()
@@ -63,7 +63,7 @@ func (s *server) Start(_ context.Context, request *pb.StartRequest) (*pb.StartRe
 // admit creates a unit, or revives a failed unit of the same name.
 func (s *server) admit(request *pb.StartRequest) (*unit, error) {
 	name, spec := request.Name, request.Spec
-	u := &unit{Unit: &pb.Unit{Name: name, Spec: spec, Owner: owner}, secrets: request.Secrets}
+	u := &unit{Unit: &pb.Unit{Name: name, Spec: spec, Owner: owner}, sent: spec, secrets: request.Secrets}
 	if program := spec.GetProgram(); program != nil {
 		u.Resources = withDefaults(spec.Resources)
 		if u.RuntimeDigest = s.runtimes[program.Runtime]; program.Runtime != "" && u.RuntimeDigest == "" {
@@ -232,6 +232,7 @@ func (s *server) Info(context.Context, *pb.InfoRequest) (*pb.InfoResponse, error
 		MemoryLeftBytes:      s.MemoryBudget - requested,
 		UnitsLeft:            maxUnits - units,
 		Defaults:             withDefaults(nil),
+		CanKeepOpenFiles:     true,
 	}, nil
 }
 

@@ -14,6 +14,8 @@ import (
 
 type unit struct {
 	*pb.Unit
+	// The spec as it was sent. A Restart may have changed the one that replies show.
+	sent    *pb.Spec
 	secrets map[string][]byte
 	stats   *pb.StatsResponse
 }

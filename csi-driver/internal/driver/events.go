@@ -1,4 +1,4 @@
-// Kubernetes Events about a volume's daemon: an OOM kill, a failed repair, or a forced stop.
+// Kubernetes Events about a volume's daemon: an OOM kill, a pause, a failed repair, or a forced stop.
 
 package driver
 
@@ -28,14 +28,27 @@ func forcedStop(result *pb.StopResult, at time.Time) incident {
 	return incident{"VolumeStopForced", "the daemon's stop was forced, so an upload may have been cut short: " + result.Message, at}
 }
 
+func paused(pause *pb.Pause) incident {
+	cause := "the daemon crashed"
+	if pause.Planned {
+		cause = "the daemon was restarted on request"
+	}
+	return incident{"VolumePaused", cause + ", and the volume " + pause.Message, pause.Time.AsTime()}
+}
+
 // incidents looks at the unit's state, so it also finds what happened while the driver was down.
 func incidents(kind pb.EventKind, unit *pb.Unit) (found []incident) {
 	ending := unit.LastEnding
 	isCurrent := kind == pb.EventKind_EVENT_KIND_CURRENT
 	if (isCurrent || kind == pb.EventKind_EVENT_KIND_ENDED) && ending.GetReason() == pb.Reason_REASON_OOM {
-		message := fmt.Sprintf("the daemon ran out of memory (OOM) with a limit of %s, and files that were open must be "+
-			"opened again; raise the attribute memory", config.Bytes(unit.Resources.GetMemoryLimitBytes()))
-		found = append(found, incident{"VolumeDaemonOOMKilled", message, ending.Time.AsTime()})
+		message := fmt.Sprintf("the daemon ran out of memory (OOM) with a limit of %s", config.Bytes(unit.Resources.GetMemoryLimitBytes()))
+		if unit.Spec.GetRestart().GetKeepOpenFiles() == nil {
+			message += ", and files that were open must be opened again"
+		}
+		found = append(found, incident{"VolumeDaemonOOMKilled", message + "; raise the attribute memory", ending.Time.AsTime()})
+	}
+	if pause := unit.LastPause; pause != nil && (isCurrent || kind == pb.EventKind_EVENT_KIND_PAUSE_ENDED) {
+		found = append(found, paused(pause))
 	}
 	if (isCurrent || kind == pb.EventKind_EVENT_KIND_READY) && unit.State == pb.State_STATE_READY && unit.LastRepair.GetFailed() > 0 {
 		message := "the daemon was restarted, but not every container got the new mount: " + unit.LastRepair.Message

@@ -155,7 +155,11 @@ impl Filesystem for Files {
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        answer!(reply, fs::remove_file(self.path(parent).join(name)), |()| reply.ok());
+        let removed = fs::remove_file(self.path(parent).join(name));
+        if name == "swallowed" {
+            faults::freeze();
+        }
+        answer!(reply, removed, |()| reply.ok());
     }
 
     fn create(
@@ -197,6 +201,9 @@ impl Filesystem for Files {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        if fs::remove_file(self.paths.lock().unwrap()[0].join("swallow-read")).is_ok() {
+            faults::freeze();
+        }
         let mut data = vec![0; size as usize];
         let read = self.handle(handle, |file| file.as_ref().unwrap().read_at(&mut data, offset));
         answer!(reply, read, |length| reply.data(&data[..length]));

@@ -202,6 +202,29 @@ pub fn restart(victim: Victim) {
     );
 }
 
+/// A crash or a planned restart, under a reader.
+pub fn pause(victim: Victim, is_planned: bool) {
+    let expected =
+        if victim == Victim::Helper { "move_mount umount2" } else { "rename sendmsg mkdir rmdir unlink" };
+    at_every_point(victim, expected, |node, kill_during| {
+        let volume = node.mount("a", "--keep-open-files=80s", "");
+        let mut reader = Caller::after(&[&format!("open {}", volume.path("name"))]);
+        let command =
+            if is_planned { format!("{AGENT} restart a") } else { format!("kill -9 {}", node.pid("a")) };
+        kill_during(node, &command, &|node| {
+            state(node).is_some_and(|(state, run)| state == v1::State::Ready && run > 1)
+        });
+        node.wait_ready("a", if is_planned { 1 } else { 2 });
+        let result = reader.call("read");
+        assert!(result == "ok a" || victim != Victim::Supervisor && result == "ENOTCONN", "{result}");
+        volume.assert_works();
+        drop(reader);
+        wait_until("the stand-in to leave", || node.run_cgroups().len() == 1);
+        node.stop_cleanly("a");
+        volume.assert_bare();
+    });
+}
+
 pub fn bind_and_unbind(victim: Victim) {
     for is_bind in [true, false] {
         at_every_point(victim, "rename sendmsg", |node, kill_during| {
@@ -246,4 +269,19 @@ fn a_restart_survives_a_kill_of_the_whole_agent_at_every_step() {
 #[test]
 fn a_restart_and_repair_survive_a_kill_inside_every_helper() {
     restart(Victim::Helper);
+}
+
+#[test]
+fn a_reader_is_served_through_a_kill_of_the_supervisor_at_every_step_of_a_pause() {
+    pause(Victim::Supervisor, false);
+}
+
+#[test]
+fn a_reader_is_served_or_fails_after_a_kill_of_the_whole_agent_at_every_step_of_a_planned_restart() {
+    pause(Victim::Everything, true);
+}
+
+#[test]
+fn a_reader_is_served_or_fails_after_a_kill_inside_every_helper_of_a_pause() {
+    pause(Victim::Helper, false);
 }

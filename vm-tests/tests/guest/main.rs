@@ -28,6 +28,7 @@ mod logs;
 mod metrics;
 mod neighbours;
 mod no_controllers;
+mod pause;
 mod pods;
 mod policy;
 mod real_daemons;

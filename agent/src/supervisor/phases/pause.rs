@@ -170,7 +170,10 @@ async fn resume_one(
                 ..report
             })
         }
-        Err(_) if stand_in.is_waiting => end(unit, stand_in).map(|()| None).await,
+        // `tend` reports why.
+        Err(_) if stand_in.is_waiting => {
+            unit.wait_until(|status| !status.stand_ins.contains(&stand_in)).map(|_| None).await
+        }
         Err(_) => None,
     }
 }
@@ -248,10 +251,8 @@ async fn end(unit: &Unit, stand_in: StandIn) {
         tracing::error!(unit = %record.key.name, "{error:#}");
         return sleep(REPLY_TIMEOUT).await;
     }
-    if unit.read(|now| now.status.stand_ins.iter().any(|known| known.run == stand_in.run)) {
-        let has_broken_callers = stand_in.is_waiting || cause.is_some_and(|cause| cause.is_crash());
-        unit.apply(Event::StandInGone { run: stand_in.run, report: has_broken_callers.then_some(report) });
-    }
+    let has_broken_callers = stand_in.is_waiting || cause.is_some_and(|cause| cause.is_crash());
+    unit.apply(Event::StandInGone { run: stand_in.run, report: has_broken_callers.then_some(report) });
 }
 
 fn limit(record: &Record) -> Duration {

@@ -52,6 +52,7 @@ func Run(t *testing.T, newSubject func(*testing.T) Subject) {
 		{"Secrets", secrets},
 		{"Limits", limits},
 		{"Restart", restart},
+		{"PlannedRestart", plannedRestart},
 		{"Failure", failure},
 		{"ReviveWithChangedSpec", reviveWithChangedSpec},
 		{"RestartNeedsProgram", restartNeedsProgram},

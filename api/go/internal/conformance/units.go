@@ -251,3 +251,20 @@ func missedFlush(r rig) {
 	r.Crash("a")
 	r.equal("STOP_OUTCOME_FORCED []", r.unbind("1").GetOutcome(), r.list(nil))
 }
+
+func plannedRestart(r rig) {
+	keeps := func(q *pb.StartRequest) {
+		q.Spec.Restart = &pb.RestartPolicy{KeepOpenFiles: durationpb.New(time.Minute)}
+	}
+	restart := func(request *pb.RestartRequest) error { return errorOf(r.Client.Restart(r.Context(), request)) }
+	r.ok(r.start("a", keeps))
+	reply, err := r.Client.Restart(r.Context(), &pb.RestartRequest{Name: "a"})
+	r.ok(err)
+	r.equal("STATE_READY 2 true STOP_OUTCOME_CLEAN", reply.Unit.State, reply.Unit.Run, reply.Unit.LastPause.GetPlanned(), reply.StopResult.GetOutcome())
+	r.ok(r.start("a", keeps))
+
+	r.wantCode(codes.InvalidArgument, "keeping the files of a tmpfs", r.start("b", tmpfs, keeps))
+	r.ok(r.start("b", tmpfs))
+	r.wantCode(codes.InvalidArgument, "a restart of a tmpfs", restart(&pb.RestartRequest{Name: "b"}))
+	r.wantCode(codes.NotFound, "a restart of nothing", restart(&pb.RestartRequest{Name: "c"}))
+}

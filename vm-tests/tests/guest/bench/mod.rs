@@ -1,6 +1,7 @@
 //! The benchmarks. They print what `make bench` reports, and assert only that the mounts work, never their speed.
 
 mod contenders;
+mod pause;
 mod pods;
 mod profile;
 mod scale;
@@ -119,4 +120,21 @@ fn print_memory(node: &Node, mounts: usize) {
         "PSS with {mounts} mounts: {:.1} MiB (supervisor {supervisor:.1}, keeper {keeper:.1})",
         supervisor + keeper
     );
+}
+
+/// The two volumes take turns.
+fn compare_reads_and_writes(volumes: [(&str, &Volume); 2], data: &[u8]) {
+    let mut times = [(); 4].map(|()| Vec::new());
+    for (turn, (_, volume)) in volumes.repeat(40).into_iter().enumerate() {
+        times[turn % 2].push(millis(|| fs::write(volume.path("file"), data).unwrap()));
+        times[2 + turn % 2].push(millis(|| assert!(fs::read(volume.path("file")).unwrap() == data)));
+    }
+    for (index, times) in times.iter().enumerate() {
+        let [low, middle, high] = [25, 50, 75].map(|percent| percentile(times, percent));
+        let (what, name) = (["writing", "reading"][index / 2], volumes[index % 2].0);
+        println!(
+            "{} MiB, {what}, {name}: median {middle:.0} ms, quartiles {low:.0} to {high:.0}",
+            data.len() >> 20
+        );
+    }
 }

@@ -123,17 +123,7 @@ fn reads_and_writes() {
     let (bare, supervised, data) = (node.volume("bare"), node.mount("supervised", "", ""), noise(8 << 20));
     let _daemon = start_bare(["/payload/testfs", &bare.target, &bare.store]);
     await_mount(&bare.target);
-    let mut times = [(); 4].map(|()| Vec::new());
-    for (turn, volume) in [&bare, &supervised].repeat(40).into_iter().enumerate() {
-        times[turn % 2].push(millis(|| fs::write(volume.path("file"), &data).unwrap()));
-        times[2 + turn % 2].push(millis(|| assert!(fs::read(volume.path("file")).unwrap() == data)));
-    }
-    for (what, times) in
-        ["writing, bare", "writing, agent", "reading, bare", "reading, agent"].iter().zip(times)
-    {
-        let [low, middle, high] = [25, 50, 75].map(|percent| percentile(&times, percent));
-        println!("8 MiB, {what}: median {middle:.0} ms, quartiles {low:.0} to {high:.0}");
-    }
+    compare_reads_and_writes([("bare", &bare), ("agent", &supervised)], &data);
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod accounting;
 mod chart;
 mod csi;
 mod csi_chart;
+mod csi_pause;
 mod csi_sidecar;
 mod daemon_set;
 mod rig;

@@ -1,5 +1,6 @@
 //! The fixtures that the tests share: an agent for each test, containers, servers, and views of the kernel.
 
+mod callers;
 mod container;
 mod http;
 mod kernel;
@@ -7,6 +8,7 @@ mod node;
 mod servers;
 mod volume;
 
+pub use callers::{Caller, Readers, fill_for_readers};
 pub use container::Container;
 pub use http::{Metrics, http};
 pub use kernel::*;

@@ -289,7 +289,7 @@ impl Node {
         };
         assert_eq!(mounts().into_iter().filter(is_units).collect::<Vec<_>>(), []);
         assert_eq!(self.run_cgroups(), [""; 0]);
-        for folder in ["runs", "tmpfs/pins"] {
+        for folder in ["runs", "stand-ins", "tmpfs/pins"] {
             assert_eq!(names(&format!("{}/{folder}", Self::STATE)), [""; 0], "in {folder}");
         }
         assert_eq!(names_if_any(Self::GUARDS), [""; 0]);

@@ -30,6 +30,8 @@ struct Worker {
     surprises: AtomicU64,
     /// Runs that the agent reported as out of memory.
     ooms: AtomicU64,
+    /// Readers that outlasted a crash. A kill of the keeper may break one.
+    kept_readers: AtomicU64,
     client: Client,
     runtime: Handle,
 }
@@ -82,6 +84,9 @@ impl Worker {
             )
             .on(&volume.target),
         };
+        let keep_open_files = seconds(20).filter(|_| draw(number, 7) < 4);
+        let spec =
+            v1::Spec { restart: Some(v1::RestartPolicy { keep_open_files, ..Default::default() }), ..spec };
         let (expected, found) = (
             [Code::Ok, Code::FailedPrecondition, Code::Ok, Code::DeadlineExceeded, Code::Ok, Code::Ok],
             self.start(spec),
@@ -89,14 +94,25 @@ impl Worker {
         let (is_up, code) = (found.is_ok(), found.map_or_else(|status| status.code(), |_| Code::Ok));
         assert!(!is_up || ![1, 3].contains(&kind), "cycle {number} cannot have started");
         self.surprises.fetch_add((code != expected[usize::try_from(kind).unwrap()]).into(), SeqCst);
-        let is_written = is_up && fs::write(volume.path("file"), &data).is_ok();
+        let (file, source) = (volume.path("file"), format!("{}.data", volume.store));
+        fs::write(&source, &data).unwrap();
+        let is_written = is_up && Ran::of(Command::new("cp").args([&source, &file])).code == Some(0);
         assert!(is_written == is_up || *self.was_hit.lock().unwrap(), "cycle {number}: a write failed");
         if is_written && [2, 4].contains(&kind) {
-            let _ = fs::metadata(volume.path(if kind == 2 { "!exit=1" } else { "!eat" }));
+            let mut reader = Caller::after(&[]);
+            let is_open = reader.call(&format!("open {}", volume.path("name"))) == "ok";
+            reader.call(&format!("stat {}", volume.path(if kind == 2 { "!exit=1" } else { "!eat" })));
             let unit = wait_for("the next run", || {
                 self.unit().filter(|unit| unit.run > 1 && unit.state() == v1::State::Ready)
             });
             self.ooms.fetch_add((unit.last_ending.unwrap().reason() == v1::Reason::Oom).into(), SeqCst);
+            let result = if is_open { reader.call("read") } else { "ENOTCONN".to_owned() };
+            let is_kept = result == format!("ok {}", volume.name);
+            assert!(
+                is_kept || ["ENOTCONN", "ECONNABORTED"].contains(&&*result),
+                "cycle {number}: a reader got {result}"
+            );
+            self.kept_readers.fetch_add(is_kept.into(), SeqCst);
         }
         self.insist(async |mut client| {
             client.stop(v1::StopRequest { name: volume.name.clone(), grace: None }).await
@@ -163,6 +179,7 @@ fn no_acknowledged_write_is_lost_and_nothing_is_left_behind() {
         was_hit: Mutex::default(),
         surprises: AtomicU64::default(),
         ooms: AtomicU64::default(),
+        kept_readers: AtomicU64::default(),
         client: node.client(),
         runtime: node.runtime.handle().clone(),
     };
@@ -203,6 +220,10 @@ fn no_acknowledged_write_is_lost_and_nothing_is_left_behind() {
         next.fetch_max(cycles, SeqCst);
     });
     let surprises: u64 = workers.iter().map(|worker| worker.surprises.load(SeqCst)).sum();
+    let kept_readers: u64 = workers.iter().map(|worker| worker.kept_readers.load(SeqCst)).sum();
+    println!("{kept_readers} readers outlasted a crash");
+    // A third of the cycles crash, and over half of those keep their files.
+    assert!(kept_readers > cycles / 12);
     let ooms: u64 = workers.into_iter().map(|worker| worker.ooms.into_inner()).sum();
     println!("{surprises} starts were upset by a kill, and {ooms} runs ended out of memory");
     // A sixth of the cycles run out of memory, but a kill may end the daemon first.
