@@ -61,12 +61,15 @@ fn read_for_ever(kind: &str, volume: &str, original: &str) -> Result {
             repeat(|| if identity()? == first { Ok(()) } else { Err("other attributes".into()) })
         }
         "list" => {
-            let (mut folder, all) =
+            let (parent, all) =
                 (File::open(format!("{volume}/many"))?, fs::read_dir(format!("{original}/many"))?.count());
             repeat(|| {
-                folder.rewind()?;
+                // Not every daemon can rewind.
+                let folder = File::from(rustix::fs::openat(&parent, ".", OFlags::RDONLY, Mode::empty())?);
                 let mut names = std::collections::BTreeSet::new();
                 while let batch @ [_, ..] = &list(&folder)?[..] {
+                    // Most crashes then come in mid-listing.
+                    std::thread::sleep(Duration::from_millis(50));
                     batch.iter().try_for_each(|name| {
                         if names.insert(name.clone()) { Ok(()) } else { Err("a name twice") }
                     })?;

@@ -14,9 +14,14 @@ use anyhow::{Context, Result, ensure};
 use std::path::Path;
 
 /// Swaps the stage's mount into the target if `is_ready`, and removes the stage. A swap that is half done is finished
-/// in any case. Returns the mount on the target.
+/// in any case. Returns the mount on the target, if that is the unit's.
 pub fn leave(paths: &TargetPaths, stage: &Path, is_ready: bool) -> Result<Option<MountId>> {
+    let pins = Pins::at(&paths.pins);
     if let Some((new, staged)) = top(stage)? {
+        let clone = || {
+            let clone = staged.clone_mount()?;
+            pins.note_placeholder(clone.stat()?.into()).map(|()| clone)
+        };
         let is_beneath = |old: MountId| {
             let table = mount_table::read()?;
             let parent = table.iter().find(|entry| entry.id == old.id).map(|entry| entry.parent);
@@ -27,23 +32,23 @@ pub fn leave(paths: &TargetPaths, stage: &Path, is_ready: bool) -> Result<Option
             Some((old, old_fd)) if is_beneath(old)? => old_fd.detach()?,
             _ if !is_ready => {}
             Some((old, old_fd)) => {
-                let is_own = Pins::at(&paths.pins).devices()?.contains(&old.device);
+                let is_own = pins.devices()?.contains(&old.device);
                 ensure!(is_own, "{:?} holds someone else's mount; unmount it", paths.target);
-                let clone = staged.clone_mount()?;
+                let clone = clone()?;
                 if clone.attach_beneath(&old_fd) {
                     old_fd.detach()?
                 } else {
                     clone.replace(old_fd, &paths.target)?
                 }
             }
-            None => {
-                staged.clone_mount()?.attach(&PathFd::open(&paths.target).context("the target is gone")?)?
-            }
+            None => clone()?.attach(&PathFd::open(&paths.target).context("the target is gone")?)?,
         }
         staged.detach()?;
     }
     stage.ancestors().take(2).for_each(remove_directory);
-    Ok(top(&paths.target)?.map(|(mount, _)| mount))
+    let old = pins.devices()?;
+    let is_own = |mount: &MountId| old.contains(&mount.device) || pins.placeholder() == Some(*mount);
+    Ok(top(&paths.target)?.map(|(mount, _)| mount).filter(is_own))
 }
 
 /// Pins a live mount, so that its consumers can be repaired whatever its daemon unmounts.

@@ -1,14 +1,20 @@
 //! The file locks that the kernel keeps. A lock that a FUSE daemon keeps by itself does not show here.
 
-use super::files;
+use super::{files, process};
 use anyhow::Result;
 use std::path::Path;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct FileLock {
     /// `None` for a lock that belongs to an open file, and not to a process.
-    pub pid: Option<u32>,
+    pid: Option<u32>,
     pub inode: u64,
+}
+
+impl FileLock {
+    pub fn holder(&self) -> String {
+        self.pid.and_then(process::label).unwrap_or_else(|| "a process".to_owned())
+    }
 }
 
 /// Every lock on a device, held or awaited. The kernel takes milliseconds to answer.

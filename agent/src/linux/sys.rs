@@ -243,10 +243,11 @@ impl FuseHandle {
     }
 }
 
-/// Takes a read lease, which lasts until the file is closed. The kernel refuses one while the file has a writer.
-pub fn take_read_lease(file: BorrowedFd<'_>) -> io::Result<()> {
+/// Takes a read lease, and gives it back. The kernel refuses one while the file has a writer.
+pub fn try_read_lease(file: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: this command takes a number, and touches no memory.
-    checked(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) }.into()).map(drop)
+    let set = |kind: i32| checked(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, kind) }.into());
+    set(libc::F_RDLCK).and_then(|_| set(libc::F_UNLCK)).map(drop)
 }
 
 /// The kernel's `struct fsxattr`.

@@ -33,6 +33,8 @@ pub struct Work {
     pub ready_at: std::time::SystemTime,
     /// Where the stand-in writes its `PauseReport`.
     pub report: PathBuf,
+    /// Where it writes why it gives up.
+    pub problem: PathBuf,
 }
 
 /// Comes with the dead daemon's descriptors.

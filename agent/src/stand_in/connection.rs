@@ -2,7 +2,8 @@
 
 use super::wire::{self, Answer, Operation, Request};
 use crate::linux::process::Status;
-use crate::linux::{fuse, sys};
+use crate::linux::{files, fuse, sys};
+use crate::protocol::stand_in::Work;
 use crate::sync::lock;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{OFlags, fcntl_setfl};
@@ -10,6 +11,7 @@ use rustix::io::{Errno, IoSlice};
 use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -20,13 +22,14 @@ pub const KILL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 pub struct Connection {
     device: File,
     control: fuse::Connection,
+    problem_file: PathBuf,
     /// The caller of each request, and when the request came.
     unanswered: Mutex<HashMap<u64, (u32, Instant)>>,
 }
 
 impl Connection {
-    /// The mount with the number `device` must be pinned.
-    pub fn take_over(descriptors: Vec<OwnedFd>, device: u64) -> Result<Self> {
+    /// The mount must be pinned.
+    pub fn take_over(descriptors: Vec<OwnedFd>, work: &Work) -> Result<Self> {
         let own = fuse::open_device()?;
         let is_attached = |descriptor: &OwnedFd| sys::clone_fuse_device(&own, descriptor.as_fd()).is_ok();
         ensure!(descriptors.iter().any(is_attached), "the connection has ended");
@@ -34,7 +37,12 @@ impl Connection {
         fuse::resend(&own);
         // A kernel that cannot resend now fails the requests that the daemon had read. They would otherwise hang.
         drop(descriptors);
-        Ok(Self { device: own, control: fuse::Connection::open(device)?, unanswered: Mutex::default() })
+        Ok(Self {
+            device: own,
+            control: fuse::Connection::open(work.device)?,
+            problem_file: work.problem.clone(),
+            unanswered: Mutex::default(),
+        })
     }
 
     /// `None` if no request needs a reply. Exits if the kernel has ended the connection.
@@ -87,11 +95,10 @@ impl Connection {
         // The abort makes the main thread exit too, with a result of its own.
         static FIRST: Mutex<()> = Mutex::new(());
         let _first = lock(&FIRST);
-        let _ = self.control.abort();
         if let Err(error) = &result {
-            use std::io::Write;
-            let _ = writeln!(std::io::stderr(), "mountwarden: the stand-in gives up: {error:#}");
+            let _ = files::replace(&self.problem_file, format!("{error:#}").as_bytes());
         }
+        let _ = self.control.abort();
         std::process::exit(result.is_err().into())
     }
 }

@@ -38,36 +38,85 @@ impl Start {
     }
 }
 
-/// Reads a newly opened folder up to the entry that ends at `offset`. Seeking there at once crashes sshfs.
-pub fn read_up_to(folder: &OwnedFd, offset: u64) -> Result<()> {
-    let mut buffer = Vec::with_capacity(BUFFER_BYTES);
-    let mut entries = RawDir::new(folder, buffer.spare_capacity_mut());
-    while entries.next().ok_or(Errno::STALE)??.next_entry_cookie() != offset {}
-    Ok(())
+/// The entries that were last read from an open folder. Many daemons cannot seek, and the kernel asks again for
+/// whatever did not fit in its caller's buffer.
+#[derive(Default)]
+pub struct Listing {
+    has_begun: bool,
+    /// The offset of the first entry.
+    offset: u64,
+    entries: Vec<Entry>,
 }
 
-pub fn read(folder: &OwnedFd, range: Range, with_attributes: bool) -> Answer {
-    seek(folder, SeekFrom::Start(range.offset))?;
-    let size = range.size as usize;
-    let mut buffer = Vec::with_capacity(size.clamp(4096, BUFFER_BYTES));
-    let mut entries = RawDir::new(folder, buffer.spare_capacity_mut());
-    let mut reply = Vec::new();
-    while let Some(entry) = entries.next().transpose()? {
-        let mode = Some(entry.file_type())
-            .filter(|kind| *kind != FileType::Unknown)
-            .map_or(0, FileType::as_raw_mode);
-        let name = entry.file_name().to_bytes();
-        let encoded =
-            wire::directory_entry(entry.ino(), entry.next_entry_cookie(), mode, name, with_attributes);
-        if reply.len() + encoded.len() > size {
-            break;
-        }
-        reply.extend(encoded);
-        if entries.is_buffer_empty() {
-            break;
-        }
+struct Entry {
+    inode: u64,
+    next_offset: u64,
+    mode: u32,
+    name: Vec<u8>,
+}
+
+impl Listing {
+    pub fn has_begun(&self) -> bool {
+        self.has_begun
     }
-    Ok(reply)
+
+    /// Reads a newly opened folder up to `offset`. Seeking there at once crashes sshfs.
+    pub fn read_up_to(&mut self, folder: &OwnedFd, offset: u64) -> Result<()> {
+        while self.index_of(offset).is_none() {
+            self.read_more(folder)?;
+            self.entries.first().ok_or(Errno::STALE)?;
+        }
+        self.has_begun = true;
+        Ok(())
+    }
+
+    pub fn read(&mut self, folder: &OwnedFd, range: Range, with_attributes: bool) -> Answer {
+        let mut first = self.index_of(range.offset).filter(|_| range.offset != 0);
+        if first.is_none() {
+            seek(folder, SeekFrom::Start(range.offset))?;
+            *self = Self { has_begun: true, offset: range.offset, entries: Vec::new() };
+        }
+        first = first.filter(|index| *index < self.entries.len());
+        if first.is_none() {
+            self.read_more(folder)?;
+        }
+        let mut reply = Vec::new();
+        for Entry { inode, next_offset, mode, name } in &self.entries[first.unwrap_or(0)..] {
+            let encoded = wire::directory_entry(*inode, *next_offset, *mode, name, with_attributes);
+            if reply.len() + encoded.len() > range.size as usize {
+                break;
+            }
+            reply.extend(encoded);
+        }
+        Ok(reply)
+    }
+
+    fn index_of(&self, offset: u64) -> Option<usize> {
+        [self.offset]
+            .into_iter()
+            .chain(self.entries.iter().map(|entry| entry.next_offset))
+            .position(|known| known == offset)
+    }
+
+    fn read_more(&mut self, folder: &OwnedFd) -> Result<()> {
+        self.offset = self.entries.last().map_or(self.offset, |last| last.next_offset);
+        self.entries.clear();
+        let mut buffer = Vec::with_capacity(BUFFER_BYTES);
+        let mut found = RawDir::new(folder, buffer.spare_capacity_mut());
+        while let Some(entry) = found.next().transpose()? {
+            let kind = Some(entry.file_type()).filter(|kind| *kind != FileType::Unknown);
+            self.entries.push(Entry {
+                inode: entry.ino(),
+                next_offset: entry.next_entry_cookie(),
+                mode: kind.map_or(0, FileType::as_raw_mode),
+                name: entry.file_name().to_bytes().to_owned(),
+            });
+            if found.is_buffer_empty() {
+                break;
+            }
+        }
+        Ok(())
+    }
 }
 
 #[cfg(test)]

@@ -71,7 +71,7 @@ fn begin(work: Work, handover: &Handover, descriptors: Vec<OwnedFd>) -> Result<D
     let paused_at =
         Instant::now().checked_sub(handover.paused_for).context("the pause began before the boot")?;
     let pin = Pin::take(&work)?;
-    let connection = Connection::take_over(descriptors, work.device)?;
+    let connection = Connection::take_over(descriptors, &work)?;
     let (uid, gid) = pin.only_user().unwrap_or((0, 0));
     process::switch_user(uid, gid)?;
     Dispatcher::start(connection, pin, work, paused_at)

@@ -1,7 +1,7 @@
 //! The newest mount of the volume, and the files that the stand-in has open on it.
 
 use super::caller::Caller;
-use super::listing::Time;
+use super::listing::{Listing, Time};
 use super::nodes::Node;
 use crate::helper::top;
 use crate::linux::mount::PathFd;
@@ -33,8 +33,7 @@ pub struct NewMount {
 
 pub struct NewFile {
     pub descriptor: OwnedFd,
-    /// For a folder: whether it has been read. The lock keeps a seek and its read together.
-    pub is_listed: Mutex<bool>,
+    pub listing: Mutex<Listing>,
 }
 
 impl NewMount {
@@ -80,7 +79,7 @@ impl NewMount {
 
     pub fn open_file(&self, key: FileKey, found: &PathFd, caller: &Caller) -> Result<Arc<NewFile>> {
         let opened =
-            Arc::new(NewFile { descriptor: caller.checked(|| found.reopen())?, is_listed: Mutex::default() });
+            Arc::new(NewFile { descriptor: caller.checked(|| found.reopen())?, listing: Mutex::default() });
         // A close waits for the daemon, so the files that are dropped here outlive the lock.
         let (file, _evicted) = {
             let mut files = lock(&self.files);

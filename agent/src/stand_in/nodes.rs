@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 /// The kernel may never forget a node, so the added ones are dropped by age. A caller then looks the path up again.
 const MAX_ADDED_BYTES: usize = 8 << 20;
@@ -30,6 +30,8 @@ pub struct Node {
     pub generation: u32,
     /// The version that the kernel has cached.
     pub known: Statx,
+    /// The inode number that a daemon gave it. Only some daemons keep these across runs.
+    pub daemons_inode: u64,
     pub fate: Fate,
     /// Files in /proc/PID/fdinfo that would show a lock on it.
     pub descriptors: Vec<PathBuf>,
@@ -39,8 +41,6 @@ pub struct Nodes {
     device: u64,
     is_writable: bool,
     table: Mutex<Table>,
-    /// Why no file is served at all.
-    refusal: OnceLock<String>,
 }
 
 #[derive(Default)]
@@ -61,7 +61,14 @@ struct Use {
 
 impl Node {
     pub fn new(path: &Path, generation: u32, known: Statx) -> Self {
-        Self { path: path.into(), generation, known, fate: Fate::Kept, descriptors: Vec::new() }
+        Self {
+            path: path.into(),
+            generation,
+            daemons_inode: known.stx_ino,
+            known,
+            fate: Fate::Kept,
+            descriptors: Vec::new(),
+        }
     }
 
     pub fn kind(&self) -> FileType {
@@ -84,7 +91,7 @@ impl Node {
 impl Nodes {
     pub fn new(device: u64, is_writable: bool) -> Self {
         let table = Table { counter: RandomState::new().hash_one(()) >> 3 | 1 << 62, ..Table::default() };
-        Self { device, is_writable, table: Mutex::new(table), refusal: OnceLock::new() }
+        Self { device, is_writable, table: Mutex::new(table) }
     }
 
     pub fn device(&self) -> u64 {
@@ -104,7 +111,7 @@ impl Nodes {
 
     /// The node, if it may be served.
     pub fn kept(&self, id: u64) -> Result<Node, Errno> {
-        self.get(id).filter(|node| node.fate == Fate::Kept && self.refusal().is_none()).ok_or(Errno::STALE)
+        self.get(id).filter(|node| node.fate == Fate::Kept).ok_or(Errno::STALE)
     }
 
     pub fn inherit(&self, id: u64, node: Node) {
@@ -157,32 +164,20 @@ impl Nodes {
         lock(&self.table).by_id.entry(id).and_modify(|node| node.fate = node.fate.max(fate));
     }
 
-    pub fn refuse_all(&self, why: String) {
-        self.refusal.get_or_init(|| why);
-    }
-
-    pub fn refusal(&self) -> Option<&String> {
-        self.refusal.get()
-    }
-
     /// A lock on the old mount excludes no one on the new mount, so its holder must not go on. Where files can be
-    /// written, a lock may guard any other file.
-    pub fn honour(&self, locks: &[FileLock]) {
-        let Some(first) = locks.first() else { return };
-        if self.is_writable {
-            let holder =
-                first.pid.and_then(crate::linux::process::label).unwrap_or_else(|| "a process".to_owned());
-            self.refuse_all(format!("{holder} had a lock on the volume"));
-        }
+    /// written, a lock may guard any other file, and the stand-in must give up.
+    pub fn honour(&self, locks: &[FileLock]) -> anyhow::Result<()> {
+        let Some(first) = locks.first() else { return Ok(()) };
         let is_locked = |node: &&mut Node| locks.iter().any(|held| held.inode == node.known.stx_ino);
         lock(&self.table).by_id.values_mut().filter(is_locked).for_each(|node| node.fate = Fate::Broken);
+        anyhow::ensure!(!self.is_writable, "{} had a lock on the volume", first.holder());
+        Ok(())
     }
 
     /// The kernel grants a lock on an old file without asking, so this is called before each request on the node.
-    pub fn honour_new_locks(&self, id: u64) {
-        for fdinfo in self.get(id).into_iter().flat_map(|node| node.descriptors) {
-            self.honour(&file_locks::of_descriptor(&fdinfo, self.device));
-        }
+    pub fn honour_new_locks(&self, id: u64) -> anyhow::Result<()> {
+        let mut descriptors = self.get(id).into_iter().flat_map(|node| node.descriptors);
+        descriptors.try_for_each(|fdinfo| self.honour(&file_locks::of_descriptor(&fdinfo, self.device)))
     }
 
     /// A close does not say how its file was opened, so an unknown node counts as broken.

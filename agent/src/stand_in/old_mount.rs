@@ -11,7 +11,7 @@ use crate::linux::mount_table::{self, Entry, Propagation};
 use crate::linux::open_files::OpenFile;
 use crate::linux::sys::{self, FuseHandle};
 use crate::protocol::stand_in::Work;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FcntlArg, fcntl};
 use rustix::fs::{AtFlags, FileType, FlockOperation, Mode, OFlags, Statx, StatxFlags, flock, openat, statx};
 use rustix::io::Errno;
@@ -20,6 +20,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::OnceLock;
+use std::sync::mpsc::{self, Sender};
 
 /// Most daemons use one generation. Others count up, so the numbers after the highest known one are tried too.
 const GUESSES: u32 = 1024;
@@ -112,6 +113,8 @@ pub struct OldMount<'a> {
     nodes: &'a Nodes,
     generations: BTreeSet<u32>,
     unguessable: HashSet<u64>,
+    /// With the writeback cache, a close waits for any call on the file that the stand-in is holding.
+    to_close: Sender<OwnedFd>,
 }
 
 impl<'a> OldMount<'a> {
@@ -119,11 +122,18 @@ impl<'a> OldMount<'a> {
     pub fn open(pin: Pin, nodes: &'a Nodes, own_requests: &OwnRequests) -> Result<Self> {
         own_requests.mark_this_thread();
         nodes.inherit(ROOT, Node::new(Path::new(""), 0, cached_attributes(&pin.root)?));
-        if FuseHandle::of(pin.root.as_fd()).is_err() {
-            nodes.refuse_all("the daemon has turned off file handles".to_owned());
-        }
+        ensure!(FuseHandle::of(pin.root.as_fd()).is_ok(), "the daemon has turned off file handles");
         let root = pin.root.reopen().context("cannot open the old mount")?;
-        Ok(Self { root, _pin: pin, nodes, generations: BTreeSet::from([0, 1]), unguessable: HashSet::new() })
+        let (to_close, files) = mpsc::channel();
+        std::thread::Builder::new().spawn(move || files.into_iter().for_each(drop))?;
+        Ok(Self {
+            root,
+            _pin: pin,
+            nodes,
+            generations: BTreeSet::from([0, 1]),
+            unguessable: HashSet::new(),
+            to_close,
+        })
     }
 
     pub fn learn_all(&mut self, files: &[OpenFile]) {
@@ -139,10 +149,19 @@ impl<'a> OldMount<'a> {
                 self.poison(id);
             }
         }
-        let mut opened = files.iter().filter_map(|file| self.open_file(file.handle.node()));
-        if self.nodes.is_writable() && opened.next().is_some_and(|file| daemon_keeps_locks(&file)) {
-            self.nodes.refuse_all("the daemon keeps its own locks, so their holders are unknown".to_owned());
-        }
+    }
+
+    /// Whether the kernel sends this connection's lock requests to the daemon. Neither call takes a lock.
+    pub fn daemon_keeps_locks(&self, files: &BTreeSet<u64>) -> bool {
+        let asks_daemon = |file: &OwnedFd| {
+            let mut any = libc::flock { l_type: 0, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+            let for_range = fcntl(file, FcntlArg::F_OFD_GETLK(&mut any))
+                .err()
+                .map(|error| Errno::from_raw_os_error(error as i32));
+            [for_range, flock(file, FlockOperation::NonBlockingUnlock).err()]
+                .contains(&Some(ASKED_THE_DAEMON))
+        };
+        files.iter().find_map(|id| self.with_file(*id, asks_daemon)).unwrap_or(false)
     }
 
     /// For a node that /proc did not show.
@@ -175,7 +194,7 @@ impl<'a> OldMount<'a> {
         if !self.nodes.is_writable() || self.nodes.get(id)?.kind() != FileType::RegularFile {
             return Some(false);
         }
-        match sys::take_read_lease(self.open_file(id)?.as_fd()) {
+        match self.with_file(id, |file| sys::try_read_lease(file.as_fd()))? {
             Ok(()) => Some(false),
             Err(error) => (error.kind() == std::io::ErrorKind::WouldBlock).then_some(true),
         }
@@ -213,8 +232,11 @@ impl<'a> OldMount<'a> {
         Some(is_folder)
     }
 
-    fn open_file(&self, id: u64) -> Option<OwnedFd> {
-        self.find_file(id)?.reopen().ok()
+    fn with_file<T>(&self, id: u64, look: impl FnOnce(&OwnedFd) -> T) -> Option<T> {
+        let file = self.find_file(id)?.reopen().ok()?;
+        let seen = look(&file);
+        let _ = self.to_close.send(file);
+        Some(seen)
     }
 
     fn find_file(&self, id: u64) -> Option<PathFd> {
@@ -225,13 +247,4 @@ impl<'a> OldMount<'a> {
 
 fn cached_attributes(file: &PathFd) -> rustix::io::Result<Statx> {
     statx(file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::BASIC_STATS)
-}
-
-/// Whether the kernel sends this connection's lock requests to the daemon. Neither call takes a lock.
-fn daemon_keeps_locks(file: &OwnedFd) -> bool {
-    let mut any = libc::flock { l_type: 0, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
-    let asked_for_range = fcntl(file, FcntlArg::F_OFD_GETLK(&mut any))
-        .err()
-        .map(|error| Errno::from_raw_os_error(error as i32));
-    [asked_for_range, flock(file, FlockOperation::NonBlockingUnlock).err()].contains(&Some(ASKED_THE_DAEMON))
 }

@@ -10,7 +10,7 @@ use crate::linux::open_files::{self, OpenFile};
 use crate::linux::{file_locks, files, process};
 use crate::protocol::stand_in::{NAME, Successor, Work};
 use crate::unit::PauseReport;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rustix::fs::FileType;
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
@@ -58,11 +58,14 @@ impl Pause {
         let open_files = open_files::on_device(self.work.device)?;
         old.learn_all(&open_files);
         let files = self.regular_files(open_files);
-        let locks = file_locks::on_device(self.work.device)?;
-        self.nodes.honour(&locks);
-        files.iter().filter(|_| !locks.is_empty()).for_each(|id| old.poison(*id));
         // If the stand-in is not resumed, the supervisor counts all of these as broken.
         self.write_report(&files, Duration::ZERO);
+        let locks = file_locks::on_device(self.work.device)?;
+        let honoured = self.nodes.honour(&locks);
+        files.iter().filter(|_| !locks.is_empty()).for_each(|id| old.poison(*id));
+        honoured?;
+        let hides_locks = self.nodes.is_writable() && old.daemon_keeps_locks(&files);
+        ensure!(!hides_locks, "the daemon keeps its own locks, so their holders are unknown");
 
         let mut held = Vec::new();
         let (successor, supervisor) = loop {
@@ -71,7 +74,7 @@ impl Pause {
                 Message::Resume(successor, supervisor) => break (successor, supervisor),
             }
         };
-        self.nodes.honour(&locks);
+        self.nodes.honour(&locks)?;
         drop(old);
         nix::unistd::setfsgid(nix::unistd::getegid());
         self.server.resume(&successor)?;
@@ -102,7 +105,6 @@ impl Pause {
     fn hold(&self, old: &mut OldMount<'_>, request: Request) -> Option<Request> {
         old.guess(request.node);
         if request.operation != Operation::Flush {
-            self.server.note_paused_caller(request.pid);
             return Some(request);
         }
         if old.has_writer(request.node) == Some(true) {
@@ -149,8 +151,7 @@ impl Pause {
     fn write_report(&self, files: &BTreeSet<u64>, length: Duration) {
         let count = |is_kept| files.iter().filter(|id| self.nodes.kept(**id).is_ok() == is_kept).count();
         let [kept, broken] = [true, false].map(|is_kept| count(is_kept).try_into().unwrap_or(u32::MAX));
-        let problem = self.nodes.refusal().filter(|_| !length.is_zero()).cloned();
-        let report = PauseReport { length, kept, broken, problem, ..PauseReport::default() };
+        let report = PauseReport { length, kept, broken, ..PauseReport::default() };
         let _ = files::replace(&self.work.report, &serde_json::to_vec(&report).unwrap_or_default());
     }
 }

@@ -11,46 +11,45 @@ use crate::sync::lock;
 use rustix::fs::FileType;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
-/// The kernel meets ESTALE for a cached name with one more lookup, before it walks the path again.
-const REDIRECTS_PER_WALK: u8 = 2;
+/// The calls that began in the pause arrive within this time after it. Some had waited behind another call's lock.
+const WINDOW: Duration = Duration::from_secs(5);
 
 pub struct Redirects {
     device: u64,
-    /// The threads that waited in the pause.
-    paused: Mutex<HashMap<u32, Walk>>,
+    resumed_at: OnceLock<Instant>,
+    /// By thread.
+    walks: Mutex<HashMap<u32, Walk>>,
     /// The paths that a consumer had hidden under another mount. That mount has left the old volume with the swap.
     covered: Mutex<HashSet<PathBuf>>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Walk {
-    /// The caller holds no folder of the old mount. It gets this many more ESTALEs.
-    FromRoot(u8),
+    /// The caller holds no folder of the old mount, so its path came through the mount point.
+    FromRoot,
+    /// Its lookup got ESTALE. If that name was cached, the kernel looks it up once more before it starts over.
+    FromRootOnceMore,
     /// The caller may be walking from an old folder. Only its open is redirected, since that is surely the last step.
     Unknown,
+    Retried,
 }
 
 impl Redirects {
     pub fn new(device: u64) -> Self {
-        Self { device, paused: Mutex::default(), covered: Mutex::default() }
+        Self { device, resumed_at: OnceLock::new(), walks: Mutex::default(), covered: Mutex::default() }
     }
 
-    pub fn cover(&self, paths: &[AnyPath]) {
+    pub fn resume(&self, covered: &[AnyPath]) {
+        self.resumed_at.get_or_init(Instant::now);
         let relative = |AnyPath(path): &AnyPath| path.strip_prefix("/").unwrap_or(path).to_owned();
-        lock(&self.covered).extend(paths.iter().map(relative));
-    }
-
-    pub fn note_paused_caller(&self, pid: u32) {
-        if pid != 0 && !lock(&self.paused).contains_key(&pid) {
-            let holds_folder = open_files::holds_folder(pid, self.device);
-            lock(&self.paused)
-                .insert(pid, if holds_folder { Walk::Unknown } else { Walk::FromRoot(REDIRECTS_PER_WALK) });
-        }
+        lock(&self.covered).extend(covered.iter().map(relative));
     }
 
     pub fn apply_to(&self, request: &Request, node: &Node) -> bool {
+        let is_open = request.operation == Operation::Open;
         let is_covered = match &request.operation {
             Operation::Read(_) | Operation::ReadDir { .. } => return false,
             // Only an open by handle looks these up, and it could leave a consumer's subdirectory.
@@ -59,20 +58,36 @@ impl Redirects {
             _ => false,
         };
         is_covered
-            || match lock(&self.paused).get(&request.pid) {
-                Some(Walk::FromRoot(_)) if node.kind() == FileType::Directory => true,
-                walk => walk.is_some() && request.operation == Operation::Open,
-            }
+            || (is_open || node.kind() == FileType::Directory)
+                && match self.walk_of(request.pid) {
+                    Walk::FromRoot | Walk::FromRootOnceMore => true,
+                    Walk::Unknown => is_open,
+                    Walk::Retried => false,
+                }
     }
 
     /// Call this for every ESTALE, because the kernel retries only once.
     pub fn note_retry(&self, request: &Request) {
-        let mut paused = lock(&self.paused);
-        if let Some(Walk::FromRoot(left @ 2..)) = paused.remove(&request.pid)
-            && matches!(request.operation, Operation::Lookup(_))
-        {
-            paused.insert(request.pid, Walk::FromRoot(left - 1));
+        if self.is_in_window() {
+            let looks_again = matches!(request.operation, Operation::Lookup(_))
+                && self.walk_of(request.pid) == Walk::FromRoot;
+            lock(&self.walks)
+                .insert(request.pid, if looks_again { Walk::FromRootOnceMore } else { Walk::Retried });
         }
+    }
+
+    fn walk_of(&self, pid: u32) -> Walk {
+        if pid == 0 || !self.is_in_window() {
+            return Walk::Retried;
+        }
+        let known = lock(&self.walks).get(&pid).copied();
+        known.unwrap_or_else(|| {
+            if open_files::holds_folder(pid, self.device) { Walk::Unknown } else { Walk::FromRoot }
+        })
+    }
+
+    fn is_in_window(&self) -> bool {
+        self.resumed_at.get().is_some_and(|time| time.elapsed() < WINDOW)
     }
 
     fn is_covered(&self, path: &Path) -> bool {

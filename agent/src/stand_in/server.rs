@@ -65,15 +65,11 @@ impl Server {
         lock(&self.mount).is_some()
     }
 
-    pub fn note_paused_caller(&self, pid: u32) {
-        self.redirects.note_paused_caller(pid);
-    }
-
     /// Serves from another mount. The files on the previous one are closed, so that its own stand-in can exit.
     pub fn resume(self: &Arc<Self>, successor: &Successor) -> anyhow::Result<()> {
         let began_after = self.mount().map_or(self.paused_at, |previous| previous.ready_by());
         let mount = Arc::new(NewMount::open(successor, began_after, time(SystemTime::now()))?);
-        self.redirects.cover(&successor.covered);
+        self.redirects.resume(&successor.covered);
         let previous = lock(&self.mount).replace(mount);
         for _ in (0..THREADS).filter(|_| previous.is_none()) {
             let server = Arc::clone(self);
@@ -101,7 +97,9 @@ impl Server {
     fn work(&self) {
         let next = || lock(&self.queue.1).recv().ok();
         while let Some(request) = next() {
-            self.honour_locks(request.node);
+            if let Err(error) = self.honour_locks(request.node) {
+                self.connection.exit(Err(error));
+            }
             let answer =
                 self.answer(&request).map_err(|error| if error == Errno::NOSYS { Errno::IO } else { error });
             if answer == Err(Errno::STALE) {
@@ -111,15 +109,13 @@ impl Server {
         }
     }
 
-    fn honour_locks(&self, id: u64) {
-        self.nodes.honour_new_locks(id);
+    fn honour_locks(&self, id: u64) -> anyhow::Result<()> {
+        self.nodes.honour_new_locks(id)?;
         let is_due = {
             let mut checked_at = lock(&self.locks_checked_at);
             (checked_at.elapsed() >= LOCK_CHECK_INTERVAL).then(|| *checked_at = Instant::now()).is_some()
         };
-        if is_due {
-            self.nodes.honour(&file_locks::on_device(self.nodes.device()).unwrap_or_default());
-        }
+        if is_due { self.nodes.honour(&file_locks::on_device(self.nodes.device())?) } else { Ok(()) }
     }
 
     /// A call that failed on a mount which has been replaced meanwhile is made again.
@@ -166,7 +162,11 @@ impl Server {
     fn answer_by_path(&self, mount: &NewMount, request: &Request, node: &Node) -> Answer {
         let id = request.node;
         let caller = Caller::assume(request)?;
-        let (found, _) = self.find(mount, id, node)?;
+        let (found, now) = self.find(mount, id, node)?;
+        // A folder has no version, so another may have taken its place. The caller must be able to reach that one.
+        if node.kind() == FileType::Directory && now.stx_ino != node.daemons_inode {
+            caller.checked(|| mount.find(node))?;
+        }
         match &request.operation {
             Operation::Lookup(name) => {
                 let now = attributes(caller.checked(|| found.entry(name.as_ref()))?)?;
@@ -220,11 +220,11 @@ impl Server {
     ) -> Answer {
         let key = (request.node, range.handle);
         let folder = self.file(mount, request, node, range.handle)?;
-        let mut is_listed = lock(&folder.is_listed);
+        let mut listed = lock(&folder.listing);
         if range.offset == 0 {
             let modified = listing::time(attributes(&folder.descriptor)?.stx_mtime);
             lock(&self.listings).insert(key, Start { modified, daemon_ready: mount.ready_by() });
-        } else if !*is_listed {
+        } else if !listed.has_begun() {
             let inherited =
                 Start { modified: listing::time(node.known.stx_mtime), daemon_ready: self.old_daemon_ready };
             let start = lock(&self.listings).get(&key).copied().unwrap_or(inherited);
@@ -232,10 +232,9 @@ impl Server {
             if !start.is_unchanged(&now, (request.node == ROOT).then(|| mount.began_after())) {
                 return Err(Errno::STALE);
             }
-            listing::read_up_to(&folder.descriptor, range.offset)?;
+            listed.read_up_to(&folder.descriptor, range.offset)?;
         }
-        *is_listed = true;
-        listing::read(&folder.descriptor, range, with_attributes)
+        listed.read(&folder.descriptor, range, with_attributes)
     }
 
     fn release(&self, mount: &NewMount, key: FileKey) -> Vec<u8> {

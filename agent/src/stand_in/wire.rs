@@ -46,7 +46,7 @@ pub enum Operation {
         size: u32,
     },
     Access(u32),
-    /// A close, or an fsync.
+    /// A close.
     Flush,
     Release {
         handle: u64,
@@ -106,14 +106,14 @@ impl Operation {
             16 | 43 => Self::Write, // and FALLOCATE
             17 => Self::StatFs,
             18 | 29 => Self::Release { handle: u64_at(body, 0)? },
-            20 | 25 => Self::Flush,
+            25 => Self::Flush,
             22 => Self::GetXattr { name: Some(name(8)?), size: u32_at(body, 0)? },
             23 => Self::GetXattr { name: None, size: u32_at(body, 0)? },
             28 | 44 => Self::ReadDir { range: range()?, with_attributes: opcode == 44 },
             31..=33 => Self::Lock,
             34 => Self::Access(u32_at(body, 0)?),
-            30 | 47 | 50 | 53 => Self::Refused(Errno::IO), // FSYNCDIR, COPY_FILE_RANGE twice, SYNCFS
-            39 => Self::Refused(Errno::NOTTY),             // IOCTL
+            20 | 30 | 47 | 50 | 53 => Self::Refused(Errno::IO), // FSYNC, FSYNCDIR, COPY_FILE_RANGE twice, SYNCFS
+            39 => Self::Refused(Errno::NOTTY),                  // IOCTL
             // The kernel remembers ENOSYS, and for most calls takes it as success. These three have a true fallback.
             40 | 46 | 52 => Self::Refused(Errno::NOSYS), // POLL, LSEEK, STATX
             _ => change,

@@ -231,8 +231,12 @@ impl Transition<'_> {
                 self.status.replaced_run = Some(self.status.run);
                 self.enter(Replacing);
             }
+            (Replacing, Failed(_)) => {
+                self.status.replaced_run = None;
+                if self.status.wanted == Wanted::Up { self.enter(Running) } else { self.unbind_or_flush() }
+            }
             // No failure is counted or announced.
-            (Replacing, event @ (Done | Failed(_))) => {
+            (Replacing, event @ (Done | Ended(_))) => {
                 self.status.counters.forced_stops += u64::from(event != Done);
                 self.status.ending =
                     Some(Ending { run: self.status.run, cause: Cause::Replaced, was_ready: true });
@@ -445,8 +449,6 @@ impl Transition<'_> {
         self.status.served = self.spec.mounts();
         self.status.health = Health::Ok;
         self.status.replaced_run = None;
-        // Release 0.1.0 cannot read this cause, and may have to take the unit back.
-        self.status.ending.take_if(|ending| ending.cause == Cause::Replaced);
         self.announce(Notification::Ready);
         self.enter(Phase::Running);
     }
@@ -510,6 +512,10 @@ impl Transition<'_> {
         let ends = matches!(phase, Phase::CleaningUp | Phase::Idle);
         let phase = if ends && has_stop_post_left { Phase::RunningStopPost } else { phase };
         self.status.phase = phase;
+        if phase == Phase::Running || phase == Phase::Idle && self.status.wanted != Wanted::Up {
+            // Release 0.1.0 cannot read this cause, and may have to take the unit back.
+            self.status.ending.take_if(|ending| ending.cause == Cause::Replaced);
+        }
         self.effects.push(Effect::Begin(phase));
         match phase {
             Phase::Idle => self.announce(Notification::Settled),

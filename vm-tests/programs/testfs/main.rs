@@ -62,6 +62,9 @@ struct Flags {
     /// Start a child that holds the connection open and does nothing.
     #[arg(long)]
     share_connection: bool,
+    /// Serve on several threads, each with a descriptor of its own.
+    #[arg(long)]
+    clone_fd: bool,
     /// Log a line at every request.
     #[arg(long)]
     chatty: bool,
@@ -127,7 +130,9 @@ fn run(flags: &Flags) -> Result {
     }
 
     let files = files::Files::new(flags.cache.as_ref().unwrap_or(&flags.store), &flags.target, flags.chatty);
-    fuser::Session::from_fd(files, connection, fuser::SessionACL::All, fuser::Config::default())?.run()?;
+    let mut config = fuser::Config::default();
+    (config.n_threads, config.clone_fd) = (flags.clone_fd.then_some(4), flags.clone_fd);
+    fuser::Session::from_fd(files, connection, fuser::SessionACL::All, config)?.run()?;
     log("unmounted");
     flags.leave_after.as_deref().into_iter().for_each(wait_for);
     std::thread::sleep(Duration::from_millis(flags.linger_ms));

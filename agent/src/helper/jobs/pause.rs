@@ -69,12 +69,9 @@ impl Job for FindWriter {
             return Ok(named);
         }
         // A mapping keeps a lock alive after its descriptor is closed.
-        let holder = |lock: &file_locks::FileLock| {
-            lock.pid.and_then(process::label).unwrap_or_else(|| "a process".to_owned())
-        };
         Ok(file_locks::on_device(self.device)?
             .first()
-            .map(|lock| format!("{} has a file locked", holder(lock))))
+            .map(|lock| format!("{} has a file locked", lock.holder())))
     }
 }
 

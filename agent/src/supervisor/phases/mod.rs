@@ -90,6 +90,9 @@ async fn perform(context: &StepContext, record: &Record) -> Event {
         tracing::error!(unit = %record.key.name, ?phase, "{why}");
         sleep(RETRY_DELAY).await;
     }
+    if phase == Phase::Replacing {
+        tracing::error!(unit = %record.key.name, ?phase, "{why}");
+    }
     Event::Failed(why)
 }
 

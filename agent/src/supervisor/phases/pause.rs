@@ -10,7 +10,7 @@ use crate::protocol::stand_in::Successor;
 use crate::supervisor::record::Record;
 use crate::supervisor::runs::{Run, StandInRun};
 use crate::supervisor::unit::Unit;
-use crate::unit::{Cause, DEFAULT_PAUSE_LIMIT, Event, PauseReport, StandIn, Wanted};
+use crate::unit::{Cause, DEFAULT_PAUSE_LIMIT, Event, Health, PauseReport, StandIn, Wanted};
 use anyhow::{Context, Result, ensure};
 use futures_util::future::{FutureExt, join_all, select_all};
 use std::convert::Infallible;
@@ -48,14 +48,40 @@ pub async fn keep_connection(unit: &Unit, record: &Record) -> Result<()> {
     keeper.keep(&run, limit, ours.as_fd()).await
 }
 
-/// A part of `Running`. The copies are lost if the keeper dies.
+/// A part of `Running`. It takes new copies when the keeper dies, and when the old ones may hide a crash.
 pub async fn keep_connection_always(unit: &Unit, record: &Record) -> Infallible {
-    let mut keepers = unit.env().keeper().replacements();
+    let keeper = unit.env().keeper();
+    let mut keepers = keeper.replacements();
+    let descriptors = || record.cgroup.as_ref()?.fuse_descriptors().ok().map(Vec::from_iter);
     loop {
         if let Err(error) = keep_connection(unit, record).await {
             tracing::warn!(unit = %record.key.name, "a crash would break its open files: {error:#}");
         }
-        let _ = keepers.changed().await;
+        let copied = descriptors().unwrap_or_default();
+        // A run may have a second connection, such as that of a mount below its own. Its crash then looks like a hang.
+        let may_have_crashed = async {
+            loop {
+                unit.wait_until(|status| status.health == Health::Unresponsive).await;
+                if descriptors()
+                    .is_some_and(|now| !now.is_empty() && copied.iter().any(|old| !now.contains(old)))
+                {
+                    return;
+                }
+                sleep(unit.env().settings().probe_interval).await;
+            }
+        };
+        tokio::select! {
+            _ = keepers.changed() => {}
+            () = may_have_crashed => release(unit, record).await,
+        }
+    }
+}
+
+/// Has the keeper close its copies.
+pub async fn release(unit: &Unit, record: &Record) {
+    if let Some(run) = &record.cgroup {
+        // A keeper that has died has closed them too.
+        let _ = unit.env().keeper().release(run, None).await;
     }
 }
 
@@ -100,7 +126,7 @@ pub async fn begin(unit: &Unit, record: &Record, daemon: &Run<'_>) -> bool {
     if is_listed() {
         return true;
     }
-    let _ = keeper.release(daemon.cgroup(), None).await;
+    release(unit, record).await;
     if process.run().has_begun() {
         let _ = unit.report_if_stuck("a stand-in remains after SIGKILL", process.remove()).await;
     }
@@ -153,12 +179,11 @@ async fn resume_one(
     let process = StandInRun::of(unit.env(), record, stand_in.run);
     let resumed = async {
         let replies = process.resume(successor)?;
-        // `tend` ends this wait at the deadline.
-        if stand_in.is_waiting {
-            replies.next().await?
-        } else {
-            timeout(REPLY_TIMEOUT, replies.next()).await??
-        }
+        timeout(
+            if stand_in.is_waiting { limit(record) + OVERDUE * 2 } else { REPLY_TIMEOUT },
+            replies.next(),
+        )
+        .await??;
         let _ = timeout(REPLY_TIMEOUT, replies.next()).await;
         anyhow::Ok(())
     };
@@ -170,9 +195,12 @@ async fn resume_one(
                 ..report
             })
         }
-        // `tend` reports why.
         Err(_) if stand_in.is_waiting => {
-            unit.wait_until(|status| !status.stand_ins.contains(&stand_in)).map(|_| None).await
+            let _ = timeout(REPLY_TIMEOUT, process.dismiss()).await;
+            let _ = process.run().kill().await;
+            // `tend` reports why.
+            unit.wait_until(|status| !status.stand_ins.contains(&stand_in)).await;
+            None
         }
         Err(_) => None,
     }
@@ -180,8 +208,8 @@ async fn resume_one(
 
 /// Call this before each step. A stop must not find the mount busy with a stand-in's files.
 pub async fn await_dismissal(unit: &Unit, record: &Record) {
-    if let Some(run) = record.cgroup.as_ref().filter(|_| record.status.wanted != Wanted::Up) {
-        let _ = unit.env().keeper().release(run, None).await;
+    if record.status.wanted != Wanted::Up {
+        release(unit, record).await;
     }
     let all_gone = unit.wait_until(|status| status.stand_ins.is_empty() || !status.dismisses_stand_ins());
     // A stand-in that waits for a hung daemon cannot end before that daemon does.
@@ -245,8 +273,7 @@ async fn end(unit: &Unit, stand_in: StandIn) {
         if stand_in.is_waiting { stand_in.began.elapsed().unwrap_or_default() } else { Duration::ZERO };
     let last = process.report();
     let broken = if stand_in.is_waiting { last.broken } else { 0 };
-    let report = PauseReport { length, broken, problem: None, ended_at: Some(SystemTime::now()), ..last }
-        .given_up(problem);
+    let report = PauseReport { length, broken, ended_at: Some(SystemTime::now()), ..last }.given_up(problem);
     if let Err(error) = process.remove().await {
         tracing::error!(unit = %record.key.name, "{error:#}");
         return sleep(REPLY_TIMEOUT).await;

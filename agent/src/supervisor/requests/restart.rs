@@ -230,6 +230,11 @@ async fn await_new_run(unit: &Unit, run: u32) -> Result<Record, Refusal> {
     if record.status.replaced_run.is_none() && record.status.run == run {
         return Ok(record);
     }
+    if record.status.replaced_run.is_none() && record.status.run < run {
+        return Err(
+            Code::Internal.because(format!("{} was not restarted; see the agent's log", record.key.name))
+        );
+    }
     let failure = describe_failure(unit, &record);
     let is_back = unit.wait_until(|status| is_decided(status, run + 1)).await.status.phase == Phase::Running;
     let outcome =

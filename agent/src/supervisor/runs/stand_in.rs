@@ -129,6 +129,7 @@ impl<'a> StandInRun<'a> {
             limit,
             ready_at: record.ready_at.unwrap_or(record.since),
             report: self.file("json"),
+            problem: self.file("why"),
         }))?;
         env.keeper().release(daemon, Some(replies.0.as_fd())).await?;
         replies.next().await
@@ -146,12 +147,13 @@ impl<'a> StandInRun<'a> {
     }
 
     pub fn report(&self) -> PauseReport {
-        files::read_json(&self.file("json")).ok().flatten().unwrap_or_default()
+        let report = files::read_json(&self.file("json")).ok().flatten().unwrap_or_default();
+        PauseReport { problem: files::read(self.file("why")).ok(), ..report }
     }
 
     pub async fn remove(&self) -> Result<()> {
         self.0.remove().await?;
-        ["sock", "json", "draft"].iter().try_for_each(|extension| files::remove(&self.file(extension)))
+        ["sock", "json", "why", "draft"].iter().try_for_each(|extension| files::remove(&self.file(extension)))
     }
 
     fn order(&self, order: &Order) -> Result<Replies> {

@@ -233,10 +233,13 @@ impl Unit {
         if record.status.ending != old.status.ending {
             record.ended_at = Some(SystemTime::now());
         }
-        if record.status.phase == Phase::Running && old.status.phase != Phase::Running {
+        if record.status.phase == Phase::Running
+            && !matches!(old.status.phase, Phase::Running | Phase::Replacing)
+        {
             (record.ready_at, record.fallback) = (Some(SystemTime::now()), None);
         }
-        let has_replacement_failed = record.status.cause().is_some_and(|cause| *cause != Cause::Replaced);
+        let has_replacement_failed = record.status.replaced_run.is_none()
+            || record.status.cause().is_some_and(|cause| *cause != Cause::Replaced);
         if let Some(fallback) = record.fallback.take_if(|_| has_replacement_failed) {
             (record.replacement, record.runtime) = (fallback.replacement, fallback.runtime);
         }

@@ -70,9 +70,9 @@ fn the_holder_of_a_lock_does_not_go_on() {
     let node = Node::new();
     // On a writable volume, a lock may guard any file.
     for (flags, lock, holders_result, bystanders_result) in [
-        ("", "flock", "EIO", "ESTALE"),
+        ("", "flock", "EIO", "ENOTCONN"),
         ("-r", "lockf", "EIO", "ok b"),
-        ("--multithreaded --enable-lock-forwarding", "flock", "ESTALE", "ESTALE"),
+        ("--multithreaded --enable-lock-forwarding", "flock", "ENOTCONN", "ENOTCONN"),
     ] {
         let volume = mount_bindfs(&node, KEEP, flags);
         fs::write(format!("{}/other", volume.store), "b").unwrap();
@@ -98,16 +98,16 @@ fn a_lock_that_is_taken_on_an_old_file_after_the_crash_breaks_that_file() {
     let mut old = reader(&volume);
     node.crash("a");
     let mut new = reader(&volume);
-    assert_eq!(
-        [old.call("read"), new.call("flock"), old.call("flock"), old.call("read")],
-        ["ok a", "ok", "ok", "ESTALE"]
-    );
+    assert_eq!([old.call("read"), new.call("flock"), old.call("flock")], ["ok a", "ok", "ok"]);
+    super::waiting::assert_dead_mounts_error(&old.call("read"));
+    let unit = node.wait("a", "to say so", |unit| files(unit) == (0, 1));
+    assert_contains(unit.last_pause.unwrap().problem, &format!("pid {} (caller) had a lock", old.pid()));
 }
 
 #[test]
 fn a_change_that_the_daemon_had_read_is_not_made_twice_and_a_read_is_made_again() {
     let node = Node::new();
-    let volume = node.mount("a", KEEP, "");
+    let volume = node.mount("a", KEEP, "--clone-fd");
     let file = format!("{}/swallowed", volume.store);
     fs::write(&file, "first").unwrap();
     let mut remover = Caller::after(&[]);

@@ -24,7 +24,7 @@ pub fn mount_bindfs(node: &Node, options: &str, flags: &str) -> Volume {
 
 fn sshfs(sshd: &Sshd, key: &str, store: &str, target: &str) -> String {
     let (host, port) = sshd.address.split_once(':').unwrap();
-    let options = "StrictHostKeyChecking=no,UserKnownHostsFile=/dev/null,allow_other,clone_fd";
+    let options = "StrictHostKeyChecking=no,UserKnownHostsFile=/dev/null,allow_other";
     format!("sshfs root@{host}:{store} {target} -p {port} -o IdentityFile={key},{options}")
 }
 

@@ -65,6 +65,8 @@ fn readers_on_the_target_itself_outlast_fifty_crashes_which_leave_nothing() {
 
 /// Runs `daemon` as root and as a user. It mounts on `TARGET`.
 fn as_root_and_as_a_user(node: &Node, store: &str, options: &str, daemon: &str) {
+    // libfuse 2 opens the device before it turns to `fusermount`.
+    sh("chmod 666 /dev/fuse");
     for (owner, caller) in [("", AS_USER), ("--user 1000", "")] {
         let volume = node.volume("a");
         sh(&format!("chown 1000 {}", volume.target));
@@ -73,6 +75,7 @@ fn as_root_and_as_a_user(node: &Node, store: &str, options: &str, daemon: &str) 
             .succeeds();
         outlast_crashes(node, &volume, store, caller);
     }
+    sh("chmod 600 /dev/fuse");
 }
 
 fn filled_store() -> &'static str {
@@ -81,7 +84,7 @@ fn filled_store() -> &'static str {
 }
 
 #[test]
-fn readers_outlast_bindfs_with_cloned_descriptors_and_auto_unmount() {
+fn readers_outlast_bindfs_with_auto_unmount() {
     let node = Node::new();
     let daemon = format!("bindfs --multithreaded -o auto_unmount {} TARGET", filled_store());
     as_root_and_as_a_user(&node, filled_store(), "", &daemon);
@@ -118,8 +121,10 @@ fn readers_outlast_s3fs() {
     node.watch_for(PATIENCE * 10);
     let s3 = S3::start();
     fill_for_readers(&s3.bucket);
+    sh("mkdir -m 777 /var/scratch/tmp");
     let keys = format!("--env AWSACCESSKEYID={} --env AWSSECRETACCESSKEY={}", S3::KEY_ID, S3::KEY);
-    let daemon = format!("s3fs bucket TARGET -f {},allow_other,umask=0022,tmpdir=/dev/shm", s3.s3fs_flags());
+    let daemon =
+        format!("s3fs bucket TARGET -f {},allow_other,umask=0022,tmpdir=/var/scratch/tmp", s3.s3fs_flags());
     as_root_and_as_a_user(&node, &s3.bucket, &keys, &daemon);
 }
 
@@ -172,6 +177,19 @@ fn a_daemon_under_a_wrapper_that_lives_on_or_that_unmounts_itself_is_stood_in_fo
         assert_eq!((reader.call("read").as_str(), files(&node.wait_ready("a", 2))), ("ok a", (1, 0)));
         node.stop_cleanly("a");
     }
+}
+
+#[test]
+fn a_crash_beside_a_second_connection_of_the_run_is_noticed_and_no_caller_hangs() {
+    let node = Node::with("--probe-interval 200ms --probe-timeout 1s");
+    let (volume, lower) = (node.volume("a"), node.volume("lower"));
+    let script = format!("umount -l {}; {} & {}; wait", lower.target, lower.daemon(""), volume.daemon(""));
+    node.script(&volume.mount_words(KEEP), &script).succeeds();
+    let mut old = reader(&volume);
+    wait_until("the second mount", || !mounts_at(&lower.target).is_empty());
+    kill(sh(&format!("pgrep -f '^/payload/testfs {} '", volume.target)).trim().parse().unwrap());
+    super::waiting::assert_dead_mounts_error(&old.call("read"));
+    node.wait_ready("a", 2);
 }
 
 #[test]

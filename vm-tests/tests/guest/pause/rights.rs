@@ -7,19 +7,22 @@ fn the_stand_in_acts_as_the_caller_and_follows_no_symbolic_link() {
     let node = Node::new();
     let volume = mount_bindfs(&node, KEEP, "");
     sh(&format!(
-        "cd {}; chmod 777 .; mkdir closed; for name in secret group swapped linked closed/inner; do printf mine > $name; done
+        "cd {}; chmod 777 .; mkdir -p closed/current; for name in secret group swapped linked closed/inner; do printf mine > $name; done
          printf root > ../secret; touch -r linked ../secret; chmod 600 secret ../secret; chown :77 group; chmod 640 group",
         volume.store
     ));
     let open = |name| Caller::through(AS_USER, &[&format!("open {}", volume.path(name))]);
     let mut holders = ["group", "closed/inner", "swapped", "linked"].map(open);
     let mut inside = Caller::through(AS_USER, &[&format!("cd {}", volume.target)]);
+    let mut displaced = Caller::through(AS_USER, &[&format!("cd {}", volume.path("closed/current"))]);
     pause(&node, &volume);
+    sh(&format!("cd {}/closed; mv current old; mkdir current; echo new > current/file", volume.store));
     sh(&format!(
         "cd {}; chmod 700 closed; printf root > new; touch -r swapped new; chmod 600 new; mv new swapped; ln -sf ../secret linked",
         volume.store
     ));
     resume(&node, &volume);
+    assert_eq!(displaced.call("cat file"), "EACCES");
     assert_eq!(
         holders.each_mut().map(|holder| holder.call("read")),
         ["ok mine", "ok mine", "EACCES", "ESTALE"]
