@@ -40,6 +40,11 @@ pub fn name(pid: u32) -> Option<String> {
     Some(std::fs::read(format!("/proc/{pid}/comm")).ok()?.trim_ascii_end().escape_ascii().to_string())
 }
 
+/// The number of the system call in which a thread waits.
+pub fn system_call(pid: u32) -> Option<libc::c_long> {
+    std::fs::read_to_string(format!("/proc/{pid}/syscall")).ok()?.split(' ').next()?.parse().ok()
+}
+
 /// Such as `pid 7 (cat)`.
 pub fn label(pid: u32) -> Option<String> {
     Some(format!("pid {pid} ({})", name(pid)?))

@@ -5,8 +5,8 @@
 
 use super::nodes::Node;
 use super::wire::{Operation, Request};
-use crate::linux::open_files;
 use crate::linux::path_bytes::AnyPath;
+use crate::linux::{open_files, process};
 use crate::sync::lock;
 use rustix::fs::FileType;
 use std::collections::{HashMap, HashSet};
@@ -50,6 +50,7 @@ impl Redirects {
 
     pub fn apply_to(&self, request: &Request, node: &Node) -> bool {
         let is_open = request.operation == Operation::Open;
+        let is_lookup = matches!(request.operation, Operation::Lookup(_));
         let is_covered = match &request.operation {
             Operation::Read(_) | Operation::ReadDir { .. } => return false,
             // Only an open by handle looks these up, and it could leave a consumer's subdirectory.
@@ -60,7 +61,9 @@ impl Redirects {
         is_covered
             || (is_open || node.kind() == FileType::Directory)
                 && match self.walk_of(request.pid) {
-                    Walk::FromRoot | Walk::FromRootOnceMore => true,
+                    Walk::FromRoot | Walk::FromRootOnceMore => {
+                        !is_lookup || retries_after_any_lookup(request.pid)
+                    }
                     Walk::Unknown => is_open,
                     Walk::Retried => false,
                 }
@@ -94,4 +97,11 @@ impl Redirects {
         let covered = lock(&self.covered);
         path.ancestors().any(|ancestor| covered.contains(ancestor))
     }
+}
+
+/// `mkdir`, `mknod`, `link` and `symlink` do not retry if the lookup of their last name fails. They need no redirect,
+/// since the change itself gets ESTALE. These calls would leave their caller holding a folder of the old mount.
+fn retries_after_any_lookup(pid: u32) -> bool {
+    process::system_call(pid)
+        .is_some_and(|call| [libc::SYS_openat, libc::SYS_openat2, libc::SYS_chdir].contains(&call))
 }

@@ -18,14 +18,20 @@ fn calls_by_path_that_begin_during_the_restart_reach_the_new_mount() {
         let call = |call: &str| call.replace('R', root).replace('N', &index.to_string());
         callers.extend(calls.map(|words| (Caller::through(prefix, &[]), call(words))));
     }
+    let mut mover = Caller::after(&[]);
+    let mut repeater = Caller::after(&[]);
+    fs::create_dir(format!("{}/there", volume.store)).unwrap();
     pause(&node, &volume);
+    mover.begin_to_wait(&format!("cd {}", volume.path("there")));
+    repeater.begin_to_wait(&format!("mkdir {}", volume.path("there")));
     callers.iter_mut().for_each(|(caller, call)| caller.begin_to_wait(call));
     resume(&node, &volume);
     callers.iter_mut().for_each(|(caller, call)| assert!(caller.result().starts_with("ok"), "{call}"));
     assert_eq!(
         names(&volume.store).join(" "),
-        "file0 file1 file2 folder0 folder1 folder2 name new0 new1 new2"
+        "file0 file1 file2 folder0 folder1 folder2 name new0 new1 new2 there"
     );
+    assert_eq!([mover.result(), mover.call("put file x"), repeater.result()], ["ok", "ok", "EEXIST"]);
     // The files that were opened meanwhile are on the new mount.
     node.wait("a", "to have no stand-in", |unit| unit.stand_ins == 0);
     assert_eq!(callers[1].0.call("read"), "ok a");
