@@ -9,6 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	fusefs "bazil.org/fuse/fs"
 	"github.com/rclone/rclone/cmd/mount"
@@ -28,6 +29,8 @@ type fileSystem struct {
 	server *fusefs.Server
 	locks  *pathLocks
 	items  *rclonecache.Cache
+	// How long the kernel may reuse a look-up.
+	entryTime time.Duration
 	// A set of *handle.
 	handles sync.Map
 	// Only after a folder rename can the kernel hold a node that rclone no longer has under that path.
@@ -35,7 +38,10 @@ type fileSystem struct {
 }
 
 func newFileSystem(tree *vfs.VFS, remote *loader, options *mountlib.Options, server *fusefs.Server) *fileSystem {
-	return &fileSystem{FS: mount.NewFS(tree, options), remote: remote, server: server, locks: newPathLocks(), items: itemsOf(tree)}
+	return &fileSystem{
+		FS: mount.NewFS(tree, options), remote: remote, server: server, locks: newPathLocks(), items: itemsOf(tree),
+		entryTime: time.Duration(options.AttrTimeout),
+	}
 }
 
 func (s *fileSystem) Root() (fusefs.Node, error) {

@@ -65,6 +65,8 @@ func (d folder) Create(ctx context.Context, request *fuse.CreateRequest, reply *
 	if d.wouldBeLink(request.Name) {
 		return nil, nil, syscall.EINVAL
 	}
+	// rclone leaves the library's default of a minute, which would hide another node's change for as long.
+	reply.EntryValid = d.system.entryTime
 	node, err = d.add(request.Name, func() (fusefs.Node, error) {
 		inner, innerHandle, err := d.Dir.Create(ctx, request, reply)
 		if err == nil {
