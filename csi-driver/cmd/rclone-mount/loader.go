@@ -18,6 +18,7 @@ import (
 	remotes "github.com/rclone/rclone/fs/cache"
 	"github.com/rclone/rclone/vfs"
 	"github.com/rclone/rclone/vfs/vfscache/writeback"
+	"github.com/rclone/rclone/vfs/vfscommon"
 )
 
 // openLinkItself is rclone's private flag o_SYMLINK.
@@ -44,6 +45,10 @@ func newLoader(ctx context.Context, path string) (*loader, error) {
 		features.DirMove = moveFolder
 	} else {
 		l.Fs = newFileServer(ctx, remote)
+	}
+	// rclone forgets an Azure blob's hash when it reads a part, and would then drop the cached copy as stale.
+	if fs.Type(remote) == "azureblob" && vfscommon.Opt.FastFingerprint {
+		remote.Features().SlowHash = true
 	}
 	remotes.Put(path, l)
 	return l, nil
