@@ -128,7 +128,8 @@ func TestUnderRandomKillsEachObjectIsAVersionThatWasClosed(t *testing.T) {
 
 			for _, f := range files {
 				if f.content = m.stored(f.name); !f.allows(f.content) {
-					t.Fatalf("with the seed %d, %s is no version that was closed: %s", seed, f.name, brief(f.content))
+					t.Fatalf("with the seed %d, %s is no version that was closed: %s, which begins %.20q after %d changes",
+						seed, f.name, brief(f.content), f.content, f.changes)
 				}
 				if f.content != missing {
 					equal(t, "reading "+f.name, m.read(f.name), f.content)
