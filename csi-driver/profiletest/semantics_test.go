@@ -126,6 +126,10 @@ func probeFolderRename(m *mount) string {
 	m.write("t/old", "old")
 	m.flush()
 	m.write("t/new", "new")
+	// A close that arrives during the rename waits for it, and its upload could then never end first.
+	if len(m.plan.Spec.Stop.FlushArgv) > 0 {
+		m.awaitClose("t/new")
+	}
 	m.store.intercept.Store(new(func(_ http.ResponseWriter, request *http.Request) bool {
 		if isRename(request) && request.Method != "MOVE" {
 			eventually(func() bool { return m.report().Files == 0 })
