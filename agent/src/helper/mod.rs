@@ -8,6 +8,7 @@ mod archive;
 mod binds;
 mod caches;
 mod consumers;
+mod directories;
 mod discovery;
 mod guard;
 mod job;
@@ -30,6 +31,7 @@ mod target;
 mod trees;
 
 pub use caches::{CacheSetup, CacheUsage};
+pub use directories::SourceDirectory;
 pub use discovery::DiscoveredMount;
 pub use guard::Lifted;
 pub use job::Job;

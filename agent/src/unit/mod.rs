@@ -33,7 +33,7 @@ pub mod variables;
 
 pub use bind::{Bind, MAX_BINDS, ResolvedBind};
 pub use cause::Cause;
-pub use checks::{MAX_DURATION, check_duration, check_path};
+pub use checks::{MAX_DURATION, MAX_PATH_BYTES, check_duration, check_path, check_text};
 pub use fuse_options::FuseOptions;
 pub use machine::{Effect, Event, Notification, STEADY_AFTER};
 pub use mask::Mask;

@@ -1960,6 +1960,264 @@ func (*PruneCacheResponse) Descriptor() ([]byte, []int) {
 	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{34}
 }
 
+type SourceDirectory struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A source root, or a directory under one. It is never made.
+	Root string `protobuf:"bytes,1,opt,name=root,proto3" json:"root,omitempty"`
+	// Relative to `root`, with at least one name and no `..`.
+	Path string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Fail unless `root` is a mount point.
+	RequireMountPoint bool `protobuf:"varint,3,opt,name=require_mount_point,json=requireMountPoint,proto3" json:"require_mount_point,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
+}
+
+func (x *SourceDirectory) Reset() {
+	*x = SourceDirectory{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[35]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SourceDirectory) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SourceDirectory) ProtoMessage() {}
+
+func (x *SourceDirectory) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[35]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SourceDirectory.ProtoReflect.Descriptor instead.
+func (*SourceDirectory) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{35}
+}
+
+func (x *SourceDirectory) GetRoot() string {
+	if x != nil {
+		return x.Root
+	}
+	return ""
+}
+
+func (x *SourceDirectory) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *SourceDirectory) GetRequireMountPoint() bool {
+	if x != nil {
+		return x.RequireMountPoint
+	}
+	return false
+}
+
+type MakeDirectoryRequest struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Directory *SourceDirectory       `protobuf:"bytes,1,opt,name=directory,proto3" json:"directory,omitempty"`
+	// The project quota, which also allows one file for each 4 KiB. 0 sets none, and changes none.
+	SizeBytes uint64 `protobuf:"varint,2,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
+	// Only set the size, and fail if the directory is missing.
+	MustExist     bool `protobuf:"varint,3,opt,name=must_exist,json=mustExist,proto3" json:"must_exist,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MakeDirectoryRequest) Reset() {
+	*x = MakeDirectoryRequest{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MakeDirectoryRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MakeDirectoryRequest) ProtoMessage() {}
+
+func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MakeDirectoryRequest.ProtoReflect.Descriptor instead.
+func (*MakeDirectoryRequest) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{36}
+}
+
+func (x *MakeDirectoryRequest) GetDirectory() *SourceDirectory {
+	if x != nil {
+		return x.Directory
+	}
+	return nil
+}
+
+func (x *MakeDirectoryRequest) GetSizeBytes() uint64 {
+	if x != nil {
+		return x.SizeBytes
+	}
+	return 0
+}
+
+func (x *MakeDirectoryRequest) GetMustExist() bool {
+	if x != nil {
+		return x.MustExist
+	}
+	return false
+}
+
+type MakeDirectoryResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// False if no size was given, or the file system has no project quotas.
+	SizeEnforced     bool `protobuf:"varint,1,opt,name=size_enforced,json=sizeEnforced,proto3" json:"size_enforced,omitempty"`
+	RootIsMountPoint bool `protobuf:"varint,2,opt,name=root_is_mount_point,json=rootIsMountPoint,proto3" json:"root_is_mount_point,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
+}
+
+func (x *MakeDirectoryResponse) Reset() {
+	*x = MakeDirectoryResponse{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MakeDirectoryResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MakeDirectoryResponse) ProtoMessage() {}
+
+func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MakeDirectoryResponse.ProtoReflect.Descriptor instead.
+func (*MakeDirectoryResponse) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{37}
+}
+
+func (x *MakeDirectoryResponse) GetSizeEnforced() bool {
+	if x != nil {
+		return x.SizeEnforced
+	}
+	return false
+}
+
+func (x *MakeDirectoryResponse) GetRootIsMountPoint() bool {
+	if x != nil {
+		return x.RootIsMountPoint
+	}
+	return false
+}
+
+type DeleteDirectoryRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Directory     *SourceDirectory       `protobuf:"bytes,1,opt,name=directory,proto3" json:"directory,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteDirectoryRequest) Reset() {
+	*x = DeleteDirectoryRequest{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteDirectoryRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteDirectoryRequest) ProtoMessage() {}
+
+func (x *DeleteDirectoryRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteDirectoryRequest.ProtoReflect.Descriptor instead.
+func (*DeleteDirectoryRequest) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{38}
+}
+
+func (x *DeleteDirectoryRequest) GetDirectory() *SourceDirectory {
+	if x != nil {
+		return x.Directory
+	}
+	return nil
+}
+
+type DeleteDirectoryResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteDirectoryResponse) Reset() {
+	*x = DeleteDirectoryResponse{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteDirectoryResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteDirectoryResponse) ProtoMessage() {}
+
+func (x *DeleteDirectoryResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteDirectoryResponse.ProtoReflect.Descriptor instead.
+func (*DeleteDirectoryResponse) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{39}
+}
+
 type GetRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1969,7 +2227,7 @@ type GetRequest struct {
 
 func (x *GetRequest) Reset() {
 	*x = GetRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[35]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1981,7 +2239,7 @@ func (x *GetRequest) String() string {
 func (*GetRequest) ProtoMessage() {}
 
 func (x *GetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[35]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1994,7 +2252,7 @@ func (x *GetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetRequest.ProtoReflect.Descriptor instead.
 func (*GetRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{35}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *GetRequest) GetName() string {
@@ -2013,7 +2271,7 @@ type GetResponse struct {
 
 func (x *GetResponse) Reset() {
 	*x = GetResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2025,7 +2283,7 @@ func (x *GetResponse) String() string {
 func (*GetResponse) ProtoMessage() {}
 
 func (x *GetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[36]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2038,7 +2296,7 @@ func (x *GetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetResponse.ProtoReflect.Descriptor instead.
 func (*GetResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{36}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *GetResponse) GetUnit() *Unit {
@@ -2064,7 +2322,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2076,7 +2334,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[37]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2089,7 +2347,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{37}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *ListRequest) GetLabels() map[string]string {
@@ -2130,7 +2388,7 @@ type ListResponse struct {
 
 func (x *ListResponse) Reset() {
 	*x = ListResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2142,7 +2400,7 @@ func (x *ListResponse) String() string {
 func (*ListResponse) ProtoMessage() {}
 
 func (x *ListResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[38]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2155,7 +2413,7 @@ func (x *ListResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListResponse.ProtoReflect.Descriptor instead.
 func (*ListResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{38}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *ListResponse) GetUnits() []*Unit {
@@ -2177,7 +2435,7 @@ type WatchRequest struct {
 
 func (x *WatchRequest) Reset() {
 	*x = WatchRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2189,7 +2447,7 @@ func (x *WatchRequest) String() string {
 func (*WatchRequest) ProtoMessage() {}
 
 func (x *WatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[39]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2202,7 +2460,7 @@ func (x *WatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
 func (*WatchRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{39}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *WatchRequest) GetName() string {
@@ -2231,7 +2489,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[40]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2243,7 +2501,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[40]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2256,7 +2514,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{40}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *WatchResponse) GetKind() EventKind {
@@ -2293,7 +2551,7 @@ type LogsRequest struct {
 
 func (x *LogsRequest) Reset() {
 	*x = LogsRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[41]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2305,7 +2563,7 @@ func (x *LogsRequest) String() string {
 func (*LogsRequest) ProtoMessage() {}
 
 func (x *LogsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[41]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2318,7 +2576,7 @@ func (x *LogsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogsRequest.ProtoReflect.Descriptor instead.
 func (*LogsRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{41}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *LogsRequest) GetName() string {
@@ -2354,7 +2612,7 @@ type LogsResponse struct {
 
 func (x *LogsResponse) Reset() {
 	*x = LogsResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[42]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2366,7 +2624,7 @@ func (x *LogsResponse) String() string {
 func (*LogsResponse) ProtoMessage() {}
 
 func (x *LogsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[42]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2379,7 +2637,7 @@ func (x *LogsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogsResponse.ProtoReflect.Descriptor instead.
 func (*LogsResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{42}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *LogsResponse) GetData() []byte {
@@ -2404,7 +2662,7 @@ type InfoRequest struct {
 
 func (x *InfoRequest) Reset() {
 	*x = InfoRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[43]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2416,7 +2674,7 @@ func (x *InfoRequest) String() string {
 func (*InfoRequest) ProtoMessage() {}
 
 func (x *InfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[43]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2429,7 +2687,7 @@ func (x *InfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InfoRequest.ProtoReflect.Descriptor instead.
 func (*InfoRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{43}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{48}
 }
 
 type InfoResponse struct {
@@ -2467,7 +2725,7 @@ type InfoResponse struct {
 
 func (x *InfoResponse) Reset() {
 	*x = InfoResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[44]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2479,7 +2737,7 @@ func (x *InfoResponse) String() string {
 func (*InfoResponse) ProtoMessage() {}
 
 func (x *InfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[44]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2492,7 +2750,7 @@ func (x *InfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InfoResponse.ProtoReflect.Descriptor instead.
 func (*InfoResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{44}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *InfoResponse) GetVersion() string {
@@ -2625,7 +2883,7 @@ type ForeignMount struct {
 
 func (x *ForeignMount) Reset() {
 	*x = ForeignMount{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[45]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2637,7 +2895,7 @@ func (x *ForeignMount) String() string {
 func (*ForeignMount) ProtoMessage() {}
 
 func (x *ForeignMount) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[45]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2650,7 +2908,7 @@ func (x *ForeignMount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForeignMount.ProtoReflect.Descriptor instead.
 func (*ForeignMount) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{45}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *ForeignMount) GetTarget() string {
@@ -2677,7 +2935,7 @@ type DrainRequest struct {
 
 func (x *DrainRequest) Reset() {
 	*x = DrainRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[46]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2689,7 +2947,7 @@ func (x *DrainRequest) String() string {
 func (*DrainRequest) ProtoMessage() {}
 
 func (x *DrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[46]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2702,7 +2960,7 @@ func (x *DrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainRequest.ProtoReflect.Descriptor instead.
 func (*DrainRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{46}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *DrainRequest) GetTimeout() *durationpb.Duration {
@@ -2722,7 +2980,7 @@ type DrainResponse struct {
 
 func (x *DrainResponse) Reset() {
 	*x = DrainResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[47]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2734,7 +2992,7 @@ func (x *DrainResponse) String() string {
 func (*DrainResponse) ProtoMessage() {}
 
 func (x *DrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[47]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2747,7 +3005,7 @@ func (x *DrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainResponse.ProtoReflect.Descriptor instead.
 func (*DrainResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{47}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *DrainResponse) GetUnits() []*Unit {
@@ -2765,7 +3023,7 @@ type UndrainRequest struct {
 
 func (x *UndrainRequest) Reset() {
 	*x = UndrainRequest{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[48]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2777,7 +3035,7 @@ func (x *UndrainRequest) String() string {
 func (*UndrainRequest) ProtoMessage() {}
 
 func (x *UndrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[48]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2790,7 +3048,7 @@ func (x *UndrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndrainRequest.ProtoReflect.Descriptor instead.
 func (*UndrainRequest) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{48}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{53}
 }
 
 type UndrainResponse struct {
@@ -2803,7 +3061,7 @@ type UndrainResponse struct {
 
 func (x *UndrainResponse) Reset() {
 	*x = UndrainResponse{}
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[49]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2815,7 +3073,7 @@ func (x *UndrainResponse) String() string {
 func (*UndrainResponse) ProtoMessage() {}
 
 func (x *UndrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_mountwarden_v1_agent_proto_msgTypes[49]
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2828,7 +3086,7 @@ func (x *UndrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndrainResponse.ProtoReflect.Descriptor instead.
 func (*UndrainResponse) Descriptor() ([]byte, []int) {
-	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{49}
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *UndrainResponse) GetUnits() []*Unit {
@@ -2960,7 +3218,23 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x16RemoveSetAsideResponse\"'\n" +
 	"\x11PruneCacheRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"\x14\n" +
-	"\x12PruneCacheResponse\" \n" +
+	"\x12PruneCacheResponse\"i\n" +
+	"\x0fSourceDirectory\x12\x12\n" +
+	"\x04root\x18\x01 \x01(\tR\x04root\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\x12.\n" +
+	"\x13require_mount_point\x18\x03 \x01(\bR\x11requireMountPoint\"\x93\x01\n" +
+	"\x14MakeDirectoryRequest\x12=\n" +
+	"\tdirectory\x18\x01 \x01(\v2\x1f.mountwarden.v1.SourceDirectoryR\tdirectory\x12\x1d\n" +
+	"\n" +
+	"size_bytes\x18\x02 \x01(\x04R\tsizeBytes\x12\x1d\n" +
+	"\n" +
+	"must_exist\x18\x03 \x01(\bR\tmustExist\"k\n" +
+	"\x15MakeDirectoryResponse\x12#\n" +
+	"\rsize_enforced\x18\x01 \x01(\bR\fsizeEnforced\x12-\n" +
+	"\x13root_is_mount_point\x18\x02 \x01(\bR\x10rootIsMountPoint\"W\n" +
+	"\x16DeleteDirectoryRequest\x12=\n" +
+	"\tdirectory\x18\x01 \x01(\v2\x1f.mountwarden.v1.SourceDirectoryR\tdirectory\"\x19\n" +
+	"\x17DeleteDirectoryResponse\" \n" +
 	"\n" +
 	"GetRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"7\n" +
@@ -3040,7 +3314,7 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x12EVENT_KIND_SETTLED\x10\n" +
 	"\x12\x16\n" +
 	"\x12EVENT_KIND_REMOVED\x10\v\x12\x1a\n" +
-	"\x16EVENT_KIND_PAUSE_ENDED\x10\f2\xa3\x0e\n" +
+	"\x16EVENT_KIND_PAUSE_ENDED\x10\f2\xe5\x0f\n" +
 	"\fAgentService\x12D\n" +
 	"\x05Start\x12\x1c.mountwarden.v1.StartRequest\x1a\x1d.mountwarden.v1.StartResponse\x12A\n" +
 	"\x04Stop\x12\x1b.mountwarden.v1.StopRequest\x1a\x1c.mountwarden.v1.StopResponse\x12J\n" +
@@ -3060,7 +3334,9 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"PruneCache\x12!.mountwarden.v1.PruneCacheRequest\x1a\".mountwarden.v1.PruneCacheResponse\x12Y\n" +
 	"\fListSetAside\x12#.mountwarden.v1.ListSetAsideRequest\x1a$.mountwarden.v1.ListSetAsideResponse\x12a\n" +
 	"\x0eExportSetAside\x12%.mountwarden.v1.ExportSetAsideRequest\x1a&.mountwarden.v1.ExportSetAsideResponse0\x01\x12_\n" +
-	"\x0eRemoveSetAside\x12%.mountwarden.v1.RemoveSetAsideRequest\x1a&.mountwarden.v1.RemoveSetAsideResponse\x12>\n" +
+	"\x0eRemoveSetAside\x12%.mountwarden.v1.RemoveSetAsideRequest\x1a&.mountwarden.v1.RemoveSetAsideResponse\x12\\\n" +
+	"\rMakeDirectory\x12$.mountwarden.v1.MakeDirectoryRequest\x1a%.mountwarden.v1.MakeDirectoryResponse\x12b\n" +
+	"\x0fDeleteDirectory\x12&.mountwarden.v1.DeleteDirectoryRequest\x1a'.mountwarden.v1.DeleteDirectoryResponse\x12>\n" +
 	"\x03Get\x12\x1a.mountwarden.v1.GetRequest\x1a\x1b.mountwarden.v1.GetResponse\x12A\n" +
 	"\x04List\x12\x1b.mountwarden.v1.ListRequest\x1a\x1c.mountwarden.v1.ListResponse\x12F\n" +
 	"\x05Watch\x12\x1c.mountwarden.v1.WatchRequest\x1a\x1d.mountwarden.v1.WatchResponse0\x01\x12C\n" +
@@ -3084,153 +3360,164 @@ func file_mountwarden_v1_agent_proto_rawDescGZIP() []byte {
 }
 
 var file_mountwarden_v1_agent_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_mountwarden_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 54)
+var file_mountwarden_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 59)
 var file_mountwarden_v1_agent_proto_goTypes = []any{
-	(EventKind)(0),                 // 0: mountwarden.v1.EventKind
-	(*StartRequest)(nil),           // 1: mountwarden.v1.StartRequest
-	(*StartResponse)(nil),          // 2: mountwarden.v1.StartResponse
-	(*StopRequest)(nil),            // 3: mountwarden.v1.StopRequest
-	(*StopResponse)(nil),           // 4: mountwarden.v1.StopResponse
-	(*RestartRequest)(nil),         // 5: mountwarden.v1.RestartRequest
-	(*RestartResponse)(nil),        // 6: mountwarden.v1.RestartResponse
-	(*BindRequest)(nil),            // 7: mountwarden.v1.BindRequest
-	(*BindResponse)(nil),           // 8: mountwarden.v1.BindResponse
-	(*UnbindRequest)(nil),          // 9: mountwarden.v1.UnbindRequest
-	(*UnbindResponse)(nil),         // 10: mountwarden.v1.UnbindResponse
-	(*SetLimitsRequest)(nil),       // 11: mountwarden.v1.SetLimitsRequest
-	(*SetLimitsResponse)(nil),      // 12: mountwarden.v1.SetLimitsResponse
-	(*SetSecretsRequest)(nil),      // 13: mountwarden.v1.SetSecretsRequest
-	(*SetSecretsResponse)(nil),     // 14: mountwarden.v1.SetSecretsResponse
-	(*StatsRequest)(nil),           // 15: mountwarden.v1.StatsRequest
-	(*StatsResponse)(nil),          // 16: mountwarden.v1.StatsResponse
-	(*Runtime)(nil),                // 17: mountwarden.v1.Runtime
-	(*ImportRuntimeRequest)(nil),   // 18: mountwarden.v1.ImportRuntimeRequest
-	(*ImportRuntimeResponse)(nil),  // 19: mountwarden.v1.ImportRuntimeResponse
-	(*ListRuntimesRequest)(nil),    // 20: mountwarden.v1.ListRuntimesRequest
-	(*ListRuntimesResponse)(nil),   // 21: mountwarden.v1.ListRuntimesResponse
-	(*RemoveRuntimeRequest)(nil),   // 22: mountwarden.v1.RemoveRuntimeRequest
-	(*RemoveRuntimeResponse)(nil),  // 23: mountwarden.v1.RemoveRuntimeResponse
-	(*ListCachesRequest)(nil),      // 24: mountwarden.v1.ListCachesRequest
-	(*ListCachesResponse)(nil),     // 25: mountwarden.v1.ListCachesResponse
-	(*CacheFolder)(nil),            // 26: mountwarden.v1.CacheFolder
-	(*ListSetAsideRequest)(nil),    // 27: mountwarden.v1.ListSetAsideRequest
-	(*ListSetAsideResponse)(nil),   // 28: mountwarden.v1.ListSetAsideResponse
-	(*SetAsideFile)(nil),           // 29: mountwarden.v1.SetAsideFile
-	(*ExportSetAsideRequest)(nil),  // 30: mountwarden.v1.ExportSetAsideRequest
-	(*ExportSetAsideResponse)(nil), // 31: mountwarden.v1.ExportSetAsideResponse
-	(*RemoveSetAsideRequest)(nil),  // 32: mountwarden.v1.RemoveSetAsideRequest
-	(*RemoveSetAsideResponse)(nil), // 33: mountwarden.v1.RemoveSetAsideResponse
-	(*PruneCacheRequest)(nil),      // 34: mountwarden.v1.PruneCacheRequest
-	(*PruneCacheResponse)(nil),     // 35: mountwarden.v1.PruneCacheResponse
-	(*GetRequest)(nil),             // 36: mountwarden.v1.GetRequest
-	(*GetResponse)(nil),            // 37: mountwarden.v1.GetResponse
-	(*ListRequest)(nil),            // 38: mountwarden.v1.ListRequest
-	(*ListResponse)(nil),           // 39: mountwarden.v1.ListResponse
-	(*WatchRequest)(nil),           // 40: mountwarden.v1.WatchRequest
-	(*WatchResponse)(nil),          // 41: mountwarden.v1.WatchResponse
-	(*LogsRequest)(nil),            // 42: mountwarden.v1.LogsRequest
-	(*LogsResponse)(nil),           // 43: mountwarden.v1.LogsResponse
-	(*InfoRequest)(nil),            // 44: mountwarden.v1.InfoRequest
-	(*InfoResponse)(nil),           // 45: mountwarden.v1.InfoResponse
-	(*ForeignMount)(nil),           // 46: mountwarden.v1.ForeignMount
-	(*DrainRequest)(nil),           // 47: mountwarden.v1.DrainRequest
-	(*DrainResponse)(nil),          // 48: mountwarden.v1.DrainResponse
-	(*UndrainRequest)(nil),         // 49: mountwarden.v1.UndrainRequest
-	(*UndrainResponse)(nil),        // 50: mountwarden.v1.UndrainResponse
-	nil,                            // 51: mountwarden.v1.StartRequest.SecretsEntry
-	nil,                            // 52: mountwarden.v1.SetSecretsRequest.SecretsEntry
-	nil,                            // 53: mountwarden.v1.CacheFolder.LabelsEntry
-	nil,                            // 54: mountwarden.v1.ListRequest.LabelsEntry
-	(*Spec)(nil),                   // 55: mountwarden.v1.Spec
-	(*Bind)(nil),                   // 56: mountwarden.v1.Bind
-	(*Unit)(nil),                   // 57: mountwarden.v1.Unit
-	(*durationpb.Duration)(nil),    // 58: google.protobuf.Duration
-	(*StopResult)(nil),             // 59: mountwarden.v1.StopResult
-	(*Resources)(nil),              // 60: mountwarden.v1.Resources
-	(*timestamppb.Timestamp)(nil),  // 61: google.protobuf.Timestamp
+	(EventKind)(0),                  // 0: mountwarden.v1.EventKind
+	(*StartRequest)(nil),            // 1: mountwarden.v1.StartRequest
+	(*StartResponse)(nil),           // 2: mountwarden.v1.StartResponse
+	(*StopRequest)(nil),             // 3: mountwarden.v1.StopRequest
+	(*StopResponse)(nil),            // 4: mountwarden.v1.StopResponse
+	(*RestartRequest)(nil),          // 5: mountwarden.v1.RestartRequest
+	(*RestartResponse)(nil),         // 6: mountwarden.v1.RestartResponse
+	(*BindRequest)(nil),             // 7: mountwarden.v1.BindRequest
+	(*BindResponse)(nil),            // 8: mountwarden.v1.BindResponse
+	(*UnbindRequest)(nil),           // 9: mountwarden.v1.UnbindRequest
+	(*UnbindResponse)(nil),          // 10: mountwarden.v1.UnbindResponse
+	(*SetLimitsRequest)(nil),        // 11: mountwarden.v1.SetLimitsRequest
+	(*SetLimitsResponse)(nil),       // 12: mountwarden.v1.SetLimitsResponse
+	(*SetSecretsRequest)(nil),       // 13: mountwarden.v1.SetSecretsRequest
+	(*SetSecretsResponse)(nil),      // 14: mountwarden.v1.SetSecretsResponse
+	(*StatsRequest)(nil),            // 15: mountwarden.v1.StatsRequest
+	(*StatsResponse)(nil),           // 16: mountwarden.v1.StatsResponse
+	(*Runtime)(nil),                 // 17: mountwarden.v1.Runtime
+	(*ImportRuntimeRequest)(nil),    // 18: mountwarden.v1.ImportRuntimeRequest
+	(*ImportRuntimeResponse)(nil),   // 19: mountwarden.v1.ImportRuntimeResponse
+	(*ListRuntimesRequest)(nil),     // 20: mountwarden.v1.ListRuntimesRequest
+	(*ListRuntimesResponse)(nil),    // 21: mountwarden.v1.ListRuntimesResponse
+	(*RemoveRuntimeRequest)(nil),    // 22: mountwarden.v1.RemoveRuntimeRequest
+	(*RemoveRuntimeResponse)(nil),   // 23: mountwarden.v1.RemoveRuntimeResponse
+	(*ListCachesRequest)(nil),       // 24: mountwarden.v1.ListCachesRequest
+	(*ListCachesResponse)(nil),      // 25: mountwarden.v1.ListCachesResponse
+	(*CacheFolder)(nil),             // 26: mountwarden.v1.CacheFolder
+	(*ListSetAsideRequest)(nil),     // 27: mountwarden.v1.ListSetAsideRequest
+	(*ListSetAsideResponse)(nil),    // 28: mountwarden.v1.ListSetAsideResponse
+	(*SetAsideFile)(nil),            // 29: mountwarden.v1.SetAsideFile
+	(*ExportSetAsideRequest)(nil),   // 30: mountwarden.v1.ExportSetAsideRequest
+	(*ExportSetAsideResponse)(nil),  // 31: mountwarden.v1.ExportSetAsideResponse
+	(*RemoveSetAsideRequest)(nil),   // 32: mountwarden.v1.RemoveSetAsideRequest
+	(*RemoveSetAsideResponse)(nil),  // 33: mountwarden.v1.RemoveSetAsideResponse
+	(*PruneCacheRequest)(nil),       // 34: mountwarden.v1.PruneCacheRequest
+	(*PruneCacheResponse)(nil),      // 35: mountwarden.v1.PruneCacheResponse
+	(*SourceDirectory)(nil),         // 36: mountwarden.v1.SourceDirectory
+	(*MakeDirectoryRequest)(nil),    // 37: mountwarden.v1.MakeDirectoryRequest
+	(*MakeDirectoryResponse)(nil),   // 38: mountwarden.v1.MakeDirectoryResponse
+	(*DeleteDirectoryRequest)(nil),  // 39: mountwarden.v1.DeleteDirectoryRequest
+	(*DeleteDirectoryResponse)(nil), // 40: mountwarden.v1.DeleteDirectoryResponse
+	(*GetRequest)(nil),              // 41: mountwarden.v1.GetRequest
+	(*GetResponse)(nil),             // 42: mountwarden.v1.GetResponse
+	(*ListRequest)(nil),             // 43: mountwarden.v1.ListRequest
+	(*ListResponse)(nil),            // 44: mountwarden.v1.ListResponse
+	(*WatchRequest)(nil),            // 45: mountwarden.v1.WatchRequest
+	(*WatchResponse)(nil),           // 46: mountwarden.v1.WatchResponse
+	(*LogsRequest)(nil),             // 47: mountwarden.v1.LogsRequest
+	(*LogsResponse)(nil),            // 48: mountwarden.v1.LogsResponse
+	(*InfoRequest)(nil),             // 49: mountwarden.v1.InfoRequest
+	(*InfoResponse)(nil),            // 50: mountwarden.v1.InfoResponse
+	(*ForeignMount)(nil),            // 51: mountwarden.v1.ForeignMount
+	(*DrainRequest)(nil),            // 52: mountwarden.v1.DrainRequest
+	(*DrainResponse)(nil),           // 53: mountwarden.v1.DrainResponse
+	(*UndrainRequest)(nil),          // 54: mountwarden.v1.UndrainRequest
+	(*UndrainResponse)(nil),         // 55: mountwarden.v1.UndrainResponse
+	nil,                             // 56: mountwarden.v1.StartRequest.SecretsEntry
+	nil,                             // 57: mountwarden.v1.SetSecretsRequest.SecretsEntry
+	nil,                             // 58: mountwarden.v1.CacheFolder.LabelsEntry
+	nil,                             // 59: mountwarden.v1.ListRequest.LabelsEntry
+	(*Spec)(nil),                    // 60: mountwarden.v1.Spec
+	(*Bind)(nil),                    // 61: mountwarden.v1.Bind
+	(*Unit)(nil),                    // 62: mountwarden.v1.Unit
+	(*durationpb.Duration)(nil),     // 63: google.protobuf.Duration
+	(*StopResult)(nil),              // 64: mountwarden.v1.StopResult
+	(*Resources)(nil),               // 65: mountwarden.v1.Resources
+	(*timestamppb.Timestamp)(nil),   // 66: google.protobuf.Timestamp
 }
 var file_mountwarden_v1_agent_proto_depIdxs = []int32{
-	55, // 0: mountwarden.v1.StartRequest.spec:type_name -> mountwarden.v1.Spec
-	51, // 1: mountwarden.v1.StartRequest.secrets:type_name -> mountwarden.v1.StartRequest.SecretsEntry
-	56, // 2: mountwarden.v1.StartRequest.binds:type_name -> mountwarden.v1.Bind
-	57, // 3: mountwarden.v1.StartResponse.unit:type_name -> mountwarden.v1.Unit
-	58, // 4: mountwarden.v1.StopRequest.grace:type_name -> google.protobuf.Duration
-	59, // 5: mountwarden.v1.StopResponse.result:type_name -> mountwarden.v1.StopResult
-	58, // 6: mountwarden.v1.RestartRequest.wait:type_name -> google.protobuf.Duration
-	57, // 7: mountwarden.v1.RestartResponse.unit:type_name -> mountwarden.v1.Unit
-	59, // 8: mountwarden.v1.RestartResponse.stop_result:type_name -> mountwarden.v1.StopResult
-	56, // 9: mountwarden.v1.BindRequest.bind:type_name -> mountwarden.v1.Bind
-	59, // 10: mountwarden.v1.UnbindResponse.stop_result:type_name -> mountwarden.v1.StopResult
-	60, // 11: mountwarden.v1.SetLimitsRequest.resources:type_name -> mountwarden.v1.Resources
-	57, // 12: mountwarden.v1.SetLimitsResponse.unit:type_name -> mountwarden.v1.Unit
-	52, // 13: mountwarden.v1.SetSecretsRequest.secrets:type_name -> mountwarden.v1.SetSecretsRequest.SecretsEntry
+	60, // 0: mountwarden.v1.StartRequest.spec:type_name -> mountwarden.v1.Spec
+	56, // 1: mountwarden.v1.StartRequest.secrets:type_name -> mountwarden.v1.StartRequest.SecretsEntry
+	61, // 2: mountwarden.v1.StartRequest.binds:type_name -> mountwarden.v1.Bind
+	62, // 3: mountwarden.v1.StartResponse.unit:type_name -> mountwarden.v1.Unit
+	63, // 4: mountwarden.v1.StopRequest.grace:type_name -> google.protobuf.Duration
+	64, // 5: mountwarden.v1.StopResponse.result:type_name -> mountwarden.v1.StopResult
+	63, // 6: mountwarden.v1.RestartRequest.wait:type_name -> google.protobuf.Duration
+	62, // 7: mountwarden.v1.RestartResponse.unit:type_name -> mountwarden.v1.Unit
+	64, // 8: mountwarden.v1.RestartResponse.stop_result:type_name -> mountwarden.v1.StopResult
+	61, // 9: mountwarden.v1.BindRequest.bind:type_name -> mountwarden.v1.Bind
+	64, // 10: mountwarden.v1.UnbindResponse.stop_result:type_name -> mountwarden.v1.StopResult
+	65, // 11: mountwarden.v1.SetLimitsRequest.resources:type_name -> mountwarden.v1.Resources
+	62, // 12: mountwarden.v1.SetLimitsResponse.unit:type_name -> mountwarden.v1.Unit
+	57, // 13: mountwarden.v1.SetSecretsRequest.secrets:type_name -> mountwarden.v1.SetSecretsRequest.SecretsEntry
 	17, // 14: mountwarden.v1.ImportRuntimeRequest.header:type_name -> mountwarden.v1.Runtime
 	17, // 15: mountwarden.v1.ListRuntimesResponse.runtimes:type_name -> mountwarden.v1.Runtime
 	26, // 16: mountwarden.v1.ListCachesResponse.caches:type_name -> mountwarden.v1.CacheFolder
-	53, // 17: mountwarden.v1.CacheFolder.labels:type_name -> mountwarden.v1.CacheFolder.LabelsEntry
+	58, // 17: mountwarden.v1.CacheFolder.labels:type_name -> mountwarden.v1.CacheFolder.LabelsEntry
 	29, // 18: mountwarden.v1.ListSetAsideResponse.files:type_name -> mountwarden.v1.SetAsideFile
-	57, // 19: mountwarden.v1.GetResponse.unit:type_name -> mountwarden.v1.Unit
-	54, // 20: mountwarden.v1.ListRequest.labels:type_name -> mountwarden.v1.ListRequest.LabelsEntry
-	57, // 21: mountwarden.v1.ListResponse.units:type_name -> mountwarden.v1.Unit
-	0,  // 22: mountwarden.v1.WatchResponse.kind:type_name -> mountwarden.v1.EventKind
-	61, // 23: mountwarden.v1.WatchResponse.time:type_name -> google.protobuf.Timestamp
-	57, // 24: mountwarden.v1.WatchResponse.unit:type_name -> mountwarden.v1.Unit
-	60, // 25: mountwarden.v1.InfoResponse.defaults:type_name -> mountwarden.v1.Resources
-	46, // 26: mountwarden.v1.InfoResponse.foreign_mounts:type_name -> mountwarden.v1.ForeignMount
-	58, // 27: mountwarden.v1.DrainRequest.timeout:type_name -> google.protobuf.Duration
-	57, // 28: mountwarden.v1.DrainResponse.units:type_name -> mountwarden.v1.Unit
-	57, // 29: mountwarden.v1.UndrainResponse.units:type_name -> mountwarden.v1.Unit
-	1,  // 30: mountwarden.v1.AgentService.Start:input_type -> mountwarden.v1.StartRequest
-	3,  // 31: mountwarden.v1.AgentService.Stop:input_type -> mountwarden.v1.StopRequest
-	5,  // 32: mountwarden.v1.AgentService.Restart:input_type -> mountwarden.v1.RestartRequest
-	7,  // 33: mountwarden.v1.AgentService.Bind:input_type -> mountwarden.v1.BindRequest
-	9,  // 34: mountwarden.v1.AgentService.Unbind:input_type -> mountwarden.v1.UnbindRequest
-	11, // 35: mountwarden.v1.AgentService.SetLimits:input_type -> mountwarden.v1.SetLimitsRequest
-	13, // 36: mountwarden.v1.AgentService.SetSecrets:input_type -> mountwarden.v1.SetSecretsRequest
-	15, // 37: mountwarden.v1.AgentService.Stats:input_type -> mountwarden.v1.StatsRequest
-	18, // 38: mountwarden.v1.AgentService.ImportRuntime:input_type -> mountwarden.v1.ImportRuntimeRequest
-	20, // 39: mountwarden.v1.AgentService.ListRuntimes:input_type -> mountwarden.v1.ListRuntimesRequest
-	22, // 40: mountwarden.v1.AgentService.RemoveRuntime:input_type -> mountwarden.v1.RemoveRuntimeRequest
-	24, // 41: mountwarden.v1.AgentService.ListCaches:input_type -> mountwarden.v1.ListCachesRequest
-	34, // 42: mountwarden.v1.AgentService.PruneCache:input_type -> mountwarden.v1.PruneCacheRequest
-	27, // 43: mountwarden.v1.AgentService.ListSetAside:input_type -> mountwarden.v1.ListSetAsideRequest
-	30, // 44: mountwarden.v1.AgentService.ExportSetAside:input_type -> mountwarden.v1.ExportSetAsideRequest
-	32, // 45: mountwarden.v1.AgentService.RemoveSetAside:input_type -> mountwarden.v1.RemoveSetAsideRequest
-	36, // 46: mountwarden.v1.AgentService.Get:input_type -> mountwarden.v1.GetRequest
-	38, // 47: mountwarden.v1.AgentService.List:input_type -> mountwarden.v1.ListRequest
-	40, // 48: mountwarden.v1.AgentService.Watch:input_type -> mountwarden.v1.WatchRequest
-	42, // 49: mountwarden.v1.AgentService.Logs:input_type -> mountwarden.v1.LogsRequest
-	44, // 50: mountwarden.v1.AgentService.Info:input_type -> mountwarden.v1.InfoRequest
-	47, // 51: mountwarden.v1.AgentService.Drain:input_type -> mountwarden.v1.DrainRequest
-	49, // 52: mountwarden.v1.AgentService.Undrain:input_type -> mountwarden.v1.UndrainRequest
-	2,  // 53: mountwarden.v1.AgentService.Start:output_type -> mountwarden.v1.StartResponse
-	4,  // 54: mountwarden.v1.AgentService.Stop:output_type -> mountwarden.v1.StopResponse
-	6,  // 55: mountwarden.v1.AgentService.Restart:output_type -> mountwarden.v1.RestartResponse
-	8,  // 56: mountwarden.v1.AgentService.Bind:output_type -> mountwarden.v1.BindResponse
-	10, // 57: mountwarden.v1.AgentService.Unbind:output_type -> mountwarden.v1.UnbindResponse
-	12, // 58: mountwarden.v1.AgentService.SetLimits:output_type -> mountwarden.v1.SetLimitsResponse
-	14, // 59: mountwarden.v1.AgentService.SetSecrets:output_type -> mountwarden.v1.SetSecretsResponse
-	16, // 60: mountwarden.v1.AgentService.Stats:output_type -> mountwarden.v1.StatsResponse
-	19, // 61: mountwarden.v1.AgentService.ImportRuntime:output_type -> mountwarden.v1.ImportRuntimeResponse
-	21, // 62: mountwarden.v1.AgentService.ListRuntimes:output_type -> mountwarden.v1.ListRuntimesResponse
-	23, // 63: mountwarden.v1.AgentService.RemoveRuntime:output_type -> mountwarden.v1.RemoveRuntimeResponse
-	25, // 64: mountwarden.v1.AgentService.ListCaches:output_type -> mountwarden.v1.ListCachesResponse
-	35, // 65: mountwarden.v1.AgentService.PruneCache:output_type -> mountwarden.v1.PruneCacheResponse
-	28, // 66: mountwarden.v1.AgentService.ListSetAside:output_type -> mountwarden.v1.ListSetAsideResponse
-	31, // 67: mountwarden.v1.AgentService.ExportSetAside:output_type -> mountwarden.v1.ExportSetAsideResponse
-	33, // 68: mountwarden.v1.AgentService.RemoveSetAside:output_type -> mountwarden.v1.RemoveSetAsideResponse
-	37, // 69: mountwarden.v1.AgentService.Get:output_type -> mountwarden.v1.GetResponse
-	39, // 70: mountwarden.v1.AgentService.List:output_type -> mountwarden.v1.ListResponse
-	41, // 71: mountwarden.v1.AgentService.Watch:output_type -> mountwarden.v1.WatchResponse
-	43, // 72: mountwarden.v1.AgentService.Logs:output_type -> mountwarden.v1.LogsResponse
-	45, // 73: mountwarden.v1.AgentService.Info:output_type -> mountwarden.v1.InfoResponse
-	48, // 74: mountwarden.v1.AgentService.Drain:output_type -> mountwarden.v1.DrainResponse
-	50, // 75: mountwarden.v1.AgentService.Undrain:output_type -> mountwarden.v1.UndrainResponse
-	53, // [53:76] is the sub-list for method output_type
-	30, // [30:53] is the sub-list for method input_type
-	30, // [30:30] is the sub-list for extension type_name
-	30, // [30:30] is the sub-list for extension extendee
-	0,  // [0:30] is the sub-list for field type_name
+	36, // 19: mountwarden.v1.MakeDirectoryRequest.directory:type_name -> mountwarden.v1.SourceDirectory
+	36, // 20: mountwarden.v1.DeleteDirectoryRequest.directory:type_name -> mountwarden.v1.SourceDirectory
+	62, // 21: mountwarden.v1.GetResponse.unit:type_name -> mountwarden.v1.Unit
+	59, // 22: mountwarden.v1.ListRequest.labels:type_name -> mountwarden.v1.ListRequest.LabelsEntry
+	62, // 23: mountwarden.v1.ListResponse.units:type_name -> mountwarden.v1.Unit
+	0,  // 24: mountwarden.v1.WatchResponse.kind:type_name -> mountwarden.v1.EventKind
+	66, // 25: mountwarden.v1.WatchResponse.time:type_name -> google.protobuf.Timestamp
+	62, // 26: mountwarden.v1.WatchResponse.unit:type_name -> mountwarden.v1.Unit
+	65, // 27: mountwarden.v1.InfoResponse.defaults:type_name -> mountwarden.v1.Resources
+	51, // 28: mountwarden.v1.InfoResponse.foreign_mounts:type_name -> mountwarden.v1.ForeignMount
+	63, // 29: mountwarden.v1.DrainRequest.timeout:type_name -> google.protobuf.Duration
+	62, // 30: mountwarden.v1.DrainResponse.units:type_name -> mountwarden.v1.Unit
+	62, // 31: mountwarden.v1.UndrainResponse.units:type_name -> mountwarden.v1.Unit
+	1,  // 32: mountwarden.v1.AgentService.Start:input_type -> mountwarden.v1.StartRequest
+	3,  // 33: mountwarden.v1.AgentService.Stop:input_type -> mountwarden.v1.StopRequest
+	5,  // 34: mountwarden.v1.AgentService.Restart:input_type -> mountwarden.v1.RestartRequest
+	7,  // 35: mountwarden.v1.AgentService.Bind:input_type -> mountwarden.v1.BindRequest
+	9,  // 36: mountwarden.v1.AgentService.Unbind:input_type -> mountwarden.v1.UnbindRequest
+	11, // 37: mountwarden.v1.AgentService.SetLimits:input_type -> mountwarden.v1.SetLimitsRequest
+	13, // 38: mountwarden.v1.AgentService.SetSecrets:input_type -> mountwarden.v1.SetSecretsRequest
+	15, // 39: mountwarden.v1.AgentService.Stats:input_type -> mountwarden.v1.StatsRequest
+	18, // 40: mountwarden.v1.AgentService.ImportRuntime:input_type -> mountwarden.v1.ImportRuntimeRequest
+	20, // 41: mountwarden.v1.AgentService.ListRuntimes:input_type -> mountwarden.v1.ListRuntimesRequest
+	22, // 42: mountwarden.v1.AgentService.RemoveRuntime:input_type -> mountwarden.v1.RemoveRuntimeRequest
+	24, // 43: mountwarden.v1.AgentService.ListCaches:input_type -> mountwarden.v1.ListCachesRequest
+	34, // 44: mountwarden.v1.AgentService.PruneCache:input_type -> mountwarden.v1.PruneCacheRequest
+	27, // 45: mountwarden.v1.AgentService.ListSetAside:input_type -> mountwarden.v1.ListSetAsideRequest
+	30, // 46: mountwarden.v1.AgentService.ExportSetAside:input_type -> mountwarden.v1.ExportSetAsideRequest
+	32, // 47: mountwarden.v1.AgentService.RemoveSetAside:input_type -> mountwarden.v1.RemoveSetAsideRequest
+	37, // 48: mountwarden.v1.AgentService.MakeDirectory:input_type -> mountwarden.v1.MakeDirectoryRequest
+	39, // 49: mountwarden.v1.AgentService.DeleteDirectory:input_type -> mountwarden.v1.DeleteDirectoryRequest
+	41, // 50: mountwarden.v1.AgentService.Get:input_type -> mountwarden.v1.GetRequest
+	43, // 51: mountwarden.v1.AgentService.List:input_type -> mountwarden.v1.ListRequest
+	45, // 52: mountwarden.v1.AgentService.Watch:input_type -> mountwarden.v1.WatchRequest
+	47, // 53: mountwarden.v1.AgentService.Logs:input_type -> mountwarden.v1.LogsRequest
+	49, // 54: mountwarden.v1.AgentService.Info:input_type -> mountwarden.v1.InfoRequest
+	52, // 55: mountwarden.v1.AgentService.Drain:input_type -> mountwarden.v1.DrainRequest
+	54, // 56: mountwarden.v1.AgentService.Undrain:input_type -> mountwarden.v1.UndrainRequest
+	2,  // 57: mountwarden.v1.AgentService.Start:output_type -> mountwarden.v1.StartResponse
+	4,  // 58: mountwarden.v1.AgentService.Stop:output_type -> mountwarden.v1.StopResponse
+	6,  // 59: mountwarden.v1.AgentService.Restart:output_type -> mountwarden.v1.RestartResponse
+	8,  // 60: mountwarden.v1.AgentService.Bind:output_type -> mountwarden.v1.BindResponse
+	10, // 61: mountwarden.v1.AgentService.Unbind:output_type -> mountwarden.v1.UnbindResponse
+	12, // 62: mountwarden.v1.AgentService.SetLimits:output_type -> mountwarden.v1.SetLimitsResponse
+	14, // 63: mountwarden.v1.AgentService.SetSecrets:output_type -> mountwarden.v1.SetSecretsResponse
+	16, // 64: mountwarden.v1.AgentService.Stats:output_type -> mountwarden.v1.StatsResponse
+	19, // 65: mountwarden.v1.AgentService.ImportRuntime:output_type -> mountwarden.v1.ImportRuntimeResponse
+	21, // 66: mountwarden.v1.AgentService.ListRuntimes:output_type -> mountwarden.v1.ListRuntimesResponse
+	23, // 67: mountwarden.v1.AgentService.RemoveRuntime:output_type -> mountwarden.v1.RemoveRuntimeResponse
+	25, // 68: mountwarden.v1.AgentService.ListCaches:output_type -> mountwarden.v1.ListCachesResponse
+	35, // 69: mountwarden.v1.AgentService.PruneCache:output_type -> mountwarden.v1.PruneCacheResponse
+	28, // 70: mountwarden.v1.AgentService.ListSetAside:output_type -> mountwarden.v1.ListSetAsideResponse
+	31, // 71: mountwarden.v1.AgentService.ExportSetAside:output_type -> mountwarden.v1.ExportSetAsideResponse
+	33, // 72: mountwarden.v1.AgentService.RemoveSetAside:output_type -> mountwarden.v1.RemoveSetAsideResponse
+	38, // 73: mountwarden.v1.AgentService.MakeDirectory:output_type -> mountwarden.v1.MakeDirectoryResponse
+	40, // 74: mountwarden.v1.AgentService.DeleteDirectory:output_type -> mountwarden.v1.DeleteDirectoryResponse
+	42, // 75: mountwarden.v1.AgentService.Get:output_type -> mountwarden.v1.GetResponse
+	44, // 76: mountwarden.v1.AgentService.List:output_type -> mountwarden.v1.ListResponse
+	46, // 77: mountwarden.v1.AgentService.Watch:output_type -> mountwarden.v1.WatchResponse
+	48, // 78: mountwarden.v1.AgentService.Logs:output_type -> mountwarden.v1.LogsResponse
+	50, // 79: mountwarden.v1.AgentService.Info:output_type -> mountwarden.v1.InfoResponse
+	53, // 80: mountwarden.v1.AgentService.Drain:output_type -> mountwarden.v1.DrainResponse
+	55, // 81: mountwarden.v1.AgentService.Undrain:output_type -> mountwarden.v1.UndrainResponse
+	57, // [57:82] is the sub-list for method output_type
+	32, // [32:57] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_mountwarden_v1_agent_proto_init() }
@@ -3245,14 +3532,14 @@ func file_mountwarden_v1_agent_proto_init() {
 		(*ImportRuntimeRequest_Header)(nil),
 		(*ImportRuntimeRequest_Data)(nil),
 	}
-	file_mountwarden_v1_agent_proto_msgTypes[41].OneofWrappers = []any{}
+	file_mountwarden_v1_agent_proto_msgTypes[46].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_mountwarden_v1_agent_proto_rawDesc), len(file_mountwarden_v1_agent_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   54,
+			NumMessages:   59,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -34,29 +34,31 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	AgentService_Start_FullMethodName          = "/mountwarden.v1.AgentService/Start"
-	AgentService_Stop_FullMethodName           = "/mountwarden.v1.AgentService/Stop"
-	AgentService_Restart_FullMethodName        = "/mountwarden.v1.AgentService/Restart"
-	AgentService_Bind_FullMethodName           = "/mountwarden.v1.AgentService/Bind"
-	AgentService_Unbind_FullMethodName         = "/mountwarden.v1.AgentService/Unbind"
-	AgentService_SetLimits_FullMethodName      = "/mountwarden.v1.AgentService/SetLimits"
-	AgentService_SetSecrets_FullMethodName     = "/mountwarden.v1.AgentService/SetSecrets"
-	AgentService_Stats_FullMethodName          = "/mountwarden.v1.AgentService/Stats"
-	AgentService_ImportRuntime_FullMethodName  = "/mountwarden.v1.AgentService/ImportRuntime"
-	AgentService_ListRuntimes_FullMethodName   = "/mountwarden.v1.AgentService/ListRuntimes"
-	AgentService_RemoveRuntime_FullMethodName  = "/mountwarden.v1.AgentService/RemoveRuntime"
-	AgentService_ListCaches_FullMethodName     = "/mountwarden.v1.AgentService/ListCaches"
-	AgentService_PruneCache_FullMethodName     = "/mountwarden.v1.AgentService/PruneCache"
-	AgentService_ListSetAside_FullMethodName   = "/mountwarden.v1.AgentService/ListSetAside"
-	AgentService_ExportSetAside_FullMethodName = "/mountwarden.v1.AgentService/ExportSetAside"
-	AgentService_RemoveSetAside_FullMethodName = "/mountwarden.v1.AgentService/RemoveSetAside"
-	AgentService_Get_FullMethodName            = "/mountwarden.v1.AgentService/Get"
-	AgentService_List_FullMethodName           = "/mountwarden.v1.AgentService/List"
-	AgentService_Watch_FullMethodName          = "/mountwarden.v1.AgentService/Watch"
-	AgentService_Logs_FullMethodName           = "/mountwarden.v1.AgentService/Logs"
-	AgentService_Info_FullMethodName           = "/mountwarden.v1.AgentService/Info"
-	AgentService_Drain_FullMethodName          = "/mountwarden.v1.AgentService/Drain"
-	AgentService_Undrain_FullMethodName        = "/mountwarden.v1.AgentService/Undrain"
+	AgentService_Start_FullMethodName           = "/mountwarden.v1.AgentService/Start"
+	AgentService_Stop_FullMethodName            = "/mountwarden.v1.AgentService/Stop"
+	AgentService_Restart_FullMethodName         = "/mountwarden.v1.AgentService/Restart"
+	AgentService_Bind_FullMethodName            = "/mountwarden.v1.AgentService/Bind"
+	AgentService_Unbind_FullMethodName          = "/mountwarden.v1.AgentService/Unbind"
+	AgentService_SetLimits_FullMethodName       = "/mountwarden.v1.AgentService/SetLimits"
+	AgentService_SetSecrets_FullMethodName      = "/mountwarden.v1.AgentService/SetSecrets"
+	AgentService_Stats_FullMethodName           = "/mountwarden.v1.AgentService/Stats"
+	AgentService_ImportRuntime_FullMethodName   = "/mountwarden.v1.AgentService/ImportRuntime"
+	AgentService_ListRuntimes_FullMethodName    = "/mountwarden.v1.AgentService/ListRuntimes"
+	AgentService_RemoveRuntime_FullMethodName   = "/mountwarden.v1.AgentService/RemoveRuntime"
+	AgentService_ListCaches_FullMethodName      = "/mountwarden.v1.AgentService/ListCaches"
+	AgentService_PruneCache_FullMethodName      = "/mountwarden.v1.AgentService/PruneCache"
+	AgentService_ListSetAside_FullMethodName    = "/mountwarden.v1.AgentService/ListSetAside"
+	AgentService_ExportSetAside_FullMethodName  = "/mountwarden.v1.AgentService/ExportSetAside"
+	AgentService_RemoveSetAside_FullMethodName  = "/mountwarden.v1.AgentService/RemoveSetAside"
+	AgentService_MakeDirectory_FullMethodName   = "/mountwarden.v1.AgentService/MakeDirectory"
+	AgentService_DeleteDirectory_FullMethodName = "/mountwarden.v1.AgentService/DeleteDirectory"
+	AgentService_Get_FullMethodName             = "/mountwarden.v1.AgentService/Get"
+	AgentService_List_FullMethodName            = "/mountwarden.v1.AgentService/List"
+	AgentService_Watch_FullMethodName           = "/mountwarden.v1.AgentService/Watch"
+	AgentService_Logs_FullMethodName            = "/mountwarden.v1.AgentService/Logs"
+	AgentService_Info_FullMethodName            = "/mountwarden.v1.AgentService/Info"
+	AgentService_Drain_FullMethodName           = "/mountwarden.v1.AgentService/Drain"
+	AgentService_Undrain_FullMethodName         = "/mountwarden.v1.AgentService/Undrain"
 )
 
 // AgentServiceClient is the client API for AgentService service.
@@ -192,6 +194,24 @@ type AgentServiceClient interface {
 	ExportSetAside(ctx context.Context, in *ExportSetAsideRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportSetAsideResponse], error)
 	// Deletes the set-aside files of one cache. It has the codes of ListSetAside.
 	RemoveSetAside(ctx context.Context, in *RemoveSetAsideRequest, opts ...grpc.CallOption) (*RemoveSetAsideResponse, error)
+	// Makes a directory below a source root, with mode 0777, and sets its size. Missing parents below
+	// `root` get mode 0711. Repeating the request succeeds, and keeps the directory's files and mode.
+	//
+	// | code                | condition                                        | the caller should |
+	// |---------------------|--------------------------------------------------|-------------------|
+	// | INVALID_ARGUMENT    | A bad root or path                               | correct it        |
+	// | PERMISSION_DENIED   | The root is not under a source root              | choose another    |
+	// | FAILED_PRECONDITION | The root is missing or not mounted, the path leads through a link or a mount, or the kernel refused | correct the host |
+	MakeDirectory(ctx context.Context, in *MakeDirectoryRequest, opts ...grpc.CallOption) (*MakeDirectoryResponse, error)
+	// Deletes a directory below a source root, with all its files. It follows no symbolic link and enters
+	// no other mount. Deleting a directory that does not exist succeeds, if its root does.
+	//
+	// | code                | condition                                        | the caller should |
+	// |---------------------|--------------------------------------------------|-------------------|
+	// | INVALID_ARGUMENT    | A bad root or path                               | correct it        |
+	// | PERMISSION_DENIED   | The root is not under a source root              | choose another    |
+	// | FAILED_PRECONDITION | The root is missing or not mounted, a unit mounts the directory, or a mount is in it | correct the host |
+	DeleteDirectory(ctx context.Context, in *DeleteDirectoryRequest, opts ...grpc.CallOption) (*DeleteDirectoryResponse, error)
 	// Returns one unit. It never waits for a daemon.
 	//
 	// | code             | condition    | the caller should |
@@ -406,6 +426,26 @@ func (c *agentServiceClient) RemoveSetAside(ctx context.Context, in *RemoveSetAs
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(RemoveSetAsideResponse)
 	err := c.cc.Invoke(ctx, AgentService_RemoveSetAside_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *agentServiceClient) MakeDirectory(ctx context.Context, in *MakeDirectoryRequest, opts ...grpc.CallOption) (*MakeDirectoryResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(MakeDirectoryResponse)
+	err := c.cc.Invoke(ctx, AgentService_MakeDirectory_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *agentServiceClient) DeleteDirectory(ctx context.Context, in *DeleteDirectoryRequest, opts ...grpc.CallOption) (*DeleteDirectoryResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DeleteDirectoryResponse)
+	err := c.cc.Invoke(ctx, AgentService_DeleteDirectory_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -633,6 +673,24 @@ type AgentServiceServer interface {
 	ExportSetAside(*ExportSetAsideRequest, grpc.ServerStreamingServer[ExportSetAsideResponse]) error
 	// Deletes the set-aside files of one cache. It has the codes of ListSetAside.
 	RemoveSetAside(context.Context, *RemoveSetAsideRequest) (*RemoveSetAsideResponse, error)
+	// Makes a directory below a source root, with mode 0777, and sets its size. Missing parents below
+	// `root` get mode 0711. Repeating the request succeeds, and keeps the directory's files and mode.
+	//
+	// | code                | condition                                        | the caller should |
+	// |---------------------|--------------------------------------------------|-------------------|
+	// | INVALID_ARGUMENT    | A bad root or path                               | correct it        |
+	// | PERMISSION_DENIED   | The root is not under a source root              | choose another    |
+	// | FAILED_PRECONDITION | The root is missing or not mounted, the path leads through a link or a mount, or the kernel refused | correct the host |
+	MakeDirectory(context.Context, *MakeDirectoryRequest) (*MakeDirectoryResponse, error)
+	// Deletes a directory below a source root, with all its files. It follows no symbolic link and enters
+	// no other mount. Deleting a directory that does not exist succeeds, if its root does.
+	//
+	// | code                | condition                                        | the caller should |
+	// |---------------------|--------------------------------------------------|-------------------|
+	// | INVALID_ARGUMENT    | A bad root or path                               | correct it        |
+	// | PERMISSION_DENIED   | The root is not under a source root              | choose another    |
+	// | FAILED_PRECONDITION | The root is missing or not mounted, a unit mounts the directory, or a mount is in it | correct the host |
+	DeleteDirectory(context.Context, *DeleteDirectoryRequest) (*DeleteDirectoryResponse, error)
 	// Returns one unit. It never waits for a daemon.
 	//
 	// | code             | condition    | the caller should |
@@ -728,6 +786,12 @@ func (UnimplementedAgentServiceServer) ExportSetAside(*ExportSetAsideRequest, gr
 }
 func (UnimplementedAgentServiceServer) RemoveSetAside(context.Context, *RemoveSetAsideRequest) (*RemoveSetAsideResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RemoveSetAside not implemented")
+}
+func (UnimplementedAgentServiceServer) MakeDirectory(context.Context, *MakeDirectoryRequest) (*MakeDirectoryResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method MakeDirectory not implemented")
+}
+func (UnimplementedAgentServiceServer) DeleteDirectory(context.Context, *DeleteDirectoryRequest) (*DeleteDirectoryResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DeleteDirectory not implemented")
 }
 func (UnimplementedAgentServiceServer) Get(context.Context, *GetRequest) (*GetResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Get not implemented")
@@ -1041,6 +1105,42 @@ func _AgentService_RemoveSetAside_Handler(srv interface{}, ctx context.Context, 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AgentService_MakeDirectory_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(MakeDirectoryRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).MakeDirectory(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_MakeDirectory_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).MakeDirectory(ctx, req.(*MakeDirectoryRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AgentService_DeleteDirectory_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DeleteDirectoryRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).DeleteDirectory(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_DeleteDirectory_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).DeleteDirectory(ctx, req.(*DeleteDirectoryRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _AgentService_Get_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetRequest)
 	if err := dec(in); err != nil {
@@ -1215,6 +1315,14 @@ var AgentService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RemoveSetAside",
 			Handler:    _AgentService_RemoveSetAside_Handler,
+		},
+		{
+			MethodName: "MakeDirectory",
+			Handler:    _AgentService_MakeDirectory_Handler,
+		},
+		{
+			MethodName: "DeleteDirectory",
+			Handler:    _AgentService_DeleteDirectory_Handler,
 		},
 		{
 			MethodName: "Get",

@@ -16,6 +16,7 @@ mod cluster;
 mod command_line;
 mod cost;
 mod crashes;
+mod directories;
 mod drain;
 mod environment;
 mod features;

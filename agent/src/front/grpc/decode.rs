@@ -1,7 +1,7 @@
 //! Converts the API's messages to the agent's own types.
 
 use crate::supervisor::Replacement;
-use crate::supervisor::requests::RestartRequest;
+use crate::supervisor::requests::{DirectoryRequest, RestartRequest};
 use crate::unit::{
     Bind, Cache, KernelMount, Name, PodUid, Program, Refusal, Resources, Restart, RestartMode, Sidecar,
     Source, Spec, Stop, Target, User,
@@ -149,4 +149,10 @@ fn restart(policy: v1::RestartPolicy) -> Result<Restart, Refusal> {
         unresponsive_after: duration("spec.restart.unresponsive_after", policy.unresponsive_after)?,
         keep_open_files: duration("spec.restart.keep_open_files", policy.keep_open_files)?,
     })
+}
+
+/// Also returns the directory's whole path, for the log.
+pub fn directory(from: v1::SourceDirectory) -> (String, DirectoryRequest) {
+    let v1::SourceDirectory { root, path, require_mount_point } = from;
+    (format!("{root}/{path}"), DirectoryRequest { root: root.into(), path: path.into(), require_mount_point })
 }

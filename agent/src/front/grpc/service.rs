@@ -258,6 +258,36 @@ impl AgentService for Service {
         self.change(&caller, "PruneCache", &name, &Labels::new(), prune).await
     }
 
+    async fn make_directory(
+        &self,
+        request: Request<v1::MakeDirectoryRequest>,
+    ) -> Reply<v1::MakeDirectoryResponse> {
+        let (caller, v1::MakeDirectoryRequest { directory, size_bytes, must_exist }) = Caller::of(request)?;
+        let (subject, directory) = decode::directory(directory.unwrap_or_default());
+        let size = Some(size_bytes).filter(|bytes| *bytes > 0);
+        let make = async {
+            let made = requests::make_directory(&self.0, &caller.grant, directory, size, must_exist).await?;
+            Ok(v1::MakeDirectoryResponse {
+                size_enforced: made.size_enforced,
+                root_is_mount_point: made.root_is_mount_point,
+            })
+        };
+        self.change(&caller, "MakeDirectory", &subject, &Labels::new(), make).await
+    }
+
+    async fn delete_directory(
+        &self,
+        request: Request<v1::DeleteDirectoryRequest>,
+    ) -> Reply<v1::DeleteDirectoryResponse> {
+        let (caller, v1::DeleteDirectoryRequest { directory }) = Caller::of(request)?;
+        let (subject, directory) = decode::directory(directory.unwrap_or_default());
+        let delete = async {
+            requests::delete_directory(&self.0, &caller.grant, directory).await?;
+            Ok(v1::DeleteDirectoryResponse {})
+        };
+        self.change(&caller, "DeleteDirectory", &subject, &Labels::new(), delete).await
+    }
+
     async fn list_set_aside(
         &self,
         request: Request<v1::ListSetAsideRequest>,

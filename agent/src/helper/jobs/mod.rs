@@ -1,5 +1,6 @@
 //! Every job that a helper can run. To add one, implement `Job` and list it at the end of this file.
 
+mod directories;
 mod inspect;
 mod mounts;
 mod pause;
@@ -42,6 +43,10 @@ macro_rules! register {
 }
 
 register! {
+    directories: [
+        MakeDirectory,
+        DeleteDirectory,
+    ],
     inspect: [
         Ping,
         Resolve,

@@ -6,6 +6,7 @@ mod await_ready;
 mod binds;
 mod caches;
 mod container_mode;
+mod directories;
 mod drain;
 mod fusermount;
 mod guards;
@@ -27,6 +28,7 @@ pub use caches::{
     count_left_over_caches, export_set_aside, list_caches, list_set_aside, prune_cache, remove_set_aside,
 };
 pub use container_mode::drain_for_exit;
+pub use directories::{DirectoryRequest, delete_directory, make_directory};
 pub use drain::{DEFAULT_DRAIN_TIMEOUT, drain, undrain};
 pub use fusermount::{serve_daemon, unit_of_daemon};
 pub use info::{check_health, foreign_mounts, info};
