@@ -194,6 +194,10 @@ func (n *nodeService) NodeUnpublishVolume(ctx context.Context, r *csi.NodeUnpubl
 }
 
 func (n *nodeService) NodeGetVolumeStats(ctx context.Context, r *csi.NodeGetVolumeStatsRequest) (*csi.NodeGetVolumeStatsResponse, error) {
+	if r.VolumeId != "" && r.VolumePath != "" && !path.IsAbs(r.VolumePath) {
+		// CSI counts this as a path at which the volume does not exist.
+		return nil, status.Errorf(codes.NotFound, "%.256q is not published at %.256q, which is not absolute", r.VolumeId, r.VolumePath)
+	}
 	if err := volume.CheckIDAndPath(r.VolumeId, r.VolumePath); err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
