@@ -1,4 +1,5 @@
-# Mounts a bucket in a pod that is not root. Put in your own keys, endpoint and bucket, then:
+# Gives each claim a prefix of its own in a bucket, and mounts one in a pod that is not root.
+# Put in your own keys, endpoint and bucket, then:
 #   kubectl apply -f bucket.yaml
 #   kubectl wait --for=condition=Ready --timeout=5m pod/bucket
 #   kubectl logs bucket
@@ -11,36 +12,32 @@ stringData:
   accessKeyID: YOUR_ACCESS_KEY_ID
   secretAccessKey: YOUR_SECRET_ACCESS_KEY
 ---
-apiVersion: v1
-kind: PersistentVolume
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
 metadata:
   name: bucket
-spec:
-  # Kubernetes requires a size, but nothing enforces it.
-  capacity: {storage: 1Ti}
-  accessModes: [ReadWriteMany]
-  claimRef: {namespace: default, name: bucket}
-  csi:
-    driver: csi.mountwarden
-    # Any text that is unique among the volumes.
-    volumeHandle: bucket
-    volumeAttributes:
-      profile: rclone-s3
-      endpoint: https://s3.example.com
-      bucket: your-bucket
-      memory: 128Mi
-    nodePublishSecretRef: {namespace: default, name: bucket}
+provisioner: csi.mountwarden
+# Deleting a claim deletes its objects. Retain keeps them.
+reclaimPolicy: Delete
+parameters:
+  profile: s3
+  # Leave it out for AWS.
+  endpoint: https://s3.example.com
+  bucket: your-bucket
+  csi.storage.k8s.io/node-publish-secret-name: bucket
+  csi.storage.k8s.io/node-publish-secret-namespace: default
 ---
+# From here on is all that a team writes.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   name: bucket
   namespace: default
 spec:
-  storageClassName: ""
-  volumeName: bucket
+  storageClassName: bucket
   accessModes: [ReadWriteMany]
   resources:
+    # Kubernetes requires a size, but a bucket has none.
     requests: {storage: 1Ti}
 ---
 apiVersion: v1

@@ -102,6 +102,14 @@ csi:
   agentSocketDir: ""
   resources:
     requests: {cpu: 10m, memory: 32Mi}
+  # Serves StorageClasses; see docs/storage-classes.md. It may read any Secret, and create PersistentVolumes.
+  provisioner:
+    enabled: true
+    resources:
+      requests: {cpu: 10m, memory: 64Mi}
+    nodeSelector:
+      kubernetes.io/os: linux
+    tolerations: []
   seLinuxOptions: {}
   nodeSelector:
     kubernetes.io/os: linux

@@ -14,6 +14,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	pb "mountwarden.invalid/api/mountwardenv1"
+	"mountwarden.invalid/csi-driver/internal/claim"
 	"mountwarden.invalid/csi-driver/internal/config"
 )
 
@@ -28,7 +29,10 @@ type manifest struct {
 	Kind       string
 	Data       stringMap
 	StringData stringMap `yaml:"stringData"`
-	Spec       struct {
+	// These two are a StorageClass's.
+	Parameters   stringMap
+	MountOptions []string `yaml:"mountOptions"`
+	Spec         struct {
 		CSI          *csiSource
 		MountOptions []string `yaml:"mountOptions"`
 		Volumes      []struct{ CSI *csiSource }
@@ -85,6 +89,11 @@ func TestEachExampleIsPublished(t *testing.T) {
 			if object.Kind == "Secret" {
 				secrets = object.StringData
 			}
+			if object.Kind == "StorageClass" {
+				own := claim.Claim{Namespace: "blue", Name: "data", VolumeName: "pvc-1", Node: r.options.Node}
+				planned := must(claim.Plan(r.options.Config, object.Parameters, object.MountOptions, own))
+				object.Spec.CSI, object.Spec.MountOptions = &csiSource{"csi.mountwarden", planned.Attributes}, planned.MountOptions
+			}
 			publish(object.Spec.CSI, func(q request) request { return withOptions(q, object.Spec.MountOptions...) })
 			for _, volume := range object.Spec.Volumes {
 				publish(volume.CSI, inline)
@@ -128,6 +137,10 @@ func TestShippedDaemonsAreNotRootUnlessTheOperatorChangesTheirCommand(t *testing
 
 func TestTheDriversPodIsUnprivilegedAndHasAPIAccessOnlyOnRequest(t *testing.T) {
 	r := &rig{T: t}
+	// The provisioner has pods and rights of its own.
+	render := func(t *testing.T, flags ...string) string {
+		return render(t, append(flags, "--set", "csi.provisioner.enabled=false")...)
+	}
 	plain := render(t)
 	r.has([]string{plain}, "app.kubernetes.io/name: mountwarden-csi", "drop: [ALL]", "readOnlyRootFilesystem: true", "automountServiceAccountToken: false")
 	for _, word := range []string{"privileged", "mountPropagation", "hostPID", "hostNetwork", "kubelet/pods", "ClusterRole"} {
@@ -140,5 +153,16 @@ func TestTheDriversPodIsUnprivilegedAndHasAPIAccessOnlyOnRequest(t *testing.T) {
 	r.equal(strings.Contains(events, "[nodes]"), false)
 	r.has([]string{render(t, "--set", "csi.startupTaint=a/b,kubeletDir=/k")},
 		"--startup-taint=a/b", "resources: [nodes]", "--kubelet-dir=/k", `"/k/plugins/csi.mountwarden"`, `"/k/plugins_registry"`)
+}
+
+func TestTheProvisionerGivesNodesNoAccessAndMakesPodsOnlyForSourceRoots(t *testing.T) {
+	r := &rig{T: t}
+	r.has([]string{render(t, "--show-only", "templates/csi-driver.yaml")}, "automountServiceAccountToken: false")
+	plain := render(t, "--show-only", "templates/csi-provisioner.yaml", "--set", "agent.enabled=true")
+	r.has([]string{plain}, "kind: Deployment", "drop: [ALL]", `mountPath: "/work/rclone/run"`)
+	for _, word := range []string{"privileged", "hostPath", "[pods]"} {
+		r.equal(word+strings.Repeat("!", strings.Count(plain, word)), word)
+	}
+	r.has([]string{render(t, "--set", "agent.enabled=true,agent.sourceRoots={/data}")}, "kind: PodTemplate", "[pods]")
 	r.equal(len(manifests([]byte(strings.TrimSpace(render(t, "--set", "uninstall.enabled=true"))))), 0)
 }

@@ -3,7 +3,18 @@ app.kubernetes.io/name: mountwarden-csi
 app.kubernetes.io/instance: {{ .Release.Name }}
 {{- end }}
 
-{{- if and .Values.csi.enabled (not .Values.uninstall.enabled) }}
+{{- define "mountwarden.csi.image" -}}
+image: {{ printf "%s:%s" .Values.csi.image.repository (.Values.csi.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.csi.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{- define "mountwarden.csi.agentSocketDir" -}}
+{{- $runDir := .Values.agent.env.MOUNTWARDEN_RUN_DIR | default "/run/mountwarden" }}
+{{- .Values.csi.agentSocketDir | default (printf "%s/api" $runDir) | quote }}
+{{- end }}
+
+{{- define "mountwarden.csi.config" -}}
 {{- $csi := .Values.csi }}
 {{- $profiles := dict }}
 {{- range $csi.shippedProfiles }}
@@ -17,7 +28,12 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- end }}
 {{- $config := pick $csi "inlineEndpoints" "memoryPerVolume" "namespaceSharePercent" "nodeDirectorySize" "sidecars" }}
 {{- $_ := set $config "profiles" (mergeOverwrite $profiles (deepCopy $csi.profiles)) }}
-{{- $runDir := .Values.agent.env.MOUNTWARDEN_RUN_DIR | default "/run/mountwarden" }}
+{{- toYaml $config }}
+{{- end }}
+
+{{- if and .Values.csi.enabled (not .Values.uninstall.enabled) }}
+{{- $csi := .Values.csi }}
+{{- $config := include "mountwarden.csi.config" . | fromYaml }}
 ---
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver
@@ -84,9 +100,7 @@ spec:
       {{- end }}
       containers:
         - name: driver
-          image: {{ printf "%s:%s" $csi.image.repository ($csi.image.tag | default .Chart.AppVersion) | quote }}
-          imagePullPolicy: {{ $csi.image.pullPolicy }}
-          terminationMessagePolicy: FallbackToLogsOnError
+          {{- include "mountwarden.csi.image" . | nindent 10 }}
           args:
             - --node=$(NODE_NAME)
             - {{ printf "--kubelet-dir=%s" .Values.kubeletDir | quote }}
@@ -131,7 +145,7 @@ spec:
         # Mount the folder and not the socket, because each agent makes a new socket.
         - name: agent
           hostPath:
-            path: {{ $csi.agentSocketDir | default (printf "%s/api" $runDir) | quote }}
+            path: {{ include "mountwarden.csi.agentSocketDir" . }}
             type: DirectoryOrCreate
         - name: plugin
           hostPath:

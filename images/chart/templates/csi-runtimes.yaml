@@ -28,7 +28,6 @@ securityContext:
 {{- if and .Values.csi.enabled (not .Values.uninstall.enabled) }}
 {{- $csi := .Values.csi }}
 {{- $ours := dict "image" (printf "%s:%s" $csi.image.repository ($csi.image.tag | default .Chart.AppVersion)) "pullPolicy" $csi.image.pullPolicy }}
-{{- $runDir := .Values.agent.env.MOUNTWARDEN_RUN_DIR | default "/run/mountwarden" }}
 {{- range $name, $runtime := $csi.runtimes }}
 {{- if $runtime }}
 {{- if not (regexMatch "^[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?$" $name) }}
@@ -101,7 +100,7 @@ spec:
           emptyDir: {}
         - name: agent
           hostPath:
-            path: {{ $csi.agentSocketDir | default (printf "%s/api" $runDir) | quote }}
+            path: {{ include "mountwarden.csi.agentSocketDir" $ }}
             type: DirectoryOrCreate
 {{- end }}
 {{- end }}

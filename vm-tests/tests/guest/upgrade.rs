@@ -95,11 +95,7 @@ fn start_sidecar(node: &Node) -> Process {
 fn apply_with_prefix(name: &str, s3: &S3) -> Pod {
     let (names, prefix) = (renamed(name), format!("memory: 128Mi\n      prefix: {name}"));
     let renames = names.iter().map(|(old, new)| (*old, new.as_str()));
-    apply_bucket(
-        "bucket",
-        &s3.url(),
-        &renames.chain([("memory: 128Mi", prefix.as_str())]).collect::<Vec<_>>(),
-    )
+    apply_released_bucket(&s3.url(), &renames.chain([("memory: 128Mi", prefix.as_str())]).collect::<Vec<_>>())
 }
 
 /// Whether `now` has each field of `then`.

@@ -54,7 +54,7 @@ fn beside_a_mounter_pod() {
         s3.bucket
     ));
     let (image, done) = (sh("ctr -n k8s.io images list -q | grep /tenant:"), format!("{SHARED}/done"));
-    apply_bucket("bucket", &s3.url(), &[]).ready().delete();
+    apply_released_bucket(&s3.url(), &[]).ready().delete();
 
     let mut times = [(); 3].map(|()| Vec::new());
     for turn in [0, 1, 2].repeat(ROUNDS) {

@@ -17,7 +17,7 @@ fn pods_share_a_daemon_only_if_their_fs_groups_match() {
     let s3 = S3::start();
     let Cluster { node } = &with_driver();
     fs::write(format!("{}/old", s3.bucket), "old").unwrap();
-    let first = apply_bucket("bucket", &s3.url(), &[]);
+    let first = apply_released_bucket(&s3.url(), &[]);
     let mut reader = with_claim("sleep 100000", 2000);
     reader["volumes"][0]["persistentVolumeClaim"]["readOnly"] = true.into();
     let first = first.ready();
@@ -64,7 +64,7 @@ fn pods_share_a_daemon_only_if_their_fs_groups_match() {
 fn the_drivers_and_the_agents_pods_are_replaced_under_a_writer_and_keys_are_rotated() {
     let mut s3 = S3::start();
     let Cluster { node } = &with_driver();
-    let example = apply_bucket("bucket", &s3.url(), &[]).ready();
+    let example = apply_released_bucket(&s3.url(), &[]).ready();
     let writer = Pod::create("writer", with_claim(WRITER, 2000)).ready();
     let (name, records) = (writer.unit(node).name, || read(format!("{}/records", writer.target())));
     let daemon = node.pid(&name);
@@ -111,7 +111,7 @@ fn after_an_oom_kill_the_same_pod_reads_again_and_its_deletion_loses_no_pending_
     let uploads = s3.slow_down(1_000_000);
     let Cluster { node } = &with_driver();
     sh(&format!("cd {}; mkdir sub; echo below > sub/file", s3.bucket));
-    let example = apply_bucket("bucket", &s3.url(), &[]).ready();
+    let example = apply_released_bucket(&s3.url(), &[]).ready();
     let mut spec = with_claim("sleep 100000", 2000);
     spec["containers"][0]["volumeMounts"] = json!([{ "name": "data", "mountPath": "/data" }, { "name": "data", "mountPath": "/sub", "subPath": "sub" }]);
     let pod = Pod::create("user", spec).ready();
@@ -151,7 +151,7 @@ fn after_an_oom_kill_the_same_pod_reads_again_and_its_deletion_loses_no_pending_
 fn a_publish_that_fails_after_a_reboot_does_not_leave_its_pod_terminating() {
     let mut s3 = S3::start();
     let Cluster { node } = &with_driver();
-    let pod = apply_bucket("bucket", &s3.url(), &[]).ready();
+    let pod = apply_released_bucket(&s3.url(), &[]).ready();
     let (cgroup, unit) = (pod.cgroup(), pod.unit(node).name);
     restart_kubelet(|| {
         kill_cgroup(&cgroup);
@@ -177,7 +177,7 @@ fn a_wrong_key_an_unknown_profile_and_a_forbidden_attribute_are_named_and_leave_
         let names = renamed(name);
         let edits: Vec<(&str, &str)> =
             names.iter().map(|(old, new)| (*old, new.as_str())).chain([fault]).collect();
-        apply_bucket("bucket", &s3.url(), &edits)
+        apply_released_bucket(&s3.url(), &edits)
     });
     let inline = apply_bucket("inline", &s3.url(), &[]);
     for (pod, (_, _, cause)) in pods.iter().zip(cases) {
@@ -195,7 +195,7 @@ fn a_wrong_key_an_unknown_profile_and_a_forbidden_attribute_are_named_and_leave_
 fn s3fs_and_sshfs_serve_pods_that_are_not_root_from_their_runtimes() {
     let (s3, sshd) = (S3::start(), Sshd::start());
     let Cluster { node } = &with_driver();
-    let bucket = apply_bucket("bucket", &s3.url(), &[("rclone-s3", "s3fs")]);
+    let bucket = apply_released_bucket(&s3.url(), &[("rclone-s3", "s3fs")]);
     let indented = |text: String| text.replace('\n', "\n    ");
     let (host, port) = sshd.address.split_once(':').unwrap();
     let known_host = format!("[{host}]:{port} {}", read("/etc/ssh/ssh_host_ed25519_key.pub"));

@@ -8,7 +8,7 @@ const SOURCES: &str = "/var/scratch/sources";
 fn the_quick_start_works_a_changed_profile_harms_no_live_volume_and_an_uninstall_leaves_nothing() {
     let s3 = S3::start();
     let Cluster { node } = &install(json!({}), "");
-    let pod = apply_bucket("bucket", &s3.url(), &[]).ready();
+    let pod = apply_released_bucket(&s3.url(), &[]).ready();
     await_that("the pod's output", || pod.log().ends_with("hello from a pod\n"));
     let unit = pod.unit(node);
     let (daemon, old_driver) = (node.pid(&unit.name), Pod::labelled(DRIVER_LABEL));
@@ -49,7 +49,7 @@ fn a_store_with_a_private_ca_and_a_cluster_name_serves_persistent_and_inline_vol
     );
     fs::write(format!("{}/old", s3.bucket), "over TLS").unwrap();
     let [bucket, inline] =
-        ["bucket", "inline"].map(|file| apply_bucket(file, &s3.url(), &[])).map(Pod::ready);
+        [apply_released_bucket(&s3.url(), &[]), apply_bucket("inline", &s3.url(), &[])].map(Pod::ready);
     assert_eq!(
         inline.sh("cat /data/old; touch /data/new 2>&1 || true"),
         "over TLStouch: /data/new: Read-only file system"

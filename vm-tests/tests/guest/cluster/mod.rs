@@ -2,6 +2,7 @@
 
 mod accounting;
 mod chart;
+mod claims;
 mod csi;
 mod csi_chart;
 mod csi_pause;

@@ -36,6 +36,12 @@ pub fn apply_bucket(file: &str, endpoint: &str, edits: &[(&str, &str)]) -> Pod {
     apply_example(file, &[&own, edits].concat())
 }
 
+/// Applies the example of an existing bucket, with the released profile. Its objects are all called `bucket`.
+pub fn apply_released_bucket(endpoint: &str, edits: &[(&str, &str)]) -> Pod {
+    let own = [("existing-bucket", "bucket"), ("profile: s3", "profile: rclone-s3")];
+    apply_bucket("existing-bucket", endpoint, &[&own, edits].concat())
+}
+
 /// The edits that give the bucket example's objects another name.
 pub fn renamed(name: &str) -> [(&'static str, String); 4] {
     ["name: bucket", "volumeHandle: bucket", "volumeName: bucket", "claimName: bucket"]
