@@ -41,7 +41,7 @@ fn a_store_with_a_private_ca_and_a_cluster_name_serves_persistent_and_inline_vol
         resolver(NODE_ADDRESS, "s3.storage.svc.cluster.local"),
     );
     let bundles =
-        ["rclone-s3", "s3fs"].map(|profile| format!("--set-file csi.profiles.{profile}.caBundle={}", S3::CA));
+        ["rclone-s3", "s3"].map(|profile| format!("--set-file csi.profiles.{profile}.caBundle={}", S3::CA));
     let values = json!({ "csi": { "inlineEndpoints": [s3.url()], "namespaceSharePercent": 25 } });
     let Cluster { node } = &install(
         values,
