@@ -39,6 +39,7 @@ unit: export CGO_ENABLED = 0
 
 profiles:
 	$(step) scripts/test-profiles
+	$(step) scripts/test-daemon-image
 
 guests:
 	$(step) vm-tests/run bare
@@ -49,6 +50,9 @@ guests:
 	$(step) vm-tests/run cluster
 
 test-all: unit profiles guests
+	$(step) env MOUNTWARDEN_ALL_STORES=1 scripts/test-profiles
+	$(step) scripts/test-claims
+	$(step) vm-tests/run sanity
 	$(step) vm-tests/run node-slow
 	$(step) vm-tests/run cluster-slow
 	$(step) vm-tests/run upgrade
