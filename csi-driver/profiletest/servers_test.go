@@ -6,9 +6,12 @@ package profiletest
 
 import (
 	"context"
+	"crypto"
 	"crypto/rand"
 	"crypto/rsa"
+	"crypto/sha256"
 	"crypto/x509"
+	"encoding/base64"
 	"encoding/json"
 	"encoding/pem"
 	"fmt"
@@ -28,7 +31,6 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob"
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/bloberror"
 	"golang.org/x/net/webdav"
-	"golang.org/x/oauth2/jws"
 )
 
 const (
@@ -155,11 +157,18 @@ func serviceAccountKey(key *rsa.PrivateKey) string {
 	})))
 }
 
+func isSignedWithGoogleKey(token string) bool {
+	end := strings.LastIndex(token, ".")
+	signature, _ := base64.RawURLEncoding.DecodeString(token[end+1:])
+	sum := sha256.Sum256([]byte(token[:max(end, 0)]))
+	return rsa.VerifyPKCS1v15(&googleKey().PublicKey, crypto.SHA256, sum[:], signature) == nil
+}
+
 // actAsGoogle adds what fake-gcs-server lacks: a token service, and a check of the token. It returns true if it
 // has answered.
 func actAsGoogle(reply http.ResponseWriter, request *http.Request, body []byte) bool {
 	if request.URL.Path == "/token" {
-		if jws.Verify(must(url.ParseQuery(string(body))).Get("assertion"), &googleKey().PublicKey) == nil {
+		if isSignedWithGoogleKey(must(url.ParseQuery(string(body))).Get("assertion")) {
 			fmt.Fprintf(reply, `{"access_token": %q, "token_type": "Bearer", "expires_in": 3600}`, googleToken)
 			return true
 		}

@@ -52,7 +52,7 @@ func purge(ctx context.Context, name remote.Name) error {
 	}
 	folder := path.Clean(parsed.Path)
 	if parsed.ConfigString == "" || folder == "." || folder == "/" || slices.Contains(strings.Split(parsed.Path, "/"), "..") {
-		return errors.New("it is not a folder within a store; name the claim's own folder, with no ..")
+		return errors.New("it is not a folder within a store; name the claim's own folder, with no .. in it")
 	}
 	folder = strings.TrimPrefix(folder, "/")
 	switch name.Type() {
