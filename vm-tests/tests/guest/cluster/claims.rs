@@ -44,6 +44,33 @@ fn delete_claims_and_await_volumes() {
 }
 
 #[test]
+fn with_no_values_a_claim_and_each_pod_of_a_stateful_set_get_a_prefix_that_goes_with_the_claim() {
+    let s3 = S3::start();
+    let (Cluster { node }, _classes) = (&install(json!({}), ""), Classes);
+    fs::write(format!("{}/old", s3.bucket), "kept").unwrap();
+    let example = apply_bucket("bucket", &s3.url(), &[]);
+    let manifest = read("/payload/examples/local-class.yaml");
+    let set = manifest.split("---").last().unwrap().replace("ClassName: local", "ClassName: bucket");
+    fs::write("/var/scratch/set.yaml", set).unwrap();
+    kubectl("apply -f /var/scratch/set.yaml").succeeds();
+
+    let example = example.ready();
+    await_that("the pod's output", || example.log().ends_with("hello from a pod\n"));
+    for name in ["notes-0", "notes-1"] {
+        pod(name);
+        let file = format!("{}/{}/owner", s3.bucket, folder(&format!("data-{name}")));
+        await_that("the upload", || fs::read_to_string(&file).is_ok_and(|owner| owner.trim() == name));
+    }
+    assert_eq!(example.sh("ls /data"), "hello-mountwarden.txt");
+
+    api("DELETE", SETS, Value::Null);
+    example.delete();
+    delete_claims_and_await_volumes();
+    assert_eq!(sh(&format!("cd {}; find . -type f", s3.bucket)), "./old\n");
+    assert_no_volume_is_left(node);
+}
+
+#[test]
 fn a_local_claim_gets_a_directory_with_a_quota_on_its_node_and_other_nodes_use_nfs() {
     let _nfs = Nfs::start();
     let values = json!({ "agent": { "sourceRoots": [SOURCES, Nfs::EXPORT] } });
