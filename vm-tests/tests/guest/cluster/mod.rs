@@ -7,6 +7,7 @@ mod csi;
 mod csi_chart;
 mod csi_pause;
 mod csi_sidecar;
+mod daemon_images;
 mod daemon_set;
 mod rig;
 pub mod volumes;
