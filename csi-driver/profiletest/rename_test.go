@@ -85,6 +85,17 @@ func TestAPendingUploadDoesNotUndoARenameOntoItsFile(t *testing.T) {
 	})
 }
 
+func TestAChangedFileNeverShowsItsOldContentUnderItsNewName(t *testing.T) {
+	each(t, withRclone, func(t *testing.T, profile string) {
+		m := volumeOf(t, profile)
+		m.put("source", "old")
+		m.start().write("source", "new")
+		m.awaitClose("source")
+		m.rename("source", "file")
+		equal(t, "the object", m.stored("file"), "new")
+	})
+}
+
 func TestAFileThatIsRenamedDuringItsUploadLeavesNoObjectBehind(t *testing.T) {
 	each(t, overHTTP, func(t *testing.T, profile string) {
 		m := mounted(t, profile)

@@ -14,6 +14,7 @@ import (
 	"github.com/rclone/rclone/cmd/mount"
 	"github.com/rclone/rclone/fs"
 	"github.com/rclone/rclone/vfs"
+	"github.com/rclone/rclone/vfs/vfscache/writeback"
 )
 
 // folder wraps an rclone node. It is a value type, so that two wrappers of the same node compare equal.
@@ -166,9 +167,14 @@ func (d folder) renameFile(ctx context.Context, file *vfs.File, to folder, newNa
 	if err = cmp.Or(err, otherErr); err != nil {
 		return err
 	}
-	// A file that was just written needs no upload under its old name. rclone cancels the replaced file's
-	// upload.
-	if upload, isPostponed := postponeUpload(oldPath); isPostponed {
+	// A new file needs no upload under its old name, and rclone cancels the replaced file's upload. A stored
+	// file is uploaded first, or its old content would show under the new name.
+	var upload writeback.QueueInfo
+	var isPostponed bool
+	if file.DirEntry() == nil {
+		upload, isPostponed = postponeUpload(oldPath)
+	}
+	if isPostponed {
 		defer schedule(upload, time.Duration(d.VFS().Opt.WriteBack))
 	} else if err := finishUploads(ctx, oldPath, replacedPath); err != nil {
 		return err
