@@ -20,6 +20,8 @@ use tokio::time::timeout;
 
 /// A process leaves its cgroup a moment before its parent can reap it.
 const REAPING_TIME: Duration = Duration::from_millis(250);
+/// A killed process frees its memory in milliseconds, unless it waits for its own mount.
+const FREEING_TIME: Duration = Duration::from_secs(1);
 const REPORT: &str = "report";
 
 pub struct Run<'a> {
@@ -132,6 +134,10 @@ impl<'a> Run<'a> {
     /// to the kernel's OOM killer, and then the agent must kill them.
     pub async fn ended(&self) -> Cause {
         self.watch(|| self.is_over()).await;
+        // The budget may be full until the victim has gone. A helper's fork would then get a second unit killed.
+        if read_until_ok(|| self.cgroup.ran_out_of_memory()).await && self.kill().await.is_ok() {
+            let _ = timeout(FREEING_TIME, self.until_empty()).await;
+        }
         if let Some(cause) = self.assumed_cause.clone() {
             return self.known_cause().await.unwrap_or(cause);
         }
