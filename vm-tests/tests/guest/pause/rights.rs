@@ -37,9 +37,9 @@ fn the_stand_in_acts_as_the_caller_and_follows_no_symbolic_link() {
 fn a_folder_that_a_nested_mount_hid_stays_hidden_from_an_old_working_directory() {
     let node = Node::new();
     let volume = mount_bindfs(&node, KEEP, "");
-    sh(&format!("cd {}; mkdir masked; echo secret > masked/file", volume.store));
-    let (container, prefix) =
-        container(&volume, "mount -t tmpfs none /mnt/masked; echo mask > /mnt/masked/file;");
+    let mask = node.directory("mask");
+    sh(&format!("cd {}; mkdir masked; echo secret > masked/file; echo mask > {mask}/file", volume.store));
+    let (container, prefix) = container(&volume, &format!("mount --bind {mask} /mnt/masked;"));
     let mut inside = Caller::through(&prefix, &["cd /mnt"]);
     assert_eq!(inside.call("cat masked/file"), "ok mask");
     assert_eq!(counts(&node.crash("a")), (1, 0));
