@@ -3,6 +3,9 @@
 # kubelet's --root-dir, such as /var/lib/k0s/kubelet.
 kubeletDir: /var/lib/kubelet
 imagePullSecrets: []
+# Whether the DaemonSets run on control planes: always, never or auto. With auto they do if a control plane has no
+# taint, or if they did before an upgrade. `helm template` cannot see the cluster, so there auto means never.
+controlPlanes: auto
 
 agent:
   enabled: true
@@ -10,6 +13,8 @@ agent:
     repository: localhost/mountwarden
     # The chart's appVersion if empty.
     tag: ""
+    # Such as sha256:…. If it is set, it decides which image runs.
+    digest: ""
     pullPolicy: IfNotPresent
   # The memory that all mounts of a node share. It is also the pod's request, so the scheduler counts it.
   memoryBudget: 1Gi
@@ -30,8 +35,12 @@ agent:
   echoLines: 50
   # Further MOUNTWARDEN_* variables; see docs/settings.md.
   env: {}
+  priorityClassName: system-node-critical
   nodeSelector:
     kubernetes.io/os: linux
+  tolerations:
+    - operator: Exists
+  affinity: {}
   podAnnotations: {}
   # Replacing the agent's pod harms no mount, but no mount starts or stops on that node meanwhile.
   maxUnavailable: 10%
@@ -74,6 +83,8 @@ csi:
     repository: localhost/mountwarden-csi
     # The chart's appVersion if empty.
     tag: ""
+    # Such as sha256:…. If it is set, it decides which image runs.
+    digest: ""
     pullPolicy: IfNotPresent
   # The profiles from profiles/ that the driver offers.
   shippedProfiles: [s3, gcs, azure-blob, webdav, sftp, rclone-s3, s3fs, sshfs]
@@ -107,11 +118,19 @@ csi:
     enabled: true
     resources:
       requests: {cpu: 10m, memory: 64Mi}
+    # For the short-lived pods that make and delete local claims' directories.
+    taskResources: {}
+    priorityClassName: system-cluster-critical
     nodeSelector:
       kubernetes.io/os: linux
     tolerations: []
+    affinity: {}
   seLinuxOptions: {}
+  priorityClassName: system-node-critical
   nodeSelector:
     kubernetes.io/os: linux
+  tolerations:
+    - operator: Exists
+  affinity: {}
   podAnnotations: {}
   maxUnavailable: 10%

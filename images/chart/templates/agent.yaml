@@ -20,11 +20,11 @@ metadata:
   name: {{ $.Release.Name }}{{ if $pool.values }}-pool-{{ $pool.name }}{{ end }}
   namespace: {{ $.Release.Namespace }}
   labels:
-    {{- include "mountwarden.labels" $ | nindent 4 }}
+    {{- include "mountwarden.labels" (list $ "agent") | nindent 4 }}
 spec:
   selector:
     matchLabels:
-      {{- include "mountwarden.labels" $ | nindent 6 }}
+      {{- include "mountwarden.selector" (list $ "agent") | nindent 6 }}
       mountwarden/pool: {{ $pool.name | quote }}
   updateStrategy:
     rollingUpdate:
@@ -32,35 +32,20 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "mountwarden.labels" $ | nindent 8 }}
+        {{- include "mountwarden.labels" (list $ "agent") | nindent 8 }}
         mountwarden/pool: {{ $pool.name | quote }}
       {{- if or $agent.policy $agent.podAnnotations }}
       annotations:
         {{- toYaml (merge (dict "mountwarden/policy" (toJson $agent.policy | sha256sum)) $agent.podAnnotations) | nindent 8 }}
       {{- end }}
     spec:
-      priorityClassName: system-node-critical
       # Daemons must outlive the pod, and see the pids of their callers.
       hostPID: true
       hostNetwork: true
       automountServiceAccountToken: false
       enableServiceLinks: false
-      tolerations:
-        - operator: Exists
-      nodeSelector: {{ toJson $agent.nodeSelector }}
-      {{- with $.Values.imagePullSecrets }}
-      imagePullSecrets: {{ toJson . }}
-      {{- end }}
-      {{- if $pooled }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - key: {{ $agent.poolLabel | quote }}
-                    operator: {{ if $pool.values }}In{{ else }}NotIn{{ end }}
-                    values: {{ toJson ($pool.values | default $pooled) }}
-      {{- end }}
+      {{- $inPool := dict "key" $agent.poolLabel "operator" (empty $pool.values | ternary "NotIn" "In") "values" ($pool.values | default $pooled) }}
+      {{- include "mountwarden.nodeScheduling" (list $ $agent (and $pooled $inPool)) | nindent 6 }}
       {{- if $.Values.uninstall.enabled }}
       initContainers:
         - name: uninstall
@@ -74,7 +59,7 @@ spec:
       containers:
         - name: done
           args: [pause]
-          {{- include "mountwarden.image" $ | nindent 10 }}
+          {{- include "mountwarden.image" (list $ $agent.image) | nindent 10 }}
       {{- else }}
       containers:
         - name: agent
@@ -137,7 +122,7 @@ metadata:
   name: {{ .Release.Name }}-policy
   namespace: {{ .Release.Namespace }}
   labels:
-    {{- include "mountwarden.labels" . | nindent 4 }}
+    {{- include "mountwarden.labels" (list . "agent") | nindent 4 }}
 data:
   policy.yaml: |
     {{- toYaml $agent.policy | nindent 4 }}

@@ -7,14 +7,14 @@ metadata:
   name: {{ .Release.Name }}-csi
   namespace: {{ .Release.Namespace }}
   labels:
-    {{- include "mountwarden.csi.labels" . | nindent 4 }}
+    {{- include "mountwarden.labels" (list . "csi") | nindent 4 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: {{ .Release.Name }}-csi
   labels:
-    {{- include "mountwarden.csi.labels" . | nindent 4 }}
+    {{- include "mountwarden.labels" (list . "csi") | nindent 4 }}
 rules:
   {{- if $csi.events }}
   - {apiGroups: [""], resources: [events], verbs: [create]}
@@ -28,7 +28,7 @@ kind: ClusterRoleBinding
 metadata:
   name: {{ .Release.Name }}-csi
   labels:
-    {{- include "mountwarden.csi.labels" . | nindent 4 }}
+    {{- include "mountwarden.labels" (list . "csi") | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ .Release.Name }}-csi}
 subjects:
   - {kind: ServiceAccount, name: {{ .Release.Name }}-csi, namespace: {{ .Release.Namespace }}}

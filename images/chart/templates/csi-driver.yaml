@@ -1,14 +1,3 @@
-{{- define "mountwarden.csi.labels" -}}
-app.kubernetes.io/name: mountwarden-csi
-app.kubernetes.io/instance: {{ .Release.Name }}
-{{- end }}
-
-{{- define "mountwarden.csi.image" -}}
-image: {{ printf "%s:%s" .Values.csi.image.repository (.Values.csi.image.tag | default .Chart.AppVersion) | quote }}
-imagePullPolicy: {{ .Values.csi.image.pullPolicy }}
-terminationMessagePolicy: FallbackToLogsOnError
-{{- end }}
-
 {{- define "mountwarden.csi.agentSocketDir" -}}
 {{- $runDir := .Values.agent.env.MOUNTWARDEN_RUN_DIR | default "/run/mountwarden" }}
 {{- .Values.csi.agentSocketDir | default (printf "%s/api" $runDir) | quote }}
@@ -40,7 +29,7 @@ kind: CSIDriver
 metadata:
   name: csi.mountwarden
   labels:
-    {{- include "mountwarden.csi.labels" . | nindent 4 }}
+    {{- include "mountwarden.labels" (list . "csi") | nindent 4 }}
 spec:
   attachRequired: false
   podInfoOnMount: true
@@ -59,7 +48,7 @@ metadata:
   name: {{ .Release.Name }}-csi
   namespace: {{ .Release.Namespace }}
   labels:
-    {{- include "mountwarden.csi.labels" . | nindent 4 }}
+    {{- include "mountwarden.labels" (list . "csi") | nindent 4 }}
 data:
   config.yaml: |
     {{- toYaml $config | nindent 4 }}
@@ -70,37 +59,31 @@ metadata:
   name: {{ .Release.Name }}-csi
   namespace: {{ .Release.Namespace }}
   labels:
-    {{- include "mountwarden.csi.labels" . | nindent 4 }}
+    {{- include "mountwarden.labels" (list . "csi") | nindent 4 }}
 spec:
   selector:
     matchLabels:
-      {{- include "mountwarden.csi.labels" . | nindent 6 }}
+      {{- include "mountwarden.selector" (list . "csi") | nindent 6 }}
   updateStrategy:
     rollingUpdate:
       maxUnavailable: {{ $csi.maxUnavailable }}
   template:
     metadata:
       labels:
-        {{- include "mountwarden.csi.labels" . | nindent 8 }}
+        {{- include "mountwarden.labels" (list . "csi") | nindent 8 }}
       annotations:
         {{- toYaml (merge (dict "mountwarden/config" (toJson $config | sha256sum)) $csi.podAnnotations) | nindent 8 }}
     spec:
-      priorityClassName: system-node-critical
       {{- if or $csi.events $csi.startupTaint }}
       serviceAccountName: {{ .Release.Name }}-csi
       {{- else }}
       automountServiceAccountToken: false
       {{- end }}
       enableServiceLinks: false
-      tolerations:
-        - operator: Exists
-      nodeSelector: {{ toJson $csi.nodeSelector }}
-      {{- with .Values.imagePullSecrets }}
-      imagePullSecrets: {{ toJson . }}
-      {{- end }}
+      {{- include "mountwarden.nodeScheduling" (list . $csi) | nindent 6 }}
       containers:
         - name: driver
-          {{- include "mountwarden.csi.image" . | nindent 10 }}
+          {{- include "mountwarden.image" (list . $csi.image) | nindent 10 }}
           args:
             - --node=$(NODE_NAME)
             - {{ printf "--kubelet-dir=%s" .Values.kubeletDir | quote }}

@@ -1,17 +1,12 @@
-{{- define "mountwarden.provisioner.labels" -}}
-app.kubernetes.io/name: mountwarden-provisioner
-app.kubernetes.io/instance: {{ .Release.Name }}
-{{- end }}
-
 {{- define "mountwarden.provisioner.metadata" -}}
 metadata:
   name: {{ .Release.Name }}-provisioner
   labels:
-    {{- include "mountwarden.provisioner.labels" . | nindent 4 }}
+    {{- include "mountwarden.labels" (list . "provisioner") | nindent 4 }}
 {{- end }}
 
 {{- /* `helm upgrade --reuse-values` from a chart with no provisioner brings no defaults for it. */}}
-{{- $provisioner := .Values.csi.provisioner | default (dict "enabled" true "nodeSelector" .Values.csi.nodeSelector) }}
+{{- $provisioner := .Values.csi.provisioner | default (dict "enabled" true "nodeSelector" .Values.csi.nodeSelector "priorityClassName" "system-cluster-critical") }}
 {{- if and .Values.csi.enabled $provisioner.enabled (not .Values.uninstall.enabled) }}
 {{- $name := printf "%s-provisioner" .Release.Name }}
 {{- $config := include "mountwarden.csi.config" . | fromYaml }}
@@ -76,30 +71,23 @@ spec:
   strategy: {type: Recreate}
   selector:
     matchLabels:
-      {{- include "mountwarden.provisioner.labels" . | nindent 6 }}
+      {{- include "mountwarden.selector" (list . "provisioner") | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- include "mountwarden.provisioner.labels" . | nindent 8 }}
+        {{- include "mountwarden.labels" (list . "provisioner") | nindent 8 }}
       annotations:
         mountwarden/config: {{ toJson $config | sha256sum }}
     spec:
-      priorityClassName: system-cluster-critical
       serviceAccountName: {{ $name }}
       enableServiceLinks: false
       # Daemons use the host's network, and an endpoint must mean the same here. The provisioner opens no port.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
-      nodeSelector: {{ toJson $provisioner.nodeSelector }}
-      {{- with $provisioner.tolerations }}
-      tolerations: {{ toJson . }}
-      {{- end }}
-      {{- with .Values.imagePullSecrets }}
-      imagePullSecrets: {{ toJson . }}
-      {{- end }}
+      {{- include "mountwarden.scheduling" (list . $provisioner) | nindent 6 }}
       containers:
         - name: provisioner
-          {{- include "mountwarden.csi.image" . | nindent 10 }}
+          {{- include "mountwarden.image" (list . .Values.csi.image) | nindent 10 }}
           command: [/usr/bin/mountwarden-provisioner]
           args:
             - --namespace={{ .Release.Namespace }}
@@ -143,21 +131,16 @@ kind: PodTemplate
 template:
   metadata:
     labels:
-      app.kubernetes.io/name: mountwarden-directory
-      app.kubernetes.io/instance: {{ .Release.Name }}
+      {{- include "mountwarden.labels" (list . "directory") | nindent 6 }}
   spec:
     restartPolicy: Never
-    priorityClassName: system-node-critical
     automountServiceAccountToken: false
     enableServiceLinks: false
-    tolerations:
-      - operator: Exists
-    {{- with .Values.imagePullSecrets }}
-    imagePullSecrets: {{ toJson . }}
-    {{- end }}
+    {{- $driver := include "mountwarden.nodeValues" .Values.csi | fromJson }}
+    {{- include "mountwarden.scheduling" (list . (pick $driver "priorityClassName" "tolerations")) | nindent 4 }}
     containers:
       - name: task
-        {{- include "mountwarden.csi.image" . | nindent 8 }}
+        {{- include "mountwarden.image" (list . .Values.csi.image) | nindent 8 }}
         command: [/usr/bin/mountwarden-provisioner]
         securityContext:
           # The agent's socket is owned by root.
@@ -171,6 +154,9 @@ template:
           {{- with .Values.csi.seLinuxOptions }}
           seLinuxOptions: {{ toJson . }}
           {{- end }}
+        {{- with $provisioner.taskResources }}
+        resources: {{ toJson . }}
+        {{- end }}
         volumeMounts:
           - {name: agent, mountPath: /run/mountwarden/api, readOnly: true}
     volumes:

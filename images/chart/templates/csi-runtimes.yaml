@@ -1,11 +1,5 @@
 {{- /* Each entry of csi.runtimes has a DaemonSet, so that a bad image holds up neither the driver nor another runtime. */}}
 
-{{- define "mountwarden.runtime.labels" -}}
-app.kubernetes.io/name: mountwarden-runtime
-app.kubernetes.io/instance: {{ .release }}
-app.kubernetes.io/component: {{ .name | quote }}
-{{- end }}
-
 {{- /* A container that runs a step of mountwarden-runtime. `$$` keeps kubelet from expanding variables. */}}
 {{- define "mountwarden.runtime.step" -}}
 name: {{ index .command 1 }}
@@ -14,8 +8,7 @@ imagePullPolicy: {{ .pullPolicy }}
 command: {{ toJson .command | replace "$" "$$" }}
 workingDir: /
 terminationMessagePolicy: FallbackToLogsOnError
-resources:
-  requests: {cpu: 1m, memory: 16Mi}
+resources: {{ .resources | default (dict "requests" (dict "cpu" "1m" "memory" "16Mi")) | toJson }}
 securityContext:
   runAsUser: 0
   allowPrivilegeEscalation: false
@@ -27,7 +20,6 @@ securityContext:
 
 {{- if and .Values.csi.enabled (not .Values.uninstall.enabled) }}
 {{- $csi := .Values.csi }}
-{{- $ours := dict "image" (printf "%s:%s" $csi.image.repository ($csi.image.tag | default .Chart.AppVersion)) "pullPolicy" $csi.image.pullPolicy }}
 {{- range $name, $runtime := $csi.runtimes }}
 {{- if $runtime }}
 {{- if not (regexMatch "^[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?$" $name) }}
@@ -38,7 +30,8 @@ securityContext:
 {{- fail (printf "csi.runtimes: the driver's image has a runtime called %s; choose another name, such as my-%s" $name $name) }}
 {{- end }}
 {{- end }}
-{{- $labels := include "mountwarden.runtime.labels" (dict "release" $.Release.Name "name" $name) }}
+{{- $labels := include "mountwarden.labels" (list $ "runtime" $name) }}
+{{- $ours := dict "image" (include "mountwarden.imageReference" (list $ $csi.image)) "pullPolicy" $csi.image.pullPolicy "resources" $runtime.resources }}
 {{- $pack := list "/.mountwarden/mountwarden-runtime" "pack" }}
 {{- range $runtime.extraFiles }}
 {{- $pack = append $pack (printf "--file=%s" .) }}
@@ -55,7 +48,7 @@ metadata:
 spec:
   selector:
     matchLabels:
-      {{- $labels | nindent 6 }}
+      {{- include "mountwarden.selector" (list $ "runtime" $name) | nindent 6 }}
   updateStrategy:
     rollingUpdate:
       maxUnavailable: {{ $csi.maxUnavailable }}
@@ -65,15 +58,12 @@ spec:
         {{- $labels | nindent 8 }}
       annotations: {{ toJson $csi.podAnnotations }}
     spec:
-      priorityClassName: system-node-critical
       automountServiceAccountToken: false
       enableServiceLinks: false
-      tolerations:
-        - operator: Exists
-      nodeSelector: {{ toJson (merge (dict) ($runtime.nodeSelector | default dict) $csi.nodeSelector) }}
-      {{- with $.Values.imagePullSecrets }}
-      imagePullSecrets: {{ toJson . }}
-      {{- end }}
+      {{- $pod := pick $csi "priorityClassName" "tolerations" "affinity" }}
+      {{- range $key, $value := $runtime }}{{ $_ := set $pod $key $value }}{{ end }}
+      {{- $_ := set $pod "nodeSelector" (merge (dict) ($runtime.nodeSelector | default dict) $csi.nodeSelector) }}
+      {{- include "mountwarden.nodeScheduling" (list $ $pod) | nindent 6 }}
       {{- with $csi.seLinuxOptions }}
       securityContext:
         seLinuxOptions: {{ toJson . }}
@@ -83,7 +73,7 @@ spec:
           volumeMounts:
             - {name: work, mountPath: /.mountwarden}
         # DAC_OVERRIDE reads the files that belong to the image's own user.
-        - {{ include "mountwarden.runtime.step" (dict "image" $runtime.image "pullPolicy" ($runtime.pullPolicy | default "IfNotPresent") "command" $pack "capabilities" (list "DAC_OVERRIDE")) | indent 10 | trim }}
+        - {{ include "mountwarden.runtime.step" (dict "image" $runtime.image "pullPolicy" ($runtime.pullPolicy | default "IfNotPresent") "resources" $runtime.resources "command" $pack "capabilities" (list "DAC_OVERRIDE")) | indent 10 | trim }}
           volumeMounts:
             - {name: work, mountPath: /.mountwarden}
       containers:

@@ -3,7 +3,9 @@ metadata:
   name: {{ .root.Release.Name }}{{ .suffix }}
   namespace: {{ .root.Release.Namespace }}
   labels:
-    {{- toYaml (merge (include "mountwarden.labels" .root | fromYaml) .labels) | nindent 4 }}
+    {{- $agent := list .root "agent" }}
+    {{- /* Prometheus may select by a standard label, such as part-of, so the operator's value wins. */}}
+    {{- toYaml (merge (include "mountwarden.selector" $agent | fromYaml) .labels (include "mountwarden.labels" $agent | fromYaml)) | nindent 4 }}
 {{- end }}
 
 {{- $metrics := .Values.metrics }}
@@ -18,7 +20,7 @@ kind: PodMonitor
 spec:
   selector:
     matchLabels:
-      {{- include "mountwarden.labels" . | nindent 6 }}
+      {{- include "mountwarden.selector" (list . "agent") | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
       # Keeps a series continuous when the agent's pod is replaced.
