@@ -25,6 +25,7 @@ require (
 	k8s.io/api v0.34.1
 	k8s.io/apimachinery v0.34.1
 	k8s.io/client-go v0.34.1
+	k8s.io/component-helpers v0.34.1
 	sigs.k8s.io/sig-storage-lib-external-provisioner/v11 v11.0.1
 )
 

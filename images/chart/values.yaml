@@ -16,8 +16,12 @@ agent:
     # Such as sha256:…. If it is set, it decides which image runs.
     digest: ""
     pullPolicy: IfNotPresent
-  # The memory that all mounts of a node share. It is also the pod's request, so the scheduler counts it.
-  memoryBudget: 1Gi
+  # The most memory that the mounts of a node may share. The pod's request follows what they request.
+  memoryCeiling: 8Gi
+  # What the pod requests beyond that, once anything is mounted. A start that fits in it needs no API server.
+  memoryHeadroom: 128Mi
+  # Set this for a fixed budget instead, which the pod always requests. Before Kubernetes 1.33, empty means 1Gi.
+  memoryBudget: ""
   cpuRequest: 10m
   # Nodes whose poolLabel has one of a pool's values get that pool's budget instead.
   poolLabel: node.kubernetes.io/instance-type
@@ -44,6 +48,12 @@ agent:
   podAnnotations: {}
   # Replacing the agent's pod harms no mount, but no mount starts or stops on that node meanwhile.
   maxUnavailable: 10%
+
+# Resizes the agent's pod. It runs beside each agent that has no fixed budget, from the agent's image.
+sizer:
+  resources:
+    requests: {cpu: 5m, memory: 24Mi}
+  seLinuxOptions: {}
 
 metrics:
   enabled: false

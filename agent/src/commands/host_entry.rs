@@ -6,8 +6,9 @@
 
 use crate::linux::host::OWN_BINARY;
 use crate::linux::namespace::{self, Host, Namespace};
+use crate::linux::selinux;
 use crate::supervisor::{Settings, install_binary};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{SigSet, Signal, kill};
 use rustix::process::{getpid, getppid, set_parent_process_death_signal};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -47,7 +48,11 @@ fn hosts_namespace() -> Result<Namespace> {
         getpid().as_raw_pid() != 1,
         "--enter-host needs the host's PID namespace; set hostPID on the pod"
     );
-    Namespace::of(1).context("--enter-host may not look at PID 1; run the container privileged, as root")
+    if let Some(namespace) = Namespace::of(1) {
+        return Ok(namespace);
+    }
+    selinux::check().context("--enter-host may not look at PID 1")?;
+    bail!("--enter-host may not look at PID 1; run the container privileged, as root")
 }
 
 fn spawn(binary: &Path) -> Result<Child> {

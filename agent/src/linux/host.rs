@@ -54,6 +54,18 @@ pub fn check_root() -> Result<()> {
     Ok(())
 }
 
+/// Sidecars and runtimes get a copy of the agent as their `fusermount`, in roots that may have no libc.
+pub fn check_static() -> Result<()> {
+    ensure!(
+        cfg!(target_feature = "crt-static"),
+        "this agent is not a static binary, so the copy that it hands to a sidecar or a runtime fails with \"No such \
+         file or directory\" in a root without its libc. Use the binary of `make dist`, or build with --target \
+         {}-unknown-linux-musl",
+        std::env::consts::ARCH
+    );
+    Ok(())
+}
+
 pub fn check_kernel() -> Result<()> {
     let (major, minor) = OLDEST_KERNEL;
     ensure!(

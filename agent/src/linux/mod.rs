@@ -15,6 +15,7 @@ pub mod packets;
 pub mod path_bytes;
 pub mod process;
 pub mod quota;
+pub mod selinux;
 pub mod shortage;
 pub mod sys;
 pub mod tree;

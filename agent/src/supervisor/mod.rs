@@ -39,4 +39,4 @@ pub use handle::Supervisor;
 pub use record::{Backlog, Record, Replacement};
 pub use settings::{HostSettings, Settings};
 pub use sources::CallerHandoff;
-pub use table::UnitEvent;
+pub use table::{Answer, Demand, UnitEvent};

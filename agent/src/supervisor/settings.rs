@@ -41,6 +41,10 @@ pub struct Settings {
     #[arg(long, env = "MOUNTWARDEN_MEMORY_BUDGET", value_name = "BYTES", value_parser = parse_bytes)]
     pub memory_budget: Option<u64>,
 
+    /// The part of the budget that is set aside at the start; a sizer grows and shrinks it [default: all, for good]
+    #[arg(long, env = "MOUNTWARDEN_MEMORY_RESERVATION", value_name = "BYTES", value_parser = parse_bytes)]
+    pub memory_reservation: Option<u64>,
+
     /// The most units at a time
     #[arg(long, env = "MOUNTWARDEN_MAX_UNITS", value_name = "N", default_value = "4096")]
     pub max_units: u32,

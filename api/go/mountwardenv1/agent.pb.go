@@ -2719,8 +2719,10 @@ type InfoResponse struct {
 	ForeignMounts []*ForeignMount `protobuf:"bytes,16,rep,name=foreign_mounts,json=foreignMounts,proto3" json:"foreign_mounts,omitempty"`
 	// Whether Restart and `RestartPolicy.keep_open_files` work. They need the host's PID namespace.
 	CanKeepOpenFiles bool `protobuf:"varint,17,opt,name=can_keep_open_files,json=canKeepOpenFiles,proto3" json:"can_keep_open_files,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// The memory that is set aside for all units now. Absent if the budget is fixed.
+	MemoryReservedBytes *uint64 `protobuf:"varint,18,opt,name=memory_reserved_bytes,json=memoryReservedBytes,proto3,oneof" json:"memory_reserved_bytes,omitempty"`
+	unknownFields       protoimpl.UnknownFields
+	sizeCache           protoimpl.SizeCache
 }
 
 func (x *InfoResponse) Reset() {
@@ -2870,6 +2872,13 @@ func (x *InfoResponse) GetCanKeepOpenFiles() bool {
 		return x.CanKeepOpenFiles
 	}
 	return false
+}
+
+func (x *InfoResponse) GetMemoryReservedBytes() uint64 {
+	if x != nil && x.MemoryReservedBytes != nil {
+		return *x.MemoryReservedBytes
+	}
+	return 0
 }
 
 type ForeignMount struct {
@@ -3096,6 +3105,212 @@ func (x *UndrainResponse) GetUnits() []*Unit {
 	return nil
 }
 
+type WatchDemandRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchDemandRequest) Reset() {
+	*x = WatchDemandRequest{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[55]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchDemandRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchDemandRequest) ProtoMessage() {}
+
+func (x *WatchDemandRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[55]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchDemandRequest.ProtoReflect.Descriptor instead.
+func (*WatchDemandRequest) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{55}
+}
+
+type WatchDemandResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Rises with each change. It starts over when the agent does.
+	Serial uint64 `protobuf:"varint,1,opt,name=serial,proto3" json:"serial,omitempty"`
+	// The sum of the memory requests of all admitted units.
+	RequestedBytes uint64 `protobuf:"varint,2,opt,name=requested_bytes,json=requestedBytes,proto3" json:"requested_bytes,omitempty"`
+	// What each call that waits for memory would add, oldest first.
+	WaitingBytes  []uint64 `protobuf:"varint,3,rep,packed,name=waiting_bytes,json=waitingBytes,proto3" json:"waiting_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchDemandResponse) Reset() {
+	*x = WatchDemandResponse{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[56]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchDemandResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchDemandResponse) ProtoMessage() {}
+
+func (x *WatchDemandResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[56]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchDemandResponse.ProtoReflect.Descriptor instead.
+func (*WatchDemandResponse) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{56}
+}
+
+func (x *WatchDemandResponse) GetSerial() uint64 {
+	if x != nil {
+		return x.Serial
+	}
+	return 0
+}
+
+func (x *WatchDemandResponse) GetRequestedBytes() uint64 {
+	if x != nil {
+		return x.RequestedBytes
+	}
+	return 0
+}
+
+func (x *WatchDemandResponse) GetWaitingBytes() []uint64 {
+	if x != nil {
+		return x.WaitingBytes
+	}
+	return nil
+}
+
+type ReserveRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The demand that this answers. Its waiting calls are refused if they do not fit and there is a `problem`.
+	Serial        uint64 `protobuf:"varint,1,opt,name=serial,proto3" json:"serial,omitempty"`
+	ReservedBytes uint64 `protobuf:"varint,2,opt,name=reserved_bytes,json=reservedBytes,proto3" json:"reserved_bytes,omitempty"`
+	// Why the demand is not met, with the remedy. Refusals and Info's warnings repeat it. It is cut at 1,024 characters.
+	Problem       string `protobuf:"bytes,3,opt,name=problem,proto3" json:"problem,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReserveRequest) Reset() {
+	*x = ReserveRequest{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[57]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReserveRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReserveRequest) ProtoMessage() {}
+
+func (x *ReserveRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[57]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReserveRequest.ProtoReflect.Descriptor instead.
+func (*ReserveRequest) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{57}
+}
+
+func (x *ReserveRequest) GetSerial() uint64 {
+	if x != nil {
+		return x.Serial
+	}
+	return 0
+}
+
+func (x *ReserveRequest) GetReservedBytes() uint64 {
+	if x != nil {
+		return x.ReservedBytes
+	}
+	return 0
+}
+
+func (x *ReserveRequest) GetProblem() string {
+	if x != nil {
+		return x.Problem
+	}
+	return ""
+}
+
+type ReserveResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sum of the admitted units' requests, which a smaller reservation must still cover.
+	RequestedBytes uint64 `protobuf:"varint,1,opt,name=requested_bytes,json=requestedBytes,proto3" json:"requested_bytes,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *ReserveResponse) Reset() {
+	*x = ReserveResponse{}
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[58]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReserveResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReserveResponse) ProtoMessage() {}
+
+func (x *ReserveResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_mountwarden_v1_agent_proto_msgTypes[58]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReserveResponse.ProtoReflect.Descriptor instead.
+func (*ReserveResponse) Descriptor() ([]byte, []int) {
+	return file_mountwarden_v1_agent_proto_rawDescGZIP(), []int{58}
+}
+
+func (x *ReserveResponse) GetRequestedBytes() uint64 {
+	if x != nil {
+		return x.RequestedBytes
+	}
+	return 0
+}
+
 var File_mountwarden_v1_agent_proto protoreflect.FileDescriptor
 
 const file_mountwarden_v1_agent_proto_rawDesc = "" +
@@ -3268,7 +3483,7 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\fLogsResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12#\n" +
 	"\rskipped_bytes\x18\x02 \x01(\x04R\fskippedBytes\"\r\n" +
-	"\vInfoRequest\"\xf9\x04\n" +
+	"\vInfoRequest\"\xcc\x05\n" +
 	"\fInfoResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12\x16\n" +
 	"\x06kernel\x18\x02 \x01(\tR\x06kernel\x12\x16\n" +
@@ -3289,7 +3504,9 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\n" +
 	"units_left\x18\x0f \x01(\rR\tunitsLeft\x12C\n" +
 	"\x0eforeign_mounts\x18\x10 \x03(\v2\x1c.mountwarden.v1.ForeignMountR\rforeignMounts\x12-\n" +
-	"\x13can_keep_open_files\x18\x11 \x01(\bR\x10canKeepOpenFiles\":\n" +
+	"\x13can_keep_open_files\x18\x11 \x01(\bR\x10canKeepOpenFiles\x127\n" +
+	"\x15memory_reserved_bytes\x18\x12 \x01(\x04H\x00R\x13memoryReservedBytes\x88\x01\x01B\x18\n" +
+	"\x16_memory_reserved_bytes\":\n" +
 	"\fForeignMount\x12\x16\n" +
 	"\x06target\x18\x01 \x01(\tR\x06target\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\tR\x04type\"C\n" +
@@ -3299,7 +3516,18 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x05units\x18\x01 \x03(\v2\x14.mountwarden.v1.UnitR\x05units\"\x10\n" +
 	"\x0eUndrainRequest\"=\n" +
 	"\x0fUndrainResponse\x12*\n" +
-	"\x05units\x18\x01 \x03(\v2\x14.mountwarden.v1.UnitR\x05units*\xc9\x02\n" +
+	"\x05units\x18\x01 \x03(\v2\x14.mountwarden.v1.UnitR\x05units\"\x14\n" +
+	"\x12WatchDemandRequest\"{\n" +
+	"\x13WatchDemandResponse\x12\x16\n" +
+	"\x06serial\x18\x01 \x01(\x04R\x06serial\x12'\n" +
+	"\x0frequested_bytes\x18\x02 \x01(\x04R\x0erequestedBytes\x12#\n" +
+	"\rwaiting_bytes\x18\x03 \x03(\x04R\fwaitingBytes\"i\n" +
+	"\x0eReserveRequest\x12\x16\n" +
+	"\x06serial\x18\x01 \x01(\x04R\x06serial\x12%\n" +
+	"\x0ereserved_bytes\x18\x02 \x01(\x04R\rreservedBytes\x12\x18\n" +
+	"\aproblem\x18\x03 \x01(\tR\aproblem\":\n" +
+	"\x0fReserveResponse\x12'\n" +
+	"\x0frequested_bytes\x18\x01 \x01(\x04R\x0erequestedBytes*\xc9\x02\n" +
 	"\tEventKind\x12\x1a\n" +
 	"\x16EVENT_KIND_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12EVENT_KIND_CURRENT\x10\x01\x12\x15\n" +
@@ -3314,7 +3542,7 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x12EVENT_KIND_SETTLED\x10\n" +
 	"\x12\x16\n" +
 	"\x12EVENT_KIND_REMOVED\x10\v\x12\x1a\n" +
-	"\x16EVENT_KIND_PAUSE_ENDED\x10\f2\xe5\x0f\n" +
+	"\x16EVENT_KIND_PAUSE_ENDED\x10\f2\x8b\x11\n" +
 	"\fAgentService\x12D\n" +
 	"\x05Start\x12\x1c.mountwarden.v1.StartRequest\x1a\x1d.mountwarden.v1.StartResponse\x12A\n" +
 	"\x04Stop\x12\x1b.mountwarden.v1.StopRequest\x1a\x1c.mountwarden.v1.StopResponse\x12J\n" +
@@ -3343,7 +3571,9 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x04Logs\x12\x1b.mountwarden.v1.LogsRequest\x1a\x1c.mountwarden.v1.LogsResponse0\x01\x12A\n" +
 	"\x04Info\x12\x1b.mountwarden.v1.InfoRequest\x1a\x1c.mountwarden.v1.InfoResponse\x12D\n" +
 	"\x05Drain\x12\x1c.mountwarden.v1.DrainRequest\x1a\x1d.mountwarden.v1.DrainResponse\x12J\n" +
-	"\aUndrain\x12\x1e.mountwarden.v1.UndrainRequest\x1a\x1f.mountwarden.v1.UndrainResponseB\xa0\x01\n" +
+	"\aUndrain\x12\x1e.mountwarden.v1.UndrainRequest\x1a\x1f.mountwarden.v1.UndrainResponse\x12X\n" +
+	"\vWatchDemand\x12\".mountwarden.v1.WatchDemandRequest\x1a#.mountwarden.v1.WatchDemandResponse0\x01\x12J\n" +
+	"\aReserve\x12\x1e.mountwarden.v1.ReserveRequest\x1a\x1f.mountwarden.v1.ReserveResponseB\xa0\x01\n" +
 	"\x12com.mountwarden.v1B\n" +
 	"AgentProtoP\x01Z%mountwarden.invalid/api/mountwardenv1\xa2\x02\x03MXX\xaa\x02\x0eMountwarden.V1\xca\x02\x0eMountwarden\\V1\xe2\x02\x1aMountwarden\\V1\\GPBMetadata\xea\x02\x0fMountwarden::V1b\x06proto3"
 
@@ -3360,7 +3590,7 @@ func file_mountwarden_v1_agent_proto_rawDescGZIP() []byte {
 }
 
 var file_mountwarden_v1_agent_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_mountwarden_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 59)
+var file_mountwarden_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 63)
 var file_mountwarden_v1_agent_proto_goTypes = []any{
 	(EventKind)(0),                  // 0: mountwarden.v1.EventKind
 	(*StartRequest)(nil),            // 1: mountwarden.v1.StartRequest
@@ -3418,51 +3648,55 @@ var file_mountwarden_v1_agent_proto_goTypes = []any{
 	(*DrainResponse)(nil),           // 53: mountwarden.v1.DrainResponse
 	(*UndrainRequest)(nil),          // 54: mountwarden.v1.UndrainRequest
 	(*UndrainResponse)(nil),         // 55: mountwarden.v1.UndrainResponse
-	nil,                             // 56: mountwarden.v1.StartRequest.SecretsEntry
-	nil,                             // 57: mountwarden.v1.SetSecretsRequest.SecretsEntry
-	nil,                             // 58: mountwarden.v1.CacheFolder.LabelsEntry
-	nil,                             // 59: mountwarden.v1.ListRequest.LabelsEntry
-	(*Spec)(nil),                    // 60: mountwarden.v1.Spec
-	(*Bind)(nil),                    // 61: mountwarden.v1.Bind
-	(*Unit)(nil),                    // 62: mountwarden.v1.Unit
-	(*durationpb.Duration)(nil),     // 63: google.protobuf.Duration
-	(*StopResult)(nil),              // 64: mountwarden.v1.StopResult
-	(*Resources)(nil),               // 65: mountwarden.v1.Resources
-	(*timestamppb.Timestamp)(nil),   // 66: google.protobuf.Timestamp
+	(*WatchDemandRequest)(nil),      // 56: mountwarden.v1.WatchDemandRequest
+	(*WatchDemandResponse)(nil),     // 57: mountwarden.v1.WatchDemandResponse
+	(*ReserveRequest)(nil),          // 58: mountwarden.v1.ReserveRequest
+	(*ReserveResponse)(nil),         // 59: mountwarden.v1.ReserveResponse
+	nil,                             // 60: mountwarden.v1.StartRequest.SecretsEntry
+	nil,                             // 61: mountwarden.v1.SetSecretsRequest.SecretsEntry
+	nil,                             // 62: mountwarden.v1.CacheFolder.LabelsEntry
+	nil,                             // 63: mountwarden.v1.ListRequest.LabelsEntry
+	(*Spec)(nil),                    // 64: mountwarden.v1.Spec
+	(*Bind)(nil),                    // 65: mountwarden.v1.Bind
+	(*Unit)(nil),                    // 66: mountwarden.v1.Unit
+	(*durationpb.Duration)(nil),     // 67: google.protobuf.Duration
+	(*StopResult)(nil),              // 68: mountwarden.v1.StopResult
+	(*Resources)(nil),               // 69: mountwarden.v1.Resources
+	(*timestamppb.Timestamp)(nil),   // 70: google.protobuf.Timestamp
 }
 var file_mountwarden_v1_agent_proto_depIdxs = []int32{
-	60, // 0: mountwarden.v1.StartRequest.spec:type_name -> mountwarden.v1.Spec
-	56, // 1: mountwarden.v1.StartRequest.secrets:type_name -> mountwarden.v1.StartRequest.SecretsEntry
-	61, // 2: mountwarden.v1.StartRequest.binds:type_name -> mountwarden.v1.Bind
-	62, // 3: mountwarden.v1.StartResponse.unit:type_name -> mountwarden.v1.Unit
-	63, // 4: mountwarden.v1.StopRequest.grace:type_name -> google.protobuf.Duration
-	64, // 5: mountwarden.v1.StopResponse.result:type_name -> mountwarden.v1.StopResult
-	63, // 6: mountwarden.v1.RestartRequest.wait:type_name -> google.protobuf.Duration
-	62, // 7: mountwarden.v1.RestartResponse.unit:type_name -> mountwarden.v1.Unit
-	64, // 8: mountwarden.v1.RestartResponse.stop_result:type_name -> mountwarden.v1.StopResult
-	61, // 9: mountwarden.v1.BindRequest.bind:type_name -> mountwarden.v1.Bind
-	64, // 10: mountwarden.v1.UnbindResponse.stop_result:type_name -> mountwarden.v1.StopResult
-	65, // 11: mountwarden.v1.SetLimitsRequest.resources:type_name -> mountwarden.v1.Resources
-	62, // 12: mountwarden.v1.SetLimitsResponse.unit:type_name -> mountwarden.v1.Unit
-	57, // 13: mountwarden.v1.SetSecretsRequest.secrets:type_name -> mountwarden.v1.SetSecretsRequest.SecretsEntry
+	64, // 0: mountwarden.v1.StartRequest.spec:type_name -> mountwarden.v1.Spec
+	60, // 1: mountwarden.v1.StartRequest.secrets:type_name -> mountwarden.v1.StartRequest.SecretsEntry
+	65, // 2: mountwarden.v1.StartRequest.binds:type_name -> mountwarden.v1.Bind
+	66, // 3: mountwarden.v1.StartResponse.unit:type_name -> mountwarden.v1.Unit
+	67, // 4: mountwarden.v1.StopRequest.grace:type_name -> google.protobuf.Duration
+	68, // 5: mountwarden.v1.StopResponse.result:type_name -> mountwarden.v1.StopResult
+	67, // 6: mountwarden.v1.RestartRequest.wait:type_name -> google.protobuf.Duration
+	66, // 7: mountwarden.v1.RestartResponse.unit:type_name -> mountwarden.v1.Unit
+	68, // 8: mountwarden.v1.RestartResponse.stop_result:type_name -> mountwarden.v1.StopResult
+	65, // 9: mountwarden.v1.BindRequest.bind:type_name -> mountwarden.v1.Bind
+	68, // 10: mountwarden.v1.UnbindResponse.stop_result:type_name -> mountwarden.v1.StopResult
+	69, // 11: mountwarden.v1.SetLimitsRequest.resources:type_name -> mountwarden.v1.Resources
+	66, // 12: mountwarden.v1.SetLimitsResponse.unit:type_name -> mountwarden.v1.Unit
+	61, // 13: mountwarden.v1.SetSecretsRequest.secrets:type_name -> mountwarden.v1.SetSecretsRequest.SecretsEntry
 	17, // 14: mountwarden.v1.ImportRuntimeRequest.header:type_name -> mountwarden.v1.Runtime
 	17, // 15: mountwarden.v1.ListRuntimesResponse.runtimes:type_name -> mountwarden.v1.Runtime
 	26, // 16: mountwarden.v1.ListCachesResponse.caches:type_name -> mountwarden.v1.CacheFolder
-	58, // 17: mountwarden.v1.CacheFolder.labels:type_name -> mountwarden.v1.CacheFolder.LabelsEntry
+	62, // 17: mountwarden.v1.CacheFolder.labels:type_name -> mountwarden.v1.CacheFolder.LabelsEntry
 	29, // 18: mountwarden.v1.ListSetAsideResponse.files:type_name -> mountwarden.v1.SetAsideFile
 	36, // 19: mountwarden.v1.MakeDirectoryRequest.directory:type_name -> mountwarden.v1.SourceDirectory
 	36, // 20: mountwarden.v1.DeleteDirectoryRequest.directory:type_name -> mountwarden.v1.SourceDirectory
-	62, // 21: mountwarden.v1.GetResponse.unit:type_name -> mountwarden.v1.Unit
-	59, // 22: mountwarden.v1.ListRequest.labels:type_name -> mountwarden.v1.ListRequest.LabelsEntry
-	62, // 23: mountwarden.v1.ListResponse.units:type_name -> mountwarden.v1.Unit
+	66, // 21: mountwarden.v1.GetResponse.unit:type_name -> mountwarden.v1.Unit
+	63, // 22: mountwarden.v1.ListRequest.labels:type_name -> mountwarden.v1.ListRequest.LabelsEntry
+	66, // 23: mountwarden.v1.ListResponse.units:type_name -> mountwarden.v1.Unit
 	0,  // 24: mountwarden.v1.WatchResponse.kind:type_name -> mountwarden.v1.EventKind
-	66, // 25: mountwarden.v1.WatchResponse.time:type_name -> google.protobuf.Timestamp
-	62, // 26: mountwarden.v1.WatchResponse.unit:type_name -> mountwarden.v1.Unit
-	65, // 27: mountwarden.v1.InfoResponse.defaults:type_name -> mountwarden.v1.Resources
+	70, // 25: mountwarden.v1.WatchResponse.time:type_name -> google.protobuf.Timestamp
+	66, // 26: mountwarden.v1.WatchResponse.unit:type_name -> mountwarden.v1.Unit
+	69, // 27: mountwarden.v1.InfoResponse.defaults:type_name -> mountwarden.v1.Resources
 	51, // 28: mountwarden.v1.InfoResponse.foreign_mounts:type_name -> mountwarden.v1.ForeignMount
-	63, // 29: mountwarden.v1.DrainRequest.timeout:type_name -> google.protobuf.Duration
-	62, // 30: mountwarden.v1.DrainResponse.units:type_name -> mountwarden.v1.Unit
-	62, // 31: mountwarden.v1.UndrainResponse.units:type_name -> mountwarden.v1.Unit
+	67, // 29: mountwarden.v1.DrainRequest.timeout:type_name -> google.protobuf.Duration
+	66, // 30: mountwarden.v1.DrainResponse.units:type_name -> mountwarden.v1.Unit
+	66, // 31: mountwarden.v1.UndrainResponse.units:type_name -> mountwarden.v1.Unit
 	1,  // 32: mountwarden.v1.AgentService.Start:input_type -> mountwarden.v1.StartRequest
 	3,  // 33: mountwarden.v1.AgentService.Stop:input_type -> mountwarden.v1.StopRequest
 	5,  // 34: mountwarden.v1.AgentService.Restart:input_type -> mountwarden.v1.RestartRequest
@@ -3488,33 +3722,37 @@ var file_mountwarden_v1_agent_proto_depIdxs = []int32{
 	49, // 54: mountwarden.v1.AgentService.Info:input_type -> mountwarden.v1.InfoRequest
 	52, // 55: mountwarden.v1.AgentService.Drain:input_type -> mountwarden.v1.DrainRequest
 	54, // 56: mountwarden.v1.AgentService.Undrain:input_type -> mountwarden.v1.UndrainRequest
-	2,  // 57: mountwarden.v1.AgentService.Start:output_type -> mountwarden.v1.StartResponse
-	4,  // 58: mountwarden.v1.AgentService.Stop:output_type -> mountwarden.v1.StopResponse
-	6,  // 59: mountwarden.v1.AgentService.Restart:output_type -> mountwarden.v1.RestartResponse
-	8,  // 60: mountwarden.v1.AgentService.Bind:output_type -> mountwarden.v1.BindResponse
-	10, // 61: mountwarden.v1.AgentService.Unbind:output_type -> mountwarden.v1.UnbindResponse
-	12, // 62: mountwarden.v1.AgentService.SetLimits:output_type -> mountwarden.v1.SetLimitsResponse
-	14, // 63: mountwarden.v1.AgentService.SetSecrets:output_type -> mountwarden.v1.SetSecretsResponse
-	16, // 64: mountwarden.v1.AgentService.Stats:output_type -> mountwarden.v1.StatsResponse
-	19, // 65: mountwarden.v1.AgentService.ImportRuntime:output_type -> mountwarden.v1.ImportRuntimeResponse
-	21, // 66: mountwarden.v1.AgentService.ListRuntimes:output_type -> mountwarden.v1.ListRuntimesResponse
-	23, // 67: mountwarden.v1.AgentService.RemoveRuntime:output_type -> mountwarden.v1.RemoveRuntimeResponse
-	25, // 68: mountwarden.v1.AgentService.ListCaches:output_type -> mountwarden.v1.ListCachesResponse
-	35, // 69: mountwarden.v1.AgentService.PruneCache:output_type -> mountwarden.v1.PruneCacheResponse
-	28, // 70: mountwarden.v1.AgentService.ListSetAside:output_type -> mountwarden.v1.ListSetAsideResponse
-	31, // 71: mountwarden.v1.AgentService.ExportSetAside:output_type -> mountwarden.v1.ExportSetAsideResponse
-	33, // 72: mountwarden.v1.AgentService.RemoveSetAside:output_type -> mountwarden.v1.RemoveSetAsideResponse
-	38, // 73: mountwarden.v1.AgentService.MakeDirectory:output_type -> mountwarden.v1.MakeDirectoryResponse
-	40, // 74: mountwarden.v1.AgentService.DeleteDirectory:output_type -> mountwarden.v1.DeleteDirectoryResponse
-	42, // 75: mountwarden.v1.AgentService.Get:output_type -> mountwarden.v1.GetResponse
-	44, // 76: mountwarden.v1.AgentService.List:output_type -> mountwarden.v1.ListResponse
-	46, // 77: mountwarden.v1.AgentService.Watch:output_type -> mountwarden.v1.WatchResponse
-	48, // 78: mountwarden.v1.AgentService.Logs:output_type -> mountwarden.v1.LogsResponse
-	50, // 79: mountwarden.v1.AgentService.Info:output_type -> mountwarden.v1.InfoResponse
-	53, // 80: mountwarden.v1.AgentService.Drain:output_type -> mountwarden.v1.DrainResponse
-	55, // 81: mountwarden.v1.AgentService.Undrain:output_type -> mountwarden.v1.UndrainResponse
-	57, // [57:82] is the sub-list for method output_type
-	32, // [32:57] is the sub-list for method input_type
+	56, // 57: mountwarden.v1.AgentService.WatchDemand:input_type -> mountwarden.v1.WatchDemandRequest
+	58, // 58: mountwarden.v1.AgentService.Reserve:input_type -> mountwarden.v1.ReserveRequest
+	2,  // 59: mountwarden.v1.AgentService.Start:output_type -> mountwarden.v1.StartResponse
+	4,  // 60: mountwarden.v1.AgentService.Stop:output_type -> mountwarden.v1.StopResponse
+	6,  // 61: mountwarden.v1.AgentService.Restart:output_type -> mountwarden.v1.RestartResponse
+	8,  // 62: mountwarden.v1.AgentService.Bind:output_type -> mountwarden.v1.BindResponse
+	10, // 63: mountwarden.v1.AgentService.Unbind:output_type -> mountwarden.v1.UnbindResponse
+	12, // 64: mountwarden.v1.AgentService.SetLimits:output_type -> mountwarden.v1.SetLimitsResponse
+	14, // 65: mountwarden.v1.AgentService.SetSecrets:output_type -> mountwarden.v1.SetSecretsResponse
+	16, // 66: mountwarden.v1.AgentService.Stats:output_type -> mountwarden.v1.StatsResponse
+	19, // 67: mountwarden.v1.AgentService.ImportRuntime:output_type -> mountwarden.v1.ImportRuntimeResponse
+	21, // 68: mountwarden.v1.AgentService.ListRuntimes:output_type -> mountwarden.v1.ListRuntimesResponse
+	23, // 69: mountwarden.v1.AgentService.RemoveRuntime:output_type -> mountwarden.v1.RemoveRuntimeResponse
+	25, // 70: mountwarden.v1.AgentService.ListCaches:output_type -> mountwarden.v1.ListCachesResponse
+	35, // 71: mountwarden.v1.AgentService.PruneCache:output_type -> mountwarden.v1.PruneCacheResponse
+	28, // 72: mountwarden.v1.AgentService.ListSetAside:output_type -> mountwarden.v1.ListSetAsideResponse
+	31, // 73: mountwarden.v1.AgentService.ExportSetAside:output_type -> mountwarden.v1.ExportSetAsideResponse
+	33, // 74: mountwarden.v1.AgentService.RemoveSetAside:output_type -> mountwarden.v1.RemoveSetAsideResponse
+	38, // 75: mountwarden.v1.AgentService.MakeDirectory:output_type -> mountwarden.v1.MakeDirectoryResponse
+	40, // 76: mountwarden.v1.AgentService.DeleteDirectory:output_type -> mountwarden.v1.DeleteDirectoryResponse
+	42, // 77: mountwarden.v1.AgentService.Get:output_type -> mountwarden.v1.GetResponse
+	44, // 78: mountwarden.v1.AgentService.List:output_type -> mountwarden.v1.ListResponse
+	46, // 79: mountwarden.v1.AgentService.Watch:output_type -> mountwarden.v1.WatchResponse
+	48, // 80: mountwarden.v1.AgentService.Logs:output_type -> mountwarden.v1.LogsResponse
+	50, // 81: mountwarden.v1.AgentService.Info:output_type -> mountwarden.v1.InfoResponse
+	53, // 82: mountwarden.v1.AgentService.Drain:output_type -> mountwarden.v1.DrainResponse
+	55, // 83: mountwarden.v1.AgentService.Undrain:output_type -> mountwarden.v1.UndrainResponse
+	57, // 84: mountwarden.v1.AgentService.WatchDemand:output_type -> mountwarden.v1.WatchDemandResponse
+	59, // 85: mountwarden.v1.AgentService.Reserve:output_type -> mountwarden.v1.ReserveResponse
+	59, // [59:86] is the sub-list for method output_type
+	32, // [32:59] is the sub-list for method input_type
 	32, // [32:32] is the sub-list for extension type_name
 	32, // [32:32] is the sub-list for extension extendee
 	0,  // [0:32] is the sub-list for field type_name
@@ -3533,13 +3771,14 @@ func file_mountwarden_v1_agent_proto_init() {
 		(*ImportRuntimeRequest_Data)(nil),
 	}
 	file_mountwarden_v1_agent_proto_msgTypes[46].OneofWrappers = []any{}
+	file_mountwarden_v1_agent_proto_msgTypes[49].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_mountwarden_v1_agent_proto_rawDesc), len(file_mountwarden_v1_agent_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   59,
+			NumMessages:   63,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -59,6 +59,8 @@ const (
 	AgentService_Info_FullMethodName            = "/mountwarden.v1.AgentService/Info"
 	AgentService_Drain_FullMethodName           = "/mountwarden.v1.AgentService/Drain"
 	AgentService_Undrain_FullMethodName         = "/mountwarden.v1.AgentService/Undrain"
+	AgentService_WatchDemand_FullMethodName     = "/mountwarden.v1.AgentService/WatchDemand"
+	AgentService_Reserve_FullMethodName         = "/mountwarden.v1.AgentService/Reserve"
 )
 
 // AgentServiceClient is the client API for AgentService service.
@@ -250,6 +252,17 @@ type AgentServiceClient interface {
 	// |---------|-------------------------------|-------------------|
 	// | ABORTED | A drain is still stopping units | retry           |
 	Undrain(ctx context.Context, in *UndrainRequest, opts ...grpc.CallOption) (*UndrainResponse, error)
+	// Streams how much memory the units need set aside: at once, and after each change. A sizer answers each
+	// message with Reserve. Only the operator's socket accepts the two calls.
+	//
+	// | code                | condition                               | the caller should |
+	// |---------------------|-----------------------------------------|-------------------|
+	// | FAILED_PRECONDITION | The agent has no `--memory-reservation` | leave it alone    |
+	WatchDemand(ctx context.Context, in *WatchDemandRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchDemandResponse], error)
+	// Says how much memory is set aside for the units. Starts that wait for memory go on if they now fit. No
+	// running unit is affected. Call it after a reservation has grown, but before it shrinks. Its codes are those
+	// of WatchDemand.
+	Reserve(ctx context.Context, in *ReserveRequest, opts ...grpc.CallOption) (*ReserveResponse, error)
 }
 
 type agentServiceClient struct {
@@ -540,6 +553,35 @@ func (c *agentServiceClient) Undrain(ctx context.Context, in *UndrainRequest, op
 	return out, nil
 }
 
+func (c *agentServiceClient) WatchDemand(ctx context.Context, in *WatchDemandRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchDemandResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &AgentService_ServiceDesc.Streams[4], AgentService_WatchDemand_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[WatchDemandRequest, WatchDemandResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AgentService_WatchDemandClient = grpc.ServerStreamingClient[WatchDemandResponse]
+
+func (c *agentServiceClient) Reserve(ctx context.Context, in *ReserveRequest, opts ...grpc.CallOption) (*ReserveResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ReserveResponse)
+	err := c.cc.Invoke(ctx, AgentService_Reserve_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // AgentServiceServer is the server API for AgentService service.
 // All implementations must embed UnimplementedAgentServiceServer
 // for forward compatibility.
@@ -729,6 +771,17 @@ type AgentServiceServer interface {
 	// |---------|-------------------------------|-------------------|
 	// | ABORTED | A drain is still stopping units | retry           |
 	Undrain(context.Context, *UndrainRequest) (*UndrainResponse, error)
+	// Streams how much memory the units need set aside: at once, and after each change. A sizer answers each
+	// message with Reserve. Only the operator's socket accepts the two calls.
+	//
+	// | code                | condition                               | the caller should |
+	// |---------------------|-----------------------------------------|-------------------|
+	// | FAILED_PRECONDITION | The agent has no `--memory-reservation` | leave it alone    |
+	WatchDemand(*WatchDemandRequest, grpc.ServerStreamingServer[WatchDemandResponse]) error
+	// Says how much memory is set aside for the units. Starts that wait for memory go on if they now fit. No
+	// running unit is affected. Call it after a reservation has grown, but before it shrinks. Its codes are those
+	// of WatchDemand.
+	Reserve(context.Context, *ReserveRequest) (*ReserveResponse, error)
 	mustEmbedUnimplementedAgentServiceServer()
 }
 
@@ -813,6 +866,12 @@ func (UnimplementedAgentServiceServer) Drain(context.Context, *DrainRequest) (*D
 }
 func (UnimplementedAgentServiceServer) Undrain(context.Context, *UndrainRequest) (*UndrainResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Undrain not implemented")
+}
+func (UnimplementedAgentServiceServer) WatchDemand(*WatchDemandRequest, grpc.ServerStreamingServer[WatchDemandResponse]) error {
+	return status.Error(codes.Unimplemented, "method WatchDemand not implemented")
+}
+func (UnimplementedAgentServiceServer) Reserve(context.Context, *ReserveRequest) (*ReserveResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Reserve not implemented")
 }
 func (UnimplementedAgentServiceServer) mustEmbedUnimplementedAgentServiceServer() {}
 func (UnimplementedAgentServiceServer) testEmbeddedByValue()                      {}
@@ -1253,6 +1312,35 @@ func _AgentService_Undrain_Handler(srv interface{}, ctx context.Context, dec fun
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AgentService_WatchDemand_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(WatchDemandRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(AgentServiceServer).WatchDemand(m, &grpc.GenericServerStream[WatchDemandRequest, WatchDemandResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AgentService_WatchDemandServer = grpc.ServerStreamingServer[WatchDemandResponse]
+
+func _AgentService_Reserve_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ReserveRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).Reserve(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_Reserve_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).Reserve(ctx, req.(*ReserveRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // AgentService_ServiceDesc is the grpc.ServiceDesc for AgentService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -1344,6 +1432,10 @@ var AgentService_ServiceDesc = grpc.ServiceDesc{
 			MethodName: "Undrain",
 			Handler:    _AgentService_Undrain_Handler,
 		},
+		{
+			MethodName: "Reserve",
+			Handler:    _AgentService_Reserve_Handler,
+		},
 	},
 	Streams: []grpc.StreamDesc{
 		{
@@ -1364,6 +1456,11 @@ var AgentService_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "Logs",
 			Handler:       _AgentService_Logs_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "WatchDemand",
+			Handler:       _AgentService_WatchDemand_Handler,
 			ServerStreams: true,
 		},
 	},

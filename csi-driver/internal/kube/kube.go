@@ -1,5 +1,4 @@
-// Package kube makes the driver's two optional calls to the Kubernetes API. Two calls do not justify
-// client-go.
+// Package kube makes the few calls to the Kubernetes API that a node's pods need. client-go would double their memory.
 package kube
 
 import (
@@ -17,6 +16,7 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 )
@@ -32,7 +32,19 @@ type Client struct {
 
 type object = map[string]any
 
-var errConflict = errors.New("409 Conflict")
+// statusError is a refusal by the API server.
+type statusError struct {
+	code int
+	text string
+}
+
+func (e *statusError) Error() string { return e.text }
+
+// HasStatus reports whether the API server answered with one of the HTTP codes.
+func HasStatus(err error, codes ...int) bool {
+	var refusal *statusError
+	return errors.As(err, &refusal) && slices.Contains(codes, refusal.code)
+}
 
 // New takes the values of KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT.
 func New(host, port, accountDir string) (*Client, error) {
@@ -74,7 +86,7 @@ func (c *Client) call(ctx context.Context, method, path string, body, reply any)
 	request.Header.Set("Authorization", "Bearer "+strings.TrimSpace(string(token)))
 	request.Header.Set("Content-Type", "application/json")
 	if method == http.MethodPatch {
-		request.Header.Set("Content-Type", "application/merge-patch+json")
+		request.Header.Set("Content-Type", "application/strategic-merge-patch+json")
 	}
 	response, err := c.http.Do(request)
 	if err != nil {
@@ -82,15 +94,27 @@ func (c *Client) call(ctx context.Context, method, path string, body, reply any)
 	}
 	defer response.Body.Close()
 	switch {
-	case response.StatusCode == http.StatusConflict:
-		return fmt.Errorf("%s %s: %w", method, path, errConflict)
 	case response.StatusCode >= 300:
-		why, _ := io.ReadAll(io.LimitReader(response.Body, 1024))
-		return fmt.Errorf("%s %s: %s: %s", method, path, response.Status, bytes.TrimSpace(why))
+		var status struct{ Message string }
+		// A proxy's answer has no message, and its code says enough.
+		_ = json.NewDecoder(io.LimitReader(response.Body, 1<<16)).Decode(&status)
+		return &statusError{response.StatusCode, fmt.Sprintf("%s %s: %s: %.512s", method, path, response.Status, status.Message)}
 	case reply != nil:
 		return json.NewDecoder(response.Body).Decode(reply)
 	}
 	return nil
+}
+
+// Get decodes the object or list at a path.
+func (c *Client) Get(ctx context.Context, path string, reply any) error {
+	return c.call(ctx, http.MethodGet, path, nil, reply)
+}
+
+// SetMemoryRequest resizes a container in place.
+func (c *Client) SetMemoryRequest(ctx context.Context, namespace, pod, container, memory string) error {
+	resized := object{"name": container, "resources": object{"requests": object{"memory": memory}}}
+	path := "/api/v1/namespaces/" + url.PathEscape(namespace) + "/pods/" + url.PathEscape(pod) + "/resize"
+	return c.call(ctx, http.MethodPatch, path, object{"spec": object{"containers": []object{resized}}}, nil)
 }
 
 // RemoveTaint removes all taints with the key from a node. It fails if the node is changed concurrently.
@@ -139,7 +163,7 @@ func (c *Client) Warn(ctx context.Context, w Warning) error {
 		"firstTimestamp": when,
 		"lastTimestamp":  when,
 	}, nil)
-	if errors.Is(err, errConflict) {
+	if HasStatus(err, http.StatusConflict) {
 		return nil
 	}
 	return err

@@ -133,7 +133,7 @@ env:
   - name: MOUNTWARDEN_FEATURE_FILE
     value: {{ .Values.featureFile.path | quote }}
   {{- end }}
-  {{- $values := dict "MEMORY_BUDGET" "agent.memoryBudget" "MOUNT_ROOT" "agent.mountRoots" "SOURCE_ROOT" "agent.sourceRoots"
+  {{- $values := dict "MEMORY_BUDGET" "agent.memoryBudget" "MEMORY_RESERVATION" "agent.memoryCeiling" "MOUNT_ROOT" "agent.mountRoots" "SOURCE_ROOT" "agent.sourceRoots"
         "POLICY" "agent.policy" "ECHO_LINES" "agent.echoLines" "FEATURE_FILE" "featureFile.path" "METRICS_ADDRESS" "metrics.address"
         "METRICS_LABEL" "metrics.unitLabels" "SOCKET" "MOUNTWARDEN_RUN_DIR" "ENTER_HOST" "nothing" }}
   {{- range $name, $value := .Values.agent.env }}

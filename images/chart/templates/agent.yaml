@@ -12,7 +12,14 @@
 {{- if ne (len $names) (len (uniq $names)) }}
 {{- fail "agent.pools: a name is used twice, or is \"default\"; give each pool its own" }}
 {{- end }}
-{{- range $pool := prepend $agent.pools (dict "name" "default" "memoryBudget" $agent.memoryBudget) }}
+{{- $sizes := include "mountwarden.sizes" . | fromYaml }}
+{{- $fixed := $agent.memoryBudget | default (semverCompare ">=1.33.0-0" .Capabilities.KubeVersion.Version | ternary "" $sizes.fixed) }}
+{{- range $pool := prepend $agent.pools (dict "name" "default" "memoryBudget" $fixed) }}
+{{- $inPool := dict "key" $agent.poolLabel "operator" (empty $pool.values | ternary "NotIn" "In") "values" ($pool.values | default $pooled) }}
+{{- $scheduling := include "mountwarden.nodeScheduling" (list $ $agent (and $pooled $inPool)) }}
+{{- if not $pool.memoryBudget }}
+{{- include "mountwarden.sizer" (list $ $scheduling) }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -44,8 +51,7 @@ spec:
       hostNetwork: true
       automountServiceAccountToken: false
       enableServiceLinks: false
-      {{- $inPool := dict "key" $agent.poolLabel "operator" (empty $pool.values | ternary "NotIn" "In") "values" ($pool.values | default $pooled) }}
-      {{- include "mountwarden.nodeScheduling" (list $ $agent (and $pooled $inPool)) | nindent 6 }}
+      {{- $scheduling | nindent 6 }}
       {{- if $.Values.uninstall.enabled }}
       initContainers:
         - name: uninstall
@@ -65,7 +71,11 @@ spec:
         - name: agent
           args: [serve]
           {{- include "mountwarden.onHost" $ | nindent 10 }}
+            {{- if not $pool.memoryBudget }}
             - name: MOUNTWARDEN_MEMORY_BUDGET
+              value: {{ $sizes.ceiling | quote }}
+            {{- end }}
+            - name: MOUNTWARDEN_MEMORY_{{ empty $pool.memoryBudget | ternary "RESERVATION" "BUDGET" }}
               valueFrom:
                 resourceFieldRef: {resource: requests.memory}
             - name: MOUNTWARDEN_ECHO_LINES
@@ -94,7 +104,7 @@ spec:
           # The daemons run outside the pod. The pod's request reserves their resources on the node.
           resources:
             requests:
-              memory: {{ $pool.memoryBudget }}
+              memory: {{ $pool.memoryBudget | default $sizes.idle }}
               cpu: {{ $agent.cpuRequest | quote }}
           {{- range $probe, $timing := dict "startup" (list 3 100) "readiness" (list 30 2) "liveness" (list 60 3) }}
           {{ $probe }}Probe:

@@ -122,6 +122,28 @@ fn the_doctor_names_each_miss_with_its_remedy() {
     }
 }
 
+/// The label and the denial are simulated, since the guest has no policy.
+#[test]
+fn selinux_is_blamed_only_for_denying_a_privileged_agent() {
+    let _node = Node::stopped("");
+    let run = |label: &str, privileges: &str, words: &str| {
+        let script = format!(
+            "echo {label} > /var/scratch/label; mount --bind /var/scratch/label /proc/$$/attr/current
+             exec strace -Dfo /dev/null -P /proc/1/ns/mnt -e inject=open,openat:error=EACCES {privileges} {AGENT} {words}"
+        );
+        let ran = Ran::of(Command::new("unshare").args(["--mount", "sh", "-ec", &script]));
+        assert_eq!(ran.code, Some(1), "{ran:?}");
+        ran.stdout + &ran.stderr
+    };
+    let confined = "system_u:system_r:pod_t:s0";
+    for words in ["doctor", "serve --enter-host"] {
+        assert_contains(run(confined, "", words), "to the domain pod_t");
+    }
+    for (label, privileges) in [("unconfined", ""), (confined, "setpriv --bounding-set -sys_ptrace")] {
+        assert_contains(run(label, privileges, "serve --enter-host"), "run the container privileged");
+    }
+}
+
 #[test]
 fn the_self_test_passes_or_says_why_not_and_leaves_nothing() {
     let node = Node::with("--memory-budget 80Mi");

@@ -150,6 +150,22 @@ fn when_the_budget_runs_out_no_unit_whose_request_is_its_limit_dies() {
 }
 
 #[test]
+fn the_units_cgroup_weighs_as_much_as_a_pod_with_their_cpu_requests() {
+    let mut node = Node::new();
+    let weight = || read(format!("{}/cpu.weight", Node::SUBTREE));
+    assert_eq!(weight(), "4");
+    node.cli("run a --cpu-request 1 -- sleep 1000").succeeds();
+    node.cli("run b --cpu-request 1500m -- sleep 1000").succeeds();
+    assert_eq!(weight(), "98");
+    node.cli("set-limits b --cpu-request 3").succeeds();
+    node.end_supervisor(Signal::KILL);
+    node.serve();
+    assert_eq!(weight(), "157");
+    node.stop_cleanly("b");
+    assert_eq!(weight(), "39");
+}
+
+#[test]
 fn units_go_under_kubepods_once_it_exists() {
     let node = Node::new();
     node.cli("run early -- sleep 1000").succeeds();

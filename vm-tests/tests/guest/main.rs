@@ -36,6 +36,7 @@ mod real_daemons;
 mod records;
 mod repair;
 mod repair_rights;
+mod reservation;
 mod runtimes;
 mod secrets;
 mod self_unmount;

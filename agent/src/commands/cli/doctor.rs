@@ -1,13 +1,13 @@
 //! `mountwarden doctor`: checks the host without an agent, and gives a remedy for each failed check.
 
 use super::arguments::Output;
-use crate::linux::host;
+use crate::linux::{host, selinux};
 use crate::supervisor::HostSettings;
 use anyhow::{Result, ensure};
 use std::path::PathBuf;
 
 pub fn run(settings: &HostSettings, output: Output) -> Result<()> {
-    // An optional check only warns, because the agent has a fallback.
+    // An optional check only warns, because most mounts work without it.
     let finding = |check: &str, optional, result: Result<()>| match result {
         Ok(()) => ["ok", check, ""].map(String::from),
         Err(error) => {
@@ -16,6 +16,8 @@ pub fn run(settings: &HostSettings, output: Output) -> Result<()> {
     };
     let mut findings = vec![
         finding("root", false, host::check_root()),
+        finding("SELinux", false, selinux::check()),
+        finding("static binary", true, host::check_static()),
         finding("cgroup v2", false, host::check_cgroup_v2()),
         finding("memory, cpu and pids controllers", false, host::check_controllers()),
         finding("/dev/fuse", false, host::check_fuse()),

@@ -94,6 +94,7 @@ pub fn info(info: &v1::InfoResponse) -> Value {
         "memory_budget_bytes": info.memory_budget_bytes,
         "memory_requested_bytes": info.memory_requested_bytes,
         "memory_left_bytes": info.memory_left_bytes,
+        "memory_reserved_bytes": info.memory_reserved_bytes,
         "units": info.units,
         "units_left": info.units_left,
         "max_units": info.max_units,

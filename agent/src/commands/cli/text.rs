@@ -166,6 +166,11 @@ pub fn info(info: &v1::InfoResponse) -> String {
         ("Source roots", (!info.source_roots.is_empty()).then(|| info.source_roots.join(" "))),
         ("Owner", Some(info.owner.clone())),
         ("Memory budget", Some(format!("{requested} requested of {budget}, {left} left"))),
+        (
+            "Set aside",
+            info.memory_reserved_bytes
+                .map(|bytes| format!("{}, which follows the requests", show_bytes(bytes))),
+        ),
         ("Units", Some(format!("{} of at most {}, {} left", info.units, info.max_units, info.units_left))),
         ("Defaults", info.defaults.as_ref().map(resources)),
         ("Drained", info.draining.then(|| "yes; `mountwarden drain --undo` accepts units again".to_owned())),

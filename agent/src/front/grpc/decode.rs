@@ -1,13 +1,15 @@
 //! Converts the API's messages to the agent's own types.
 
-use crate::supervisor::Replacement;
 use crate::supervisor::requests::{DirectoryRequest, RestartRequest};
+use crate::supervisor::{Answer, Replacement};
 use crate::unit::{
     Bind, Cache, KernelMount, Name, PodUid, Program, Refusal, Resources, Restart, RestartMode, Sidecar,
     Source, Spec, Stop, Target, User,
 };
 use mountwarden_api::v1;
 use std::time::Duration;
+
+const MAX_PROBLEM_CHARS: usize = 1024;
 
 pub fn spec(spec: Option<v1::Spec>) -> Result<Spec, Refusal> {
     let spec = spec.ok_or_else(|| Refusal::invalid("spec", "is missing"))?;
@@ -155,4 +157,9 @@ fn restart(policy: v1::RestartPolicy) -> Result<Restart, Refusal> {
 pub fn directory(from: v1::SourceDirectory) -> (String, DirectoryRequest) {
     let v1::SourceDirectory { root, path, require_mount_point } = from;
     (format!("{root}/{path}"), DirectoryRequest { root: root.into(), path: path.into(), require_mount_point })
+}
+
+pub fn answer(v1::ReserveRequest { serial, reserved_bytes, problem }: v1::ReserveRequest) -> Answer {
+    let problem: String = problem.chars().take(MAX_PROBLEM_CHARS).collect();
+    Answer { serial, reserved: reserved_bytes, problem: (!problem.is_empty()).then_some(problem) }
 }

@@ -1,12 +1,14 @@
-//! The stream of `Watch`: the current units, then each change. After a gap it starts over.
+//! The streams of `Watch` and `WatchDemand`: the present state, then each change.
 
 use super::replies::{event, event_kind};
-use crate::supervisor::{Record, Supervisor, UnitEvent};
+use crate::supervisor::{Demand, Record, Supervisor, UnitEvent};
 use futures_util::stream::{self, Stream, StreamExt};
-use mountwarden_api::v1::{EventKind, WatchResponse};
+use mountwarden_api::v1::{EventKind, WatchDemandResponse, WatchResponse};
 use std::sync::Arc;
 use tokio::sync::broadcast::{Receiver, error::RecvError};
+use tokio::sync::watch;
 
+/// After a gap, the stream starts over.
 pub fn stream(
     supervisor: Arc<Supervisor>,
     is_watched: impl Fn(&Record) -> bool + Clone,
@@ -40,4 +42,14 @@ pub fn stream(
         }
     });
     batches.flat_map(stream::iter)
+}
+
+pub fn demands(mut demands: watch::Receiver<Demand>) -> impl Stream<Item = WatchDemandResponse> {
+    demands.mark_changed();
+    stream::unfold(demands, async |mut demands| {
+        demands.changed().await.ok()?;
+        let Demand { serial, requested, waiting } = demands.borrow_and_update().clone();
+        let waiting_bytes = waiting.into_values().collect();
+        Some((WatchDemandResponse { serial, requested_bytes: requested, waiting_bytes }, demands))
+    })
 }

@@ -67,6 +67,7 @@ fn is_visible(caller: &Caller, all_owners: bool, record: &Record) -> bool {
 #[tonic::async_trait]
 impl AgentService for Service {
     type WatchStream = BoxStream<'static, Result<v1::WatchResponse, Status>>;
+    type WatchDemandStream = BoxStream<'static, Result<v1::WatchDemandResponse, Status>>;
     type ExportSetAsideStream = BoxStream<'static, Result<v1::ExportSetAsideResponse, Status>>;
     type LogsStream = BoxStream<'static, Result<v1::LogsResponse, Status>>;
 
@@ -412,6 +413,7 @@ impl AgentService for Service {
             can_keep_open_files: !host::is_container_mode(),
             warnings: info.warnings,
             memory_left_bytes: info.memory_left,
+            memory_reserved_bytes: info.memory_reserved,
             units_left: replies::count(info.units_left),
             foreign_mounts: foreign
                 .into_iter()
@@ -437,5 +439,16 @@ impl AgentService for Service {
             Ok(v1::UndrainResponse { units: summaries(&requests::undrain(&self.0).await?) })
         };
         self.change(&caller, "Undrain", "", &Labels::new(), undrain).await
+    }
+
+    async fn watch_demand(&self, request: Request<v1::WatchDemandRequest>) -> Reply<Self::WatchDemandStream> {
+        let (Caller { grant, .. }, _) = Caller::of(request)?;
+        Ok(Response::new(events::demands(requests::watch_demand(&self.0, &grant)?).map(Ok).boxed()))
+    }
+
+    async fn reserve(&self, request: Request<v1::ReserveRequest>) -> Reply<v1::ReserveResponse> {
+        let (Caller { grant, .. }, request) = Caller::of(request)?;
+        let requested_bytes = requests::reserve(&self.0, &grant, decode::answer(request))?;
+        Ok(Response::new(v1::ReserveResponse { requested_bytes }))
     }
 }

@@ -13,6 +13,11 @@ pub fn registry(supervisor: &Supervisor, records: &[Record]) -> Registry {
     let gauges = [
         ("memory_budget_bytes", "The memory that all units share", info.memory_budget),
         ("memory_requested_bytes", "The memory requests of all admitted units", info.memory_requested),
+        (
+            "memory_reserved_bytes",
+            "The memory that is set aside for the units",
+            info.memory_reserved.unwrap_or(info.memory_budget),
+        ),
         ("units_limit", "The most units at a time", supervisor.env().settings().max_units.into()),
         ("draining", "Whether the node is drained", info.draining.into()),
         ("warnings", "How many warnings the agent has for the operator", info.warnings.len() as u64),

@@ -4,29 +4,34 @@
 //! kubelet kills any child of `kubepods` whose name contains `pod`, so the middle level has a fixed name. That level
 //! also keeps the limits in force under systemd, which cannot disable a controller that a child cgroup has enabled.
 
-use super::kubepods::Kubepods;
+use super::kubepods::{Kubepods, pod_cpu_weight};
 use crate::layout::{CGROUP, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{files, limits};
 use crate::unit::{Code, Limits, PodUid, Refusal};
 use anyhow::{Result, ensure};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const KEEPER_PREFIX: &str = "keeper-";
 /// Far more than the keeper and its helpers use, so that they are the last to be paged out.
 const KEEPER_MEMORY: u64 = 16 << 20;
 const KEEPER_CPU_WEIGHT: u64 = 1000;
+/// The keeper mounts and probes even when no unit requests CPU.
+const MIN_CPU_REQUEST: u64 = 100;
 
 #[derive(Clone)]
 pub struct CgroupTree {
     parent: Option<Cgroup>,
     kubepods: Kubepods,
     budget: u64,
+    cpu_request: Arc<AtomicU64>,
 }
 
 impl CgroupTree {
     pub fn new(parent: Option<Cgroup>, budget: u64) -> Self {
         let hints = parent.clone().into_iter().chain(Cgroup::of(rustix::process::getpid()).ok().flatten());
-        Self { kubepods: Kubepods::around(hints), parent, budget }
+        Self { kubepods: Kubepods::around(hints), parent, budget, cpu_request: Arc::default() }
     }
 
     pub fn budget(&self) -> u64 {
@@ -57,7 +62,20 @@ impl CgroupTree {
 
     pub fn prepare(&self, subtree: &Cgroup) -> Result<()> {
         subtree.make_parent()?;
+        self.weigh(subtree)?;
         limits::set_memory_limit(subtree, self.budget)
+    }
+
+    /// Makes the subtree weigh as much as a pod that requests `millis`.
+    pub fn set_cpu_request(&self, millis: u64) {
+        if self.cpu_request.swap(millis, Relaxed) != millis {
+            // The subtree may not exist yet. `prepare` then weighs it, and reports a failure.
+            let _ = self.weigh(&self.locate());
+        }
+    }
+
+    fn weigh(&self, subtree: &Cgroup) -> Result<()> {
+        limits::set_cpu_weight(subtree, pod_cpu_weight(self.cpu_request.load(Relaxed).max(MIN_CPU_REQUEST)))
     }
 
     pub fn make_run(&self, pod: Option<&Cgroup>, cgroup: &Cgroup, limits: &Limits) -> Result<()> {

@@ -41,7 +41,9 @@ pub fn check(settings: &Settings) -> Result<()> {
 pub fn host_warnings(settings: &Settings) -> impl Iterator<Item = String> {
     let roots = settings.host.mount_roots.iter().map(|root| host::check_propagation(root));
     let checks =
-        [host::check_fuse(), host::check_pid_namespace(settings.host.enter_host)].into_iter().chain(roots);
+        [host::check_static(), host::check_fuse(), host::check_pid_namespace(settings.host.enter_host)]
+            .into_iter()
+            .chain(roots);
     checks.filter_map(|check| Some(format!("{:#}", check.err()?)))
 }
 

@@ -28,6 +28,12 @@ impl Kubepods {
     }
 }
 
+/// The `cpu.weight` that kubelet gives a pod. It maps cgroup v1's shares, 1024 a core, onto 1 to 10000.
+pub fn pod_cpu_weight(millis: u64) -> u64 {
+    let shares = (millis.saturating_mul(1024) / 1000).clamp(2, 262_144);
+    1 + (shares - 2) * 9999 / 262_142
+}
+
 fn in_each_class(kubepods: &Cgroup, uid: &PodUid) -> [Cgroup; 3] {
     let pod = format!("pod{uid}");
     [kubepods.clone(), child(kubepods, "burstable"), child(kubepods, "besteffort")]

@@ -78,7 +78,25 @@ fn check_budgets(
             &format!("memoryBudget of the owner {owner} in the policy"),
         )?;
     }
-    check_budget(request, requested_by_all, supervisor.env().budget(), "--memory-budget")
+    let setting = match supervisor.units().reservation() {
+        Some(_) => "--memory-budget, which is agent.memoryCeiling in the chart",
+        None => "--memory-budget",
+    };
+    check_budget(request, requested_by_all, supervisor.env().budget(), setting)
+}
+
+/// Waits for the sizer if `more` bytes are not set aside yet. Returns whether it waited, and so let other calls run.
+pub async fn await_reservation(supervisor: &Supervisor, more: u64) -> Result<bool, Refusal> {
+    let Some(reservation) = supervisor.units().reservation().filter(|it| !it.fits(more)) else {
+        return Ok(false);
+    };
+    reservation.grow(more).await.map(|()| true).map_err(|problem| {
+        let left = reservation.reserved().saturating_sub(reservation.requested());
+        let [asked, left] = [more, left].map(show_bytes);
+        Code::ResourceExhausted.because(format!(
+            "the unit requests {asked} of memory, but {left} is set aside and unused, and no more can be: {problem}"
+        ))
+    })
 }
 
 fn check_budget(request: u64, requested: u64, budget: u64, setting: &str) -> Result<(), Refusal> {

@@ -40,6 +40,7 @@ pub async fn adopt(env: Env) -> Result<Arc<Supervisor>> {
     let supervisor = Supervisor::new(env);
     let env = supervisor.env();
     let Loaded { adopted, unreadable } = load_records(&supervisor)?;
+    supervisor.units().publish_requests();
     if !unreadable.is_empty() {
         supervisor.units().note_unreadable_record();
     }

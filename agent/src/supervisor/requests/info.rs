@@ -5,6 +5,7 @@ use crate::linux::host;
 use crate::linux::mount_table::{self, Entry};
 use crate::supervisor::handle::Supervisor;
 use crate::supervisor::record::Record;
+use crate::supervisor::table::Reservation;
 use crate::unit::Grant;
 use anyhow::{Context, Result, ensure};
 use std::collections::HashSet;
@@ -15,6 +16,7 @@ pub struct Info {
     pub memory_budget: u64,
     pub memory_requested: u64,
     pub memory_left: u64,
+    pub memory_reserved: Option<u64>,
     pub units: usize,
     pub units_left: usize,
     pub draining: bool,
@@ -26,15 +28,22 @@ pub fn info(supervisor: &Supervisor, grant: &Grant) -> Info {
     let all = supervisor.units().admitted(|_| true);
     let memory_budget = supervisor.env().budget().min(grant.memory_budget.unwrap_or(u64::MAX));
     let left_of_node = supervisor.env().budget().saturating_sub(all.memory);
+    let reservation = supervisor.units().reservation();
     Info {
         cgroup: supervisor.env().cgroups().locate(),
         memory_budget,
         memory_requested: visible.memory,
         memory_left: memory_budget.saturating_sub(visible.memory).min(left_of_node),
+        memory_reserved: reservation.map(Reservation::reserved),
         units: visible.units,
         units_left: (supervisor.env().settings().max_units as usize).saturating_sub(all.units),
         draining: supervisor.env().is_draining(),
-        warnings: supervisor.env().warnings(),
+        warnings: supervisor
+            .env()
+            .warnings()
+            .into_iter()
+            .chain(reservation.and_then(Reservation::warning))
+            .collect(),
     }
 }
 

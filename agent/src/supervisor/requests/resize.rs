@@ -1,6 +1,6 @@
 //! The request that changes a unit's limits while its daemon runs.
 
-use super::admission::check_growth;
+use super::admission::{await_reservation, check_growth};
 use crate::helper::jobs;
 use crate::linux::{cgroup::Cgroup, limits::set_cpu_weight};
 use crate::supervisor::handle::Supervisor;
@@ -24,8 +24,15 @@ pub async fn set_limits(
 
 async fn resize(supervisor: &Supervisor, unit: &Unit, change: &Resources) -> Result<(), Refusal> {
     let _lock = unit.lock_limits().await;
-    let old = unit.record();
-    let limits = admit_change(supervisor, &old, change)?;
+    let (old, limits) = loop {
+        let old = unit.record();
+        let limits = check_change(&old, change)?;
+        let more = limits.memory_request.saturating_sub(old.limits.memory_request);
+        check_growth(supervisor, &old.key.owner, more)?;
+        if !await_reservation(supervisor, more).await? {
+            break (old, limits);
+        }
+    };
     // The record is changed first, so that a run which begins meanwhile has the new limits too.
     unit.edit(|record| {
         record.limits = limits;
@@ -33,6 +40,7 @@ async fn resize(supervisor: &Supervisor, unit: &Unit, change: &Resources) -> Res
             Arc::make_mut(&mut record.spec).set_cpu_weight(None);
         }
     })?;
+    supervisor.units().publish_requests();
     let Some(cgroup) = old.cgroup.filter(Cgroup::exists) else { return Ok(()) };
     match enforce(unit, &cgroup, limits, change).await {
         Err(error) if cgroup.exists() => {
@@ -40,6 +48,7 @@ async fn resize(supervisor: &Supervisor, unit: &Unit, change: &Resources) -> Res
                 record.limits = old.limits;
                 Arc::make_mut(&mut record.spec).set_cpu_weight(old.spec.cpu_weight());
             })?;
+            supervisor.units().publish_requests();
             let _ = enforce(unit, &cgroup, old.limits, change).await;
             Err(Code::FailedPrecondition.because(format!("{error:#}")))
         }
@@ -59,7 +68,7 @@ async fn enforce(unit: &Unit, cgroup: &Cgroup, limits: Limits, change: &Resource
     Ok(())
 }
 
-fn admit_change(supervisor: &Supervisor, record: &Record, change: &Resources) -> Result<Limits, Refusal> {
+fn check_change(record: &Record, change: &Resources) -> Result<Limits, Refusal> {
     let name = &record.key.name;
     let limits = record.limits.changed_by(change);
     if record.spec.program().is_none() {
@@ -78,10 +87,5 @@ fn admit_change(supervisor: &Supervisor, record: &Record, change: &Resources) ->
         let why = format!("{name} holds {} of memory; ask for more than that", show_bytes(held));
         return Err(Code::FailedPrecondition.because(why));
     }
-    check_growth(
-        supervisor,
-        &record.key.owner,
-        limits.memory_request.saturating_sub(record.limits.memory_request),
-    )?;
     Ok(limits)
 }

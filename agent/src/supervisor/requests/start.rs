@@ -1,12 +1,13 @@
 //! The start request: it admits a new unit, finds the unit that it repeats, or revives one that failed.
 
-use super::admission::{check_room, check_target_is_free, occupied};
+use super::admission::{await_reservation, check_room, check_target_is_free, occupied};
 use super::await_ready::{Readiness, await_ready};
 use super::binds::add_bind;
 use super::drain::check_not_draining;
 use super::start_request::{BIND_FIELD, ResolvedPaths, StartRequest, TARGET_FIELD};
 use super::stop::stop_unit;
 use crate::layout::UnitId;
+use crate::linux::host;
 use crate::supervisor::env::Env;
 use crate::supervisor::handle::Supervisor;
 use crate::supervisor::record::{self, Backlog, Record};
@@ -15,7 +16,7 @@ use crate::supervisor::stores::{CacheStore, ForcedStops, RuntimeStore, StopSubje
 use crate::supervisor::sync::uncancelled;
 use crate::supervisor::unit::{self, Unit};
 use crate::supervisor::{logs, phases};
-use crate::unit::{Bind, Event, Grant, Key, Limits, Refusal, Secrets, Spec, Target, UnitStatus};
+use crate::unit::{Bind, Event, Grant, Key, Limits, Refusal, Secrets, Source, Spec, Target, UnitStatus};
 use anyhow::Context;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -74,7 +75,8 @@ pub async fn admit(
 ) -> Result<Admission, Refusal> {
     let StartRequest { key, spec, .. } = request;
     let units = supervisor.units();
-    check_room_for(supervisor, key, spec)?;
+    let memory = limits(supervisor.env(), spec).memory_request.saturating_add(spec.memory_overhead());
+    check_room(supervisor, &key.owner, memory)?;
     let old = units.find(key);
     let revives = old.as_ref().is_some_and(|old| old.read(|old| can_revive(old, spec)));
     if let Some(old) = old
@@ -97,8 +99,11 @@ pub async fn admit(
         .binds
         .iter()
         .try_for_each(|bound| check_target_is_free(supervisor, grant, BIND_FIELD, &bound.path))?;
-    check_room_for(supervisor, key, spec)?;
+    check_room(supervisor, &key.owner, memory)?;
     sidecar::check_folder_is_free(units, spec, paths.source.as_deref())?;
+    if await_reservation(supervisor, memory).await? {
+        return Ok(Admission::TryAgain);
+    }
 
     // A unit that has failed keeps its dead mount on the target.
     let holds_target = |old: &Record| match &spec.target {
@@ -143,11 +148,6 @@ fn can_revive(old: &Record, spec: &Spec) -> bool {
         && old.spec.target == spec.target
         && old.spec.program().is_some()
         && spec.program().is_some()
-}
-
-fn check_room_for(supervisor: &Supervisor, key: &Key, spec: &Spec) -> Result<(), Refusal> {
-    let request = limits(supervisor.env(), spec).memory_request.saturating_add(spec.memory_overhead());
-    check_room(supervisor, &key.owner, request)
 }
 
 fn limits(env: &Env, spec: &Spec) -> Limits {
@@ -213,8 +213,14 @@ fn create(supervisor: &Supervisor, record: &Record, secrets: &Secrets) -> Result
         unit.create()
     };
     create().inspect_err(|_| unit::remove_files(env, record))?;
+    if let Err(error) = host::check_static()
+        && (record.runtime.is_some() || matches!(record.spec.source, Source::Sidecar(_)))
+    {
+        tracing::warn!(unit = %record.key.name, "{error:#}");
+    }
     logs::start_echo(&unit);
     units.insert(&unit);
+    units.publish_requests();
     Ok(unit)
 }
 

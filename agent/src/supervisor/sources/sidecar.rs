@@ -5,6 +5,7 @@
 
 use crate::helper::{MountOutcome, ServeUntil, SidecarMount, jobs};
 use crate::linux::fuse::{self, Connection};
+use crate::linux::host;
 use crate::supervisor::env::shortage::retry_in_shortage;
 use crate::supervisor::record::Record;
 use crate::supervisor::sync::lock;
@@ -61,7 +62,9 @@ impl SidecarSource {
     pub(super) async fn watch(&self, unit: &Unit, record: &Record) -> Result<Event> {
         let unclaimed = lock(&self.unclaimed).clone();
         if let Some(device) = unclaimed {
-            unit.apply(Event::Checked(Health::Degraded(WAITING.to_owned())));
+            let why =
+                host::check_static().map_or_else(|error| format!("{WAITING}; {error}"), |()| WAITING.into());
+            unit.apply(Event::Checked(Health::Degraded(why)));
             tokio::select! {
                 served = serve_socket(unit, record, Some(&device), ServeUntil::FirstMount) => served?,
                 () = until_start_timeout(unit, record) => return Ok(Event::Ended(Cause::StartTimeout)),

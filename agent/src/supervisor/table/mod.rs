@@ -2,8 +2,10 @@
 
 mod counters;
 mod events;
+mod reservation;
 
 pub use events::UnitEvent;
+pub use reservation::{Answer, Demand, Reservation};
 
 use super::env::Env;
 use super::record::{MAX_RESULTS, Record};
@@ -11,7 +13,7 @@ use super::stores::RuntimeStore;
 use super::sync::lock;
 use super::unit::{Unit, Update};
 use crate::layout::CacheDir;
-use crate::unit::{Code, Key, Notification, Refusal, STAND_IN_MEMORY};
+use crate::unit::{Code, Key, Notification, Phase, Refusal, STAND_IN_MEMORY};
 use anyhow::Result;
 use counters::NodeCounters;
 use events::Events;
@@ -26,14 +28,41 @@ pub struct UnitTable {
     units: Mutex<BTreeMap<Key, Arc<Unit>>>,
     events: Events,
     counters: NodeCounters,
+    /// `None` if the whole budget is set aside for good.
+    reservation: Option<Reservation>,
     has_unreadable_records: AtomicBool,
 }
 
 /// What some units hold of the node.
-#[derive(Default)]
+#[derive(Default, PartialEq, Eq)]
 pub struct Admitted {
     pub units: usize,
     pub memory: u64,
+    /// In thousandths of a core. A unit in a pod's cgroup has that pod's weight instead.
+    pub cpu: u64,
+}
+
+impl Admitted {
+    fn of(record: &Record) -> Self {
+        if record.status.is_over() {
+            return Self::default();
+        }
+        let stand_ins = STAND_IN_MEMORY * record.status.stand_ins.len() as u64;
+        let runs_in_subtree = record.spec.program().is_some() && record.pod.is_none();
+        Self {
+            units: 1,
+            memory: record.limits.memory_request.saturating_add(record.spec.memory_overhead() + stand_ins),
+            cpu: if runs_in_subtree { record.limits.cpu_request } else { 0 },
+        }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self {
+            units: self.units + other.units,
+            memory: self.memory.saturating_add(other.memory),
+            cpu: self.cpu.saturating_add(other.cpu),
+        }
+    }
 }
 
 impl UnitTable {
@@ -43,6 +72,7 @@ impl UnitTable {
             units: Mutex::default(),
             events: Events::new(),
             counters: NodeCounters::new(),
+            reservation: env.settings().memory_reservation.map(Reservation::new),
             has_unreadable_records: AtomicBool::new(false),
         })
     }
@@ -62,6 +92,10 @@ impl UnitTable {
 
     pub fn counters(&self) -> &NodeCounters {
         &self.counters
+    }
+
+    pub(super) fn reservation(&self) -> Option<&Reservation> {
+        self.reservation.as_ref()
     }
 
     /// Makes a unit that reports to this table. `insert` adds it, and it leaves the table when it is gone.
@@ -108,18 +142,19 @@ impl UnitTable {
 
     /// Sums the wanted units that hold a share of the budget.
     pub(super) fn admitted(&self, wanted: impl Fn(&Record) -> bool) -> Admitted {
-        let request = |record: &Record| {
-            (wanted(record) && !record.status.is_over()).then(|| {
-                let stand_ins = STAND_IN_MEMORY * record.status.stand_ins.len() as u64;
-                record.limits.memory_request.saturating_add(record.spec.memory_overhead() + stand_ins)
-            })
-        };
-        let mut sum = Admitted::default();
-        for request in lock(&self.units).values().filter_map(|unit| unit.read(request)) {
-            sum.units += 1;
-            sum.memory = sum.memory.saturating_add(request);
-        }
-        sum
+        let share = |record: &Record| wanted(record).then(|| Admitted::of(record));
+        lock(&self.units)
+            .values()
+            .filter_map(|unit| unit.read(share))
+            .fold(Admitted::default(), Admitted::plus)
+    }
+
+    /// Tells the kernel and the sizer what the units request. A transition does this by itself; `insert` and
+    /// `Unit::edit` do not.
+    pub(super) fn publish_requests(&self) {
+        let all = self.admitted(|_| true);
+        self.env.cgroups().set_cpu_request(all.cpu);
+        self.reservation.iter().for_each(|reservation| reservation.set_requested(all.memory));
     }
 
     /// Makes room for one more among the units that have ended and left only their result.
@@ -175,6 +210,9 @@ impl UnitTable {
                 self.delete_unused_runtimes();
             }
             self.events.announce(notification, new);
+        }
+        if Admitted::of(old) != Admitted::of(new) || new.status.phase == Phase::Gone {
+            self.publish_requests();
         }
     }
 }

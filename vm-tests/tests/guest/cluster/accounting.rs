@@ -29,15 +29,9 @@ fn reload_systemd() {
 fn daemons_are_paid_from_what_the_scheduler_set_aside_and_never_by_the_system() {
     let Cluster { node } = &Cluster::new();
     let subtree = format!("{}/mountwarden", kubepods());
-    let request =
-        &Pod::labelled(AGENT_LABEL).object()["spec"]["containers"][0]["resources"]["requests"]["memory"];
-    assert_eq!(
-        (text(request), read(format!("{subtree}/memory.max"))),
-        ("1Gi".into(), (1024 * MIB).to_string())
-    );
-    assert_eq!(node.cli("info -o json").json()["memory_budget_bytes"], 1024 * MIB);
-
+    assert_eq!(read(format!("{subtree}/memory.max")), (8192 * MIB).to_string());
     let volume = node.mount("a", "--memory 640Mi", "");
+    assert_eq!(agents_request(), "768Mi");
     volume.tell("hold=600");
     await_that("the charge", || number(&format!("{subtree}/memory.stat"), "anon ") >= 600 * MIB);
     for pid in [node.pid("a"), node.keeper_pid()] {

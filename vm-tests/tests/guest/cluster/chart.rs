@@ -115,6 +115,16 @@ fn the_charts_alerts_fire_when_they_should_and_bad_values_are_refused() {
         .iter()
         .for_each(|part| assert_contains(&rendered, part));
 
+    for (values, flags) in
+        [(json!({ "agent": { "memoryBudget": "1Gi" } }), ""), (json!({}), "--kube-version 1.32")]
+    {
+        let fixed = helm("template", values, flags).succeeds();
+        assert!(
+            fixed.contains("memory: 1Gi") && !fixed.contains("sizer") && !fixed.contains("RESERVATION"),
+            "{fixed}"
+        );
+    }
+
     let pools = ["a", "b"].map(|name| json!({ "name": name, "values": ["x"], "memoryBudget": "1Gi" }));
     for (values, cause) in [
         (json!({ "agent": { "memoryBugdet": "1Gi" } }), "memoryBugdet"),

@@ -38,7 +38,7 @@ fn pods_share_a_daemon_only_if_their_fs_groups_match() {
 
     assert_eq!(
         get("/apis/storage.k8s.io/v1/csinodes/guest")["spec"]["drivers"][0]["allocatable"]["count"],
-        8
+        64
     );
     await_that("the volume's statistics", || {
         let pods = get("/api/v1/nodes/guest/proxy/stats/summary")["pods"].clone();

@@ -88,6 +88,10 @@ pub fn await_no_pods_of_ours() {
     await_that("our pods to go", || items("/api/v1/namespaces/kube-system/pods").is_empty());
 }
 
+pub fn agents_request() -> String {
+    text(&Pod::labelled(AGENT_LABEL).object()["spec"]["containers"][0]["resources"]["requests"]["memory"])
+}
+
 pub fn set_taints(taints: Value) {
     api("PATCH", "/api/v1/nodes/guest", json!({ "spec": { "taints": taints } }));
 }
