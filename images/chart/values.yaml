@@ -3,6 +3,9 @@
 # kubelet's --root-dir, such as /var/lib/k0s/kubelet.
 kubeletDir: /var/lib/kubelet
 imagePullSecrets: []
+# Whether the DaemonSets run on control planes: always, never or auto. With auto they do if a control plane has no
+# taint, or if they did before an upgrade. `helm template` cannot see the cluster, so there auto means never.
+controlPlanes: auto
 
 agent:
   enabled: true
@@ -10,9 +13,15 @@ agent:
     repository: localhost/mountwarden
     # The chart's appVersion if empty.
     tag: ""
+    # Such as sha256:…. If it is set, it decides which image runs.
+    digest: ""
     pullPolicy: IfNotPresent
-  # The memory that all mounts of a node share. It is also the pod's request, so the scheduler counts it.
-  memoryBudget: 1Gi
+  # The most memory that the mounts of a node may share. The pod's request follows what they request.
+  memoryCeiling: 8Gi
+  # What the pod requests beyond that, once anything is mounted. A start that fits in it needs no API server.
+  memoryHeadroom: 128Mi
+  # Set this for a fixed budget instead, which the pod always requests. Before Kubernetes 1.33, empty means 1Gi.
+  memoryBudget: ""
   cpuRequest: 10m
   # Nodes whose poolLabel has one of a pool's values get that pool's budget instead.
   poolLabel: node.kubernetes.io/instance-type
@@ -30,11 +39,21 @@ agent:
   echoLines: 50
   # Further MOUNTWARDEN_* variables; see docs/settings.md.
   env: {}
+  priorityClassName: system-node-critical
   nodeSelector:
     kubernetes.io/os: linux
+  tolerations:
+    - operator: Exists
+  affinity: {}
   podAnnotations: {}
   # Replacing the agent's pod harms no mount, but no mount starts or stops on that node meanwhile.
   maxUnavailable: 10%
+
+# Resizes the agent's pod. It runs beside each agent that has no fixed budget, from the agent's image.
+sizer:
+  resources:
+    requests: {cpu: 5m, memory: 24Mi}
+  seLinuxOptions: {}
 
 metrics:
   enabled: false
@@ -74,6 +93,8 @@ csi:
     repository: localhost/mountwarden-csi
     # The chart's appVersion if empty.
     tag: ""
+    # Such as sha256:…. If it is set, it decides which image runs.
+    digest: ""
     pullPolicy: IfNotPresent
   # The profiles from profiles/ that the driver offers.
   shippedProfiles: [s3, gcs, azure-blob, webdav, sftp, rclone-s3, s3fs, sshfs]
@@ -107,11 +128,19 @@ csi:
     enabled: true
     resources:
       requests: {cpu: 10m, memory: 64Mi}
+    # For the short-lived pods that make and delete local claims' directories.
+    taskResources: {}
+    priorityClassName: system-cluster-critical
     nodeSelector:
       kubernetes.io/os: linux
     tolerations: []
+    affinity: {}
   seLinuxOptions: {}
+  priorityClassName: system-node-critical
   nodeSelector:
     kubernetes.io/os: linux
+  tolerations:
+    - operator: Exists
+  affinity: {}
   podAnnotations: {}
   maxUnavailable: 10%

@@ -12,7 +12,14 @@
 {{- if ne (len $names) (len (uniq $names)) }}
 {{- fail "agent.pools: a name is used twice, or is \"default\"; give each pool its own" }}
 {{- end }}
-{{- range $pool := prepend $agent.pools (dict "name" "default" "memoryBudget" $agent.memoryBudget) }}
+{{- $sizes := include "mountwarden.sizes" . | fromYaml }}
+{{- $fixed := $agent.memoryBudget | default (semverCompare ">=1.33.0-0" .Capabilities.KubeVersion.Version | ternary "" $sizes.fixed) }}
+{{- range $pool := prepend $agent.pools (dict "name" "default" "memoryBudget" $fixed) }}
+{{- $inPool := dict "key" $agent.poolLabel "operator" (empty $pool.values | ternary "NotIn" "In") "values" ($pool.values | default $pooled) }}
+{{- $scheduling := include "mountwarden.nodeScheduling" (list $ $agent (and $pooled $inPool)) }}
+{{- if not $pool.memoryBudget }}
+{{- include "mountwarden.sizer" (list $ $scheduling) }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -20,11 +27,11 @@ metadata:
   name: {{ $.Release.Name }}{{ if $pool.values }}-pool-{{ $pool.name }}{{ end }}
   namespace: {{ $.Release.Namespace }}
   labels:
-    {{- include "mountwarden.labels" $ | nindent 4 }}
+    {{- include "mountwarden.labels" (list $ "agent") | nindent 4 }}
 spec:
   selector:
     matchLabels:
-      {{- include "mountwarden.labels" $ | nindent 6 }}
+      {{- include "mountwarden.selector" (list $ "agent") | nindent 6 }}
       mountwarden/pool: {{ $pool.name | quote }}
   updateStrategy:
     rollingUpdate:
@@ -32,35 +39,19 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "mountwarden.labels" $ | nindent 8 }}
+        {{- include "mountwarden.labels" (list $ "agent") | nindent 8 }}
         mountwarden/pool: {{ $pool.name | quote }}
       {{- if or $agent.policy $agent.podAnnotations }}
       annotations:
         {{- toYaml (merge (dict "mountwarden/policy" (toJson $agent.policy | sha256sum)) $agent.podAnnotations) | nindent 8 }}
       {{- end }}
     spec:
-      priorityClassName: system-node-critical
       # Daemons must outlive the pod, and see the pids of their callers.
       hostPID: true
       hostNetwork: true
       automountServiceAccountToken: false
       enableServiceLinks: false
-      tolerations:
-        - operator: Exists
-      nodeSelector: {{ toJson $agent.nodeSelector }}
-      {{- with $.Values.imagePullSecrets }}
-      imagePullSecrets: {{ toJson . }}
-      {{- end }}
-      {{- if $pooled }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - key: {{ $agent.poolLabel | quote }}
-                    operator: {{ if $pool.values }}In{{ else }}NotIn{{ end }}
-                    values: {{ toJson ($pool.values | default $pooled) }}
-      {{- end }}
+      {{- $scheduling | nindent 6 }}
       {{- if $.Values.uninstall.enabled }}
       initContainers:
         - name: uninstall
@@ -74,13 +65,17 @@ spec:
       containers:
         - name: done
           args: [pause]
-          {{- include "mountwarden.image" $ | nindent 10 }}
+          {{- include "mountwarden.image" (list $ $agent.image) | nindent 10 }}
       {{- else }}
       containers:
         - name: agent
           args: [serve]
           {{- include "mountwarden.onHost" $ | nindent 10 }}
+            {{- if not $pool.memoryBudget }}
             - name: MOUNTWARDEN_MEMORY_BUDGET
+              value: {{ $sizes.ceiling | quote }}
+            {{- end }}
+            - name: MOUNTWARDEN_MEMORY_{{ empty $pool.memoryBudget | ternary "RESERVATION" "BUDGET" }}
               valueFrom:
                 resourceFieldRef: {resource: requests.memory}
             - name: MOUNTWARDEN_ECHO_LINES
@@ -109,7 +104,7 @@ spec:
           # The daemons run outside the pod. The pod's request reserves their resources on the node.
           resources:
             requests:
-              memory: {{ $pool.memoryBudget }}
+              memory: {{ $pool.memoryBudget | default $sizes.idle }}
               cpu: {{ $agent.cpuRequest | quote }}
           {{- range $probe, $timing := dict "startup" (list 3 100) "readiness" (list 30 2) "liveness" (list 60 3) }}
           {{ $probe }}Probe:
@@ -137,7 +132,7 @@ metadata:
   name: {{ .Release.Name }}-policy
   namespace: {{ .Release.Namespace }}
   labels:
-    {{- include "mountwarden.labels" . | nindent 4 }}
+    {{- include "mountwarden.labels" (list . "agent") | nindent 4 }}
 data:
   policy.yaml: |
     {{- toYaml $agent.policy | nindent 4 }}
