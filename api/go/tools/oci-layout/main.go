@@ -3,6 +3,7 @@ package main
 
 import (
 	"encoding/json"
+	"flag"
 	"fmt"
 	"log"
 	"os"
@@ -20,13 +21,17 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 )
 
+var listPlatforms = flag.Bool("list-platforms", false, "also list each architecture in the top index")
+
 func main() {
 	log.SetFlags(0)
 	log.SetPrefix("oci-layout: ")
-	if len(os.Args) < 5 {
-		log.Fatal("usage: oci-layout REPOSITORY TAG LAYERS OUTPUT [ENTRYPOINT...]")
+	flag.Parse()
+	args := flag.Args()
+	if len(args) < 4 {
+		log.Fatal("usage: oci-layout [--list-platforms] REPOSITORY TAG LAYERS OUTPUT [ENTRYPOINT...]")
 	}
-	if err := write(os.Args[1], os.Args[2], os.Args[3], os.Args[4], os.Args[5:]); err != nil {
+	if err := write(args[0], args[1], args[2], args[3], args[4:]); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -41,6 +46,7 @@ func write(repository, tag, layers, output string, entrypoint []string) error {
 		return fmt.Errorf("%s is empty; add a layer such as amd64.tar", layers)
 	}
 	var images []v1.Image
+	var platforms []v1.Platform
 	var index v1.ImageIndex = empty.Index
 	for _, file := range files {
 		platform := v1.Platform{OS: "linux", Architecture: strings.TrimSuffix(file.Name(), ".tar")}
@@ -48,7 +54,7 @@ func write(repository, tag, layers, output string, entrypoint []string) error {
 		if err != nil {
 			return err
 		}
-		images = append(images, image)
+		images, platforms = append(images, image), append(platforms, platform)
 		index = mutate.AppendManifests(index, mutate.IndexAddendum{Add: image, Descriptor: v1.Descriptor{Platform: &platform}})
 	}
 
@@ -61,6 +67,13 @@ func write(repository, tag, layers, output string, entrypoint []string) error {
 	annotations := map[string]string{"io.containerd.image.name": name, "org.opencontainers.image.ref.name": tag}
 	if err := folder.AppendIndex(index, layout.WithAnnotations(annotations)); err != nil {
 		return err
+	}
+	if *listPlatforms {
+		for i, image := range images {
+			if err := folder.AppendImage(image, layout.WithPlatform(platforms[i])); err != nil {
+				return err
+			}
+		}
 	}
 	return writeDockerManifest(folder, name, images[0])
 }
