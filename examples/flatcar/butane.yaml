@@ -9,6 +9,11 @@ storage:
       mode: 0644
       contents:
         source: https://files.example.com/mountwarden/mountwarden-0.1.0-x86-64.raw
+    # systemd 257 and later want the first name, and earlier versions the second.
+    - path: /etc/sysupdate.mountwarden.d/mountwarden.transfer
+      mode: 0644
+      contents:
+        local: mountwarden.conf
     - path: /etc/sysupdate.mountwarden.d/mountwarden.conf
       mode: 0644
       contents:
@@ -27,6 +32,9 @@ systemd:
   units:
     - name: mountwarden-update.service
       contents: |
+        [Unit]
+        Wants=network-online.target
+        After=network-online.target
         [Service]
         Type=oneshot
         ExecStart=/usr/lib/systemd/systemd-sysupdate --component=mountwarden update

@@ -8,7 +8,7 @@ use crate::rig::*;
 const MERGE: &str =
     "systemctl restart systemd-sysext; systemctl daemon-reload; systemctl restart multi-user.target";
 
-/// Writes the Butane example's files and links, as Ignition would.
+/// Writes the Butane example's files, links and units, as Ignition would.
 fn provision() {
     let config: Value = yaml("/payload/butane.yaml");
     let path = |entry: &Value| {
@@ -26,6 +26,10 @@ fn provision() {
     }
     for link in config["storage"]["links"].as_array().unwrap() {
         std::os::unix::fs::symlink(link["target"].as_str().unwrap(), path(link)).unwrap();
+    }
+    for unit in config["systemd"]["units"].as_array().unwrap() {
+        let [name, contents] = ["name", "contents"].map(|key| unit[key].as_str().unwrap());
+        fs::write(format!("/etc/systemd/system/{name}"), contents).unwrap();
     }
 }
 
@@ -65,8 +69,13 @@ fn the_sysext_starts_by_itself_outlasts_systemd_and_its_own_update_and_drains_at
         wait_until("its end", || !is_alive(killed));
     });
 
+    for relation in ["Wants", "After"] {
+        let units = sh(&format!("systemctl show --property {relation} mountwarden-update.service"));
+        assert_contains(units, "network-online.target");
+    }
     // Debian's systemd has no sysupdate, so do by hand what the example configures sysupdate to do.
     let transfer = read("/etc/sysupdate.mountwarden.d/mountwarden.conf");
+    assert_eq!(read("/etc/sysupdate.mountwarden.d/mountwarden.transfer"), transfer);
     let target = |key: &str| transfer.lines().rev().find_map(|line| line.strip_prefix(key)).unwrap();
     let name = target("MatchPattern=").replace("@v", "99.0.0").replace("%a", "x86-64");
     let next = format!("{}/{name}", target("Path="));
