@@ -1,6 +1,6 @@
 # Each target installs what it needs, given Rust and Go. Each step prints its time, and adds it to target/times.
 
-.PHONY: bench check demo dist guests lint profiles soak test test-all unit
+.PHONY: bench check demo dist guests lint profiles push soak test test-all unit
 # Some tests have deadlines.
 .NOTPARALLEL:
 
@@ -15,6 +15,10 @@ demo:
 
 dist:
 	scripts/dist dist $(ARCH)
+
+# Builds dist/, pushes it to REGISTRY, and prints the command that installs it.
+push:
+	@scripts/push "$$REGISTRY" dist $(ARCH)
 
 # All that needs no guest.
 check: lint unit profiles
@@ -52,6 +56,7 @@ guests:
 test-all: unit profiles guests
 	$(step) env MOUNTWARDEN_ALL_STORES=1 scripts/test-profiles
 	$(step) scripts/test-claims
+	$(step) scripts/test-push
 	$(step) vm-tests/run sanity
 	$(step) vm-tests/run node-slow
 	$(step) vm-tests/run cluster-slow

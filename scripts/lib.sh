@@ -44,6 +44,7 @@ need_tool() {
   local name=$1 package=$1 release module=''
   case $name in
     buf) release=1.66.0 module=github.com/bufbuild/buf/cmd/buf ;;
+    crane) release=0.21.6 module=github.com/google/go-containerregistry/cmd/crane ;;
     etcd) release=3.4.16 ;;
     grpcurl) release=1.9.3 module=github.com/fullstorydev/grpcurl/cmd/grpcurl ;;
     helm) release=4.2.0 package=kubernetes-helm module=helm.sh/helm/v4/cmd/helm ;;
