@@ -3,12 +3,12 @@
 use super::volumes::*;
 
 const CLAIMS: &str = "/api/v1/namespaces/default/persistentvolumeclaims";
-const SETS: &str = "/apis/apps/v1/namespaces/default/statefulsets";
+pub const SETS: &str = "/apis/apps/v1/namespaces/default/statefulsets";
 const SOURCES: &str = "/var/scratch/sources";
 const EXAMPLE_ROOT: &str = "/var/mnt/kubernetes-local";
 
 /// Removes what `Cluster` leaves. Declare it after the cluster, so that it is dropped first.
-struct Classes;
+pub struct Classes;
 
 impl Drop for Classes {
     fn drop(&mut self) {
@@ -23,11 +23,11 @@ fn claim(name: &str) -> Value {
 }
 
 /// The claim's folder, as the default template names it.
-fn folder(name: &str) -> String {
+pub fn folder(name: &str) -> String {
     format!("default/{name}-{}", text(&claim(name)["spec"]["volumeName"]))
 }
 
-fn pod(name: &str) -> Pod {
+pub fn pod(name: &str) -> Pod {
     let path = format!("/api/v1/namespaces/default/pods/{name}");
     await_some(name, || Some(get(&path)).filter(|pod| !pod.is_null()).map(|pod| Pod::of(&pod))).ready()
 }
@@ -38,7 +38,7 @@ fn await_event(object: &str, part: &str) {
     await_that(&format!("an Event with {part:?}"), || get(&path).to_string().contains(part));
 }
 
-fn delete_claims_and_await_volumes() {
+pub fn delete_claims_and_await_volumes() {
     api("DELETE", CLAIMS, Value::Null);
     await_that("the volumes to go", || items("/api/v1/persistentvolumes").is_empty());
 }

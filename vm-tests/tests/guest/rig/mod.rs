@@ -13,7 +13,7 @@ pub use container::Container;
 pub use http::{Metrics, http};
 pub use kernel::*;
 pub use node::{AGENT, Node, Ran};
-pub use servers::{Nfs, S3, Sshd, free_address, resolver};
+pub use servers::{Nfs, S3, Sshd, free_address, listening, resolver};
 pub use volume::{Volume, Writer};
 
 pub use mountwarden_api::v1;
