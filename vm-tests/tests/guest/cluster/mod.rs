@@ -10,5 +10,6 @@ mod csi_sidecar;
 mod daemon_images;
 mod daemon_set;
 mod elastic;
+mod readme;
 mod rig;
 pub mod volumes;
