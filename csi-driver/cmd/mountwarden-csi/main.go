@@ -26,17 +26,19 @@ import (
 var version = "unknown"
 
 var (
-	node         = flag.String("node", "", "the name of this node (required)")
-	configFile   = flag.String("config", "/etc/mountwarden-csi/config.yaml", "the file with the profiles")
-	check        = flag.Bool("check", false, "validate the configuration file, and exit")
-	agentSocket  = flag.String("agent-socket", mountwarden.DefaultSocket, "the agent's socket")
-	kubeletDir   = flag.String("kubelet-dir", "/var/lib/kubelet", "kubelet's directory on the host")
-	pluginDir    = flag.String("plugin-dir", "/plugin", "where kubelet's plugins/"+volume.DriverName+" is mounted")
-	registryDir  = flag.String("registry-dir", "/registry", "where kubelet's plugins_registry is mounted")
-	runtimeDir   = flag.String("runtime-dir", "/usr/share/mountwarden/runtimes", "the folder with each runtime as NAME.tar")
-	probeAddress = flag.String("probe-address", "", "where to serve /livez and /readyz, such as :9808")
-	events       = flag.Bool("events", false, "raise Events on pods; needs API access")
-	startupTaint = flag.String("startup-taint", "", "the key of a taint to remove once registered; needs API access")
+	node           = flag.String("node", "", "the name of this node (required)")
+	configFile     = flag.String("config", "/etc/mountwarden-csi/config.yaml", "the file with the profiles")
+	check          = flag.Bool("check", false, "validate the configuration file, and exit")
+	agentSocket    = flag.String("agent-socket", mountwarden.DefaultSocket, "the agent's socket")
+	kubeletDir     = flag.String("kubelet-dir", "/var/lib/kubelet", "kubelet's directory on the host")
+	pluginDir      = flag.String("plugin-dir", "/plugin", "where kubelet's plugins/"+volume.DriverName+" is mounted")
+	registryDir    = flag.String("registry-dir", "/registry", "where kubelet's plugins_registry is mounted")
+	runtimeDir     = flag.String("runtime-dir", "/usr/share/mountwarden/runtimes", "the folder with each runtime as NAME.tar")
+	probeAddress   = flag.String("probe-address", "", "where to serve /livez and /readyz, such as :9808")
+	metricsAddress = flag.String("metrics-address", "", "where to serve /metrics, such as :9809")
+	annotations    = flag.Bool("claim-annotations", false, "follow the annotation "+volume.MemoryAnnotation+" on claims; needs API access")
+	events         = flag.Bool("events", false, "raise Events on pods; needs API access")
+	startupTaint   = flag.String("startup-taint", "", "the key of a taint to remove once registered; needs API access")
 )
 
 func main() {
@@ -86,22 +88,34 @@ func run(ctx context.Context) error {
 		RegistryDir:       *registryDir,
 		HostPluginDir:     path.Join(*kubeletDir, "plugins", volume.DriverName),
 		Events:            *events,
+		ClaimAnnotations:  *annotations,
 		StartupTaint:      *startupTaint,
 	}
-	if *events || *startupTaint != "" {
+	if *events || *annotations || *startupTaint != "" {
 		options.API, err = kube.New(os.Getenv("KUBERNETES_SERVICE_HOST"), os.Getenv("KUBERNETES_SERVICE_PORT"), kube.AccountDir)
 		if err != nil {
 			return err
 		}
 	}
 	plugin := driver.New(options)
-	if *probeAddress != "" {
-		listener, err := net.Listen("tcp", *probeAddress)
-		if err != nil {
-			return fmt.Errorf("--probe-address: %w", err)
-		}
-		go (&http.Server{Handler: plugin.Probes(), ReadTimeout: 10 * time.Second}).Serve(listener)
+	if err := serveHTTP(*probeAddress, plugin.Probes()); err != nil {
+		return fmt.Errorf("--probe-address: %w", err)
+	}
+	if err := serveHTTP(*metricsAddress, plugin.Metrics()); err != nil {
+		return fmt.Errorf("--metrics-address: %w", err)
 	}
 	slog.Info("starting", "version", version, "node", *node)
 	return plugin.Run(ctx)
+}
+
+// serveHTTP opens no port if the address is empty.
+func serveHTTP(address string, handler http.Handler) error {
+	if address == "" {
+		return nil
+	}
+	listener, err := net.Listen("tcp", address)
+	if err == nil {
+		go (&http.Server{Handler: handler, ReadTimeout: 10 * time.Second}).Serve(listener)
+	}
+	return err
 }

@@ -64,7 +64,7 @@ func (p *provider) run(ctx context.Context, interval time.Duration) error {
 		case err != nil && !isDown:
 			return fmt.Errorf("cannot import the runtime %s: %s", p.name, status.Convert(err).Message())
 		case isDown && !wasDown:
-			slog.Warn("waiting for the agent", "error", err)
+			slog.Info("waiting for the agent", "cause", err)
 		}
 		wasDown = isDown
 		select {

@@ -21,6 +21,11 @@ func (s Sizes) check() error {
 	return err
 }
 
+// Bounds returns the least and the most that a volume may ask for.
+func (s Sizes) Bounds() (least, most Bytes) {
+	return cmp.Or(s.Min, s.Default), cmp.Or(s.Max, s.Default)
+}
+
 // Choose parses a requested size and checks its range. An empty text gives the default.
 func (s Sizes) Choose(text string) (Bytes, error) {
 	if text == "" {
@@ -30,7 +35,7 @@ func (s Sizes) Choose(text string) (Bytes, error) {
 	if err != nil {
 		return 0, err
 	}
-	if least, most := cmp.Or(s.Min, s.Default), cmp.Or(s.Max, s.Default); size < least || size > most {
+	if least, most := s.Bounds(); size < least || size > most {
 		return 0, fmt.Errorf("%s is out of bounds; give %s to %s", size, least, most)
 	}
 	return size, nil

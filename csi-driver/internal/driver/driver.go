@@ -14,6 +14,7 @@ import (
 	"path"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -51,10 +52,18 @@ type Options struct {
 	// HostPluginDir is PluginDir as kubelet sees it.
 	HostPluginDir string
 
-	// API is needed only for Events and StartupTaint.
-	API          *kube.Client
-	Events       bool
-	StartupTaint string
+	// API is needed only for the three options after it.
+	API              *kube.Client
+	Events           bool
+	ClaimAnnotations bool
+	StartupTaint     string
+}
+
+func (o Options) apiIf(enabled bool) *kube.Client {
+	if !enabled {
+		return nil
+	}
+	return o.API
 }
 
 // Driver runs the plugin's services. It serves CSI at once, and registers with kubelet when the agent is ready.
@@ -67,6 +76,8 @@ type Driver struct {
 	starter   *unitStarter
 	node      *nodeService
 	registrar *registrar
+	metrics   callMetrics
+	standsBy  atomic.Bool
 }
 
 // New returns a driver that does nothing before [Driver.Run].
@@ -77,12 +88,9 @@ func New(options Options) *Driver {
 		runtimes:  newRuntimeImporter(options.Agent, options.Config, options.RuntimeDir),
 		receipts:  newReceiptStore(options.PluginDir, options.BootID),
 		registrar: newRegistrar(path.Join(options.HostPluginDir, pluginSocket)),
+		metrics:   newCallMetrics(),
 	}
-	var eventAPI *kube.Client
-	if options.Events {
-		eventAPI = options.API
-	}
-	d.events = newEventReporter(options.Agent, d.receipts, eventAPI, options.Node)
+	d.events = newEventReporter(options.Agent, d.receipts, options.apiIf(options.Events), options.Node)
 	d.starter = newUnitStarter(d.agent, d.runtimes, newNamespaceQuota(d.agent, options.Config.NamespaceSharePercent))
 	d.node = newNodeService(options, d.starter, d.receipts, d.events)
 	return d
@@ -93,7 +101,7 @@ func (d *Driver) Probes() http.Handler {
 	probes := http.NewServeMux()
 	probes.HandleFunc("GET /livez", func(http.ResponseWriter, *http.Request) {})
 	probes.HandleFunc("GET /readyz", func(reply http.ResponseWriter, _ *http.Request) {
-		if !d.registrar.isRegistered() {
+		if !d.registrar.isRegistered() && !d.standsBy.Load() {
 			http.Error(reply, "not registered with kubelet; see the log", http.StatusServiceUnavailable)
 		}
 	})
@@ -112,14 +120,15 @@ func (d *Driver) Run(ctx context.Context) error {
 		return err
 	}
 	defer folder.Close()
-	// A driver that is still shutting down would remove this driver's sockets.
+	// The lock keeps two drivers from sharing the receipts, and from removing each other's sockets.
 	lock := func() error { return syscall.Flock(int(folder.Fd()), syscall.LOCK_EX|syscall.LOCK_NB) }
-	if !retry(ctx, "waiting for the previous driver to exit", time.Second, lock) {
+	takesOver := lock() != nil
+	if takesOver && !d.standBy(ctx, lock) {
 		return nil
 	}
 	d.receipts.revokeEarlierBoots()
 
-	plugin := grpc.NewServer()
+	plugin := grpc.NewServer(grpc.UnaryInterceptor(d.metrics.observe))
 	csi.RegisterIdentityServer(plugin, identity.New(volume.DriverName, d.options.Version, d.runtimes.hasImported))
 	csi.RegisterNodeServer(plugin, d.node)
 	stopPlugin, err := serve(plugin, filepath.Join(d.options.PluginDir, pluginSocket))
@@ -128,8 +137,10 @@ func (d *Driver) Run(ctx context.Context) error {
 	}
 	defer stopPlugin()
 
-	prepare := func() error { return d.prepareAgent(ctx) }
-	if !retry(ctx, "waiting for the agent", time.Second, prepare) {
+	awaitAgent := func() bool {
+		return retry(ctx, "waiting for the agent", time.Second, func() error { return d.prepareAgent(ctx) })
+	}
+	if !takesOver && !awaitAgent() {
 		return nil
 	}
 	registry := grpc.NewServer()
@@ -141,19 +152,50 @@ func (d *Driver) Run(ctx context.Context) error {
 	defer stopRegistry()
 	background.Go(func() { d.removeTaint(ctx) })
 
+	// The previous driver may have sent its own runtimes to a new agent meanwhile.
+	if takesOver {
+		awaitAgent()
+	}
 	for {
-		err := d.events.watch(ctx)
+		err := d.events.watch(ctx, d.node.memory.remedy)
 		if !sleep(ctx, time.Second) {
 			return nil
 		}
-		slog.Warn("lost the connection to the agent; mounts go on", "error", err)
+		slog.Info("lost the connection to the agent; mounts go on", "cause", err)
 		// The agent that comes back may be a new installation with no runtimes.
-		retry(ctx, "waiting for the agent", time.Second, prepare)
+		awaitAgent()
 	}
+}
+
+// standBy does the slow part of a start while the previous driver still serves, and returns once it has the lock.
+// kubelet takes one driver of a name at a time. So the pod turns ready before it registers, on which its DaemonSet
+// ends the previous one. It returns false if ctx ends first.
+func (d *Driver) standBy(ctx context.Context, lock func() error) bool {
+	prepare := func() error {
+		if err := d.supplyAgent(ctx); err != nil {
+			return err
+		}
+		// The agent's pod may be away when kubelet asks.
+		_, err := d.node.NodeGetInfo(ctx, nil)
+		return err
+	}
+	if !retry(ctx, "waiting for the agent", time.Second, prepare) {
+		return false
+	}
+	d.standsBy.Store(true)
+	defer d.standsBy.Store(false)
+	return retry(ctx, "waiting for the previous driver to exit", 20*time.Millisecond, lock)
 }
 
 // prepareAgent imports the runtimes, and removes the units that failed starts have left.
 func (d *Driver) prepareAgent(ctx context.Context) error {
+	if err := d.supplyAgent(ctx); err != nil {
+		return err
+	}
+	return d.starter.removeAbandoned(ctx)
+}
+
+func (d *Driver) supplyAgent(ctx context.Context) error {
 	info, err := d.agent.info(ctx)
 	if err != nil {
 		return err
@@ -164,10 +206,7 @@ func (d *Driver) prepareAgent(ctx context.Context) error {
 			return cmp.Or(err, errors.New("the agent is drained; run `mountwarden drain --undo`"))
 		}
 	}
-	if err := d.runtimes.importAll(ctx); err != nil {
-		return err
-	}
-	return d.starter.removeAbandoned(ctx)
+	return d.runtimes.importAll(ctx)
 }
 
 func (d *Driver) removeTaint(ctx context.Context) {
@@ -193,31 +232,4 @@ func serve(server *grpc.Server, socket string) (stop func(), err error) {
 		listener.Close()
 		server.Stop()
 	}, nil
-}
-
-// retry calls try until it succeeds, and returns false if ctx ends first. It logs a repeated error only once.
-func retry(ctx context.Context, message string, interval time.Duration, try func() error) bool {
-	for last := ""; ; {
-		err := try()
-		if err == nil {
-			return true
-		}
-		if ctx.Err() == nil && err.Error() != last {
-			last = err.Error()
-			slog.Warn(message, "error", err)
-		}
-		if !sleep(ctx, interval) {
-			return false
-		}
-	}
-}
-
-// sleep returns false if ctx ends first.
-func sleep(ctx context.Context, interval time.Duration) bool {
-	select {
-	case <-time.After(interval):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }

@@ -16,6 +16,8 @@ import (
 	"mountwarden.invalid/csi-driver/internal/volume"
 )
 
+const reasonOOM = "VolumeDaemonOOMKilled"
+
 // The API server deletes an Event after this time. It would then accept a duplicate as new.
 const eventLifetime = time.Hour
 
@@ -45,7 +47,7 @@ func incidents(kind pb.EventKind, unit *pb.Unit) (found []incident) {
 		if unit.Spec.GetRestart().GetKeepOpenFiles() == nil {
 			message += ", and files that were open must be opened again"
 		}
-		found = append(found, incident{"VolumeDaemonOOMKilled", message + "; raise the attribute memory", ending.Time.AsTime()})
+		found = append(found, incident{reasonOOM, message, ending.Time.AsTime()})
 	}
 	if pause := unit.LastPause; pause != nil && (isCurrent || kind == pb.EventKind_EVENT_KIND_PAUSE_ENDED) {
 		found = append(found, paused(pause))
@@ -74,8 +76,8 @@ func newEventReporter(agent *mountwarden.Client, receipts receiptStore, api *kub
 	return &eventReporter{agent: agent, receipts: receipts, api: api, node: node}
 }
 
-// watch returns when the connection to the agent is lost.
-func (e *eventReporter) watch(ctx context.Context) error {
+// watch returns when the connection to the agent is lost. oomRemedy ends the Event of an OOM kill.
+func (e *eventReporter) watch(ctx context.Context, oomRemedy func(receipt, *pb.Unit) string) error {
 	stream, err := e.agent.Watch(ctx, &pb.WatchRequest{})
 	if err != nil {
 		return err
@@ -85,14 +87,20 @@ func (e *eventReporter) watch(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		if event.Unit.GetSpec().GetLabels()[volume.LabelDriver] != volume.DriverName {
+		labels := event.Unit.GetSpec().GetLabels()
+		if labels[volume.LabelDriver] != volume.DriverName {
 			continue
 		}
 		for _, incident := range incidents(event.Kind, event.Unit) {
-			slog.Warn(incident.message, "unit", event.Unit.Name, "time", incident.time)
+			slog.Warn(incident.message, "volume", labels[volume.LabelVolume], "namespace", labels[volume.LabelNamespace],
+				"unit", event.Unit.Name, "time", incident.time)
 			for _, bind := range event.Unit.Binds {
 				if receipt, ok := e.receipts.read(bind.Target); ok && receipt.Time.Before(incident.time) {
-					e.report(ctx, receipt, incident)
+					told := incident
+					if told.reason == reasonOOM {
+						told.message += "; " + oomRemedy(receipt, event.Unit)
+					}
+					e.report(ctx, receipt, told)
 				}
 			}
 		}
@@ -104,9 +112,9 @@ func (e *eventReporter) report(ctx context.Context, to receipt, what incident) {
 		return
 	}
 	err := e.api.Warn(ctx, kube.Warning{
-		Namespace: to.Pod.Namespace, Pod: to.Pod.Name, PodUID: to.Pod.UID,
+		Namespace: to.Pod.Namespace, Pod: to.Pod.Name, PodUID: to.Pod.UID, Volume: to.Volume,
 		Component: volume.DriverName, Node: e.node,
-		Reason: what.reason, Message: fmt.Sprintf("Volume %s: %s", to.Volume, what.message), Time: what.time,
+		Reason: what.reason, Message: what.message, Time: what.time,
 	})
 	if err != nil {
 		slog.Warn("cannot raise an Event", "reason", what.reason, "namespace", to.Pod.Namespace, "pod", to.Pod.Name, "error", err)

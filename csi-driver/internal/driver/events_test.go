@@ -18,7 +18,7 @@ func TestAPauseIsReportedOnceAndItsOOMKillDoesNotSayThatFilesBroke(t *testing.T)
 		LastPause:  &pb.Pause{Message: "paused for 0.50 s; open files: 2 kept, 1 broken", Time: timestamppb.Now()},
 	}
 	for kind, want := range map[pb.EventKind]string{
-		pb.EventKind_EVENT_KIND_ENDED:       "VolumeDaemonOOMKilled: the daemon ran out of memory (OOM) with a limit of 0; raise the attribute memory",
+		pb.EventKind_EVENT_KIND_ENDED:       "VolumeDaemonOOMKilled: the daemon ran out of memory (OOM) with a limit of 0",
 		pb.EventKind_EVENT_KIND_PAUSE_ENDED: "VolumePaused: the daemon crashed, and the volume paused for 0.50 s; open files: 2 kept, 1 broken",
 		pb.EventKind_EVENT_KIND_READY:       "",
 	} {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"path"
+	"sync/atomic"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -26,19 +27,24 @@ type nodeService struct {
 	starter  *unitStarter
 	receipts receiptStore
 	events   *eventReporter
+	memory   *claimMemory
+	// The last answer of NodeGetInfo.
+	lastInfo atomic.Pointer[csi.NodeGetInfoResponse]
 	// A call locks its target before the starter locks a unit.
 	targetLocks keyedMutex
 }
 
 func newNodeService(options Options, starter *unitStarter, receipts receiptStore, events *eventReporter) *nodeService {
+	planner := volume.NewPlanner(options.Config, options.Node, options.ClusterResolvConf)
 	return &nodeService{
 		nodeName:        options.Node,
 		memoryPerVolume: options.Config.MemoryPerVolume,
 		agent:           agentClient{options.Agent},
-		planner:         volume.NewPlanner(options.Config, options.Node, options.ClusterResolvConf),
+		planner:         planner,
 		starter:         starter,
 		receipts:        receipts,
 		events:          events,
+		memory:          &claimMemory{api: options.apiIf(options.ClaimAnnotations), planner: planner, quota: starter.quota, events: events},
 	}
 }
 
@@ -56,7 +62,18 @@ func (n *nodeService) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilit
 	return reply, nil
 }
 
+// NodeGetInfo repeats its last answer while the agent is down. An error would make kubelet unregister the driver.
 func (n *nodeService) NodeGetInfo(ctx context.Context, _ *csi.NodeGetInfoRequest) (*csi.NodeGetInfoResponse, error) {
+	reply, err := n.nodeInfo(ctx)
+	if err == nil {
+		n.lastInfo.Store(reply)
+	} else if last := n.lastInfo.Load(); last != nil {
+		return last, nil
+	}
+	return reply, err
+}
+
+func (n *nodeService) nodeInfo(ctx context.Context) (*csi.NodeGetInfoResponse, error) {
 	info, err := n.agent.info(ctx)
 	if err != nil {
 		return nil, err
@@ -77,23 +94,31 @@ func (n *nodeService) NodePublishVolume(ctx context.Context, from *csi.NodePubli
 	}
 	defer unlock()
 
-	receipt, wasPublished := n.receipts.read(r.Bind.Target)
+	old, wasPublished := n.receipts.read(r.Bind.Target)
+	next := receipt{Volume: r.ID, Pod: r.Pod, ReadOnly: r.Bind.ReadOnly, Inline: r.IsInline(), Claim: old.Claim}
 	unit, err := n.agent.unitAt(ctx, r.Bind.Target)
 	switch {
 	case err != nil:
 	case unit == nil:
 		wasPublished = false
-		n.receipts.revoke(r.Bind.Target)
-		err = n.start(ctx, r, nil)
+		revoked, _ := n.receipts.revoke(r.Bind.Target)
+		next.Claim = revoked.Claim
+		err = n.start(ctx, r, &next, nil)
 	case hasEnded(unit) || unit.State == pb.State_STATE_STARTING:
 		wasPublished = false
-		err = n.start(ctx, r, unit)
+		err = n.start(ctx, r, &next, unit)
 	default:
+		// Resize first, because the daemon may be down for lack of memory.
+		n.memory.follow(ctx, r, &next, unit)
+		if wasPublished && (next.Claim != old.Claim || next.Inline != old.Inline) {
+			old.Claim, old.Inline = next.Claim, next.Inline
+			n.receipts.write(r.Bind.Target, old)
+		}
 		err = n.republish(ctx, r, unit)
 	}
 
 	isTemporary := status.Code(err) == codes.Unavailable || status.Code(err) == codes.DeadlineExceeded
-	if isTemporary && wasPublished && receipt.ReadOnly == r.Bind.ReadOnly {
+	if isTemporary && wasPublished && old.ReadOnly == r.Bind.ReadOnly {
 		// If the agent is down, the mount still works. If the daemon is down, the agent is restarting it.
 		slog.Warn("a published volume could not be checked", "volume", r.ID, "error", err)
 		return &csi.NodePublishVolumeResponse{}, nil
@@ -103,18 +128,21 @@ func (n *nodeService) NodePublishVolume(ctx context.Context, from *csi.NodePubli
 		return nil, n.publishError(err, r.Bind.Target)
 	}
 	if !wasPublished {
-		n.receipts.write(r)
+		next.Time = time.Now()
+		n.receipts.write(r.Bind.Target, next)
 		slog.Info("published", "volume", r.ID, "namespace", r.Pod.Namespace, "pod", r.Pod.Name)
 	}
 	return &csi.NodePublishVolumeResponse{}, nil
 }
 
 // start plans a volume and starts its unit. existing is the unit that has the target but is not running, or nil.
-func (n *nodeService) start(ctx context.Context, r *volume.Request, existing *pb.Unit) error {
+func (n *nodeService) start(ctx context.Context, r *volume.Request, known *receipt, existing *pb.Unit) error {
 	info, err := n.agent.info(ctx)
 	if err != nil {
 		return err
 	}
+	n.memory.follow(ctx, r, known, nil)
+	r.ClaimMemory = known.Claim.Memory
 	plan, err := n.planner.Plan(r, info)
 	if err != nil {
 		return status.Error(codes.InvalidArgument, err.Error())

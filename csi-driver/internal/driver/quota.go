@@ -39,42 +39,20 @@ func reservationOf(spec *pb.Spec, limits *pb.Resources) reservation {
 // reserve holds memory for a start until release is called. A plan that joins a live unit needs no memory, and is
 // adjusted to match that unit.
 func (q *namespaceQuota) reserve(ctx context.Context, plan *pb.StartRequest) (release func(), err error) {
-	info, err := q.agent.info(ctx)
-	if err != nil {
-		return nil, err
-	}
 	// Lock before listing. Otherwise a start that finishes meanwhile would be neither listed nor in flight.
 	q.mutex.Lock()
 	defer q.mutex.Unlock()
-	units, err := q.agent.units(ctx)
+	live, err := q.liveUnits(ctx)
 	if err != nil {
 		return nil, err
 	}
-	reserved := maps.Clone(q.inFlight)
-	for _, unit := range units {
-		if hasEnded(unit) {
-			continue
-		}
-		reserved[unit.Name] = reservationOf(unit.Spec, unit.Resources)
-		if unit.Name == plan.Name {
-			if err := volume.Join(plan, unit); err != nil {
-				return nil, status.Error(codes.FailedPrecondition, err.Error())
-			}
-		}
-	}
-
 	requested := reservationOf(plan.Spec, plan.Spec.Resources)
-	var used config.Bytes
-	for _, other := range reserved {
-		if other.namespace == requested.namespace {
-			used += other.memory
+	if unit := live[plan.Name]; unit != nil {
+		if err := volume.Join(plan, unit); err != nil {
+			return nil, status.Error(codes.FailedPrecondition, err.Error())
 		}
-	}
-	share := config.Bytes(info.MemoryBudgetBytes * q.percent / 100)
-	if _, joins := reserved[plan.Name]; !joins && requested.memory > 0 && used+requested.memory > share {
-		return nil, status.Errorf(codes.ResourceExhausted, "the volume needs %s, but the namespace %s has %s of its %s on "+
-			"this node, which is %d%% of the budget; ask for less, or have the operator raise the budget or the share",
-			requested.memory, requested.namespace, used, share, q.percent)
+	} else if err := q.checkShare(ctx, live, plan.Name, requested); err != nil {
+		return nil, err
 	}
 
 	q.inFlight[plan.Name] = requested
@@ -83,4 +61,57 @@ func (q *namespaceQuota) reserve(ctx context.Context, plan *pb.StartRequest) (re
 		defer q.mutex.Unlock()
 		delete(q.inFlight, plan.Name)
 	}, nil
+}
+
+// resize changes a unit's limits, if its namespace has room for what they add.
+func (q *namespaceQuota) resize(ctx context.Context, unit *pb.Unit, limits *pb.Resources) error {
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
+	q.mutex.Lock()
+	defer q.mutex.Unlock()
+	live, err := q.liveUnits(ctx)
+	if requested := reservationOf(unit.Spec, limits); err == nil && requested.memory > volume.Memory(unit.Spec, unit.Resources) {
+		err = q.checkShare(ctx, live, unit.Name, requested)
+	}
+	if err == nil {
+		_, err = q.agent.SetLimits(ctx, &pb.SetLimitsRequest{Name: unit.Name, Resources: limits})
+	}
+	return err
+}
+
+func (q *namespaceQuota) liveUnits(ctx context.Context) (map[string]*pb.Unit, error) {
+	units, err := q.agent.units(ctx)
+	live := map[string]*pb.Unit{}
+	for _, unit := range units {
+		if !hasEnded(unit) {
+			live[unit.Name] = unit
+		}
+	}
+	return live, err
+}
+
+// checkShare checks that the named unit fits beside the other units of its namespace. It requires the mutex.
+func (q *namespaceQuota) checkShare(ctx context.Context, live map[string]*pb.Unit, name string, requested reservation) error {
+	info, err := q.agent.info(ctx)
+	if err != nil {
+		return err
+	}
+	reserved := maps.Clone(q.inFlight)
+	for _, unit := range live {
+		reserved[unit.Name] = reservationOf(unit.Spec, unit.Resources)
+	}
+	delete(reserved, name)
+	var used config.Bytes
+	for _, other := range reserved {
+		if other.namespace == requested.namespace {
+			used += other.memory
+		}
+	}
+	share := config.Bytes(info.MemoryBudgetBytes * q.percent / 100)
+	if requested.memory > 0 && used+requested.memory > share {
+		return status.Errorf(codes.ResourceExhausted, "the volume needs %s, but the namespace %s has %s of its %s on "+
+			"this node, which is %d%% of the budget; ask for less, or have the operator raise the budget or the share",
+			requested.memory, requested.namespace, used, share, q.percent)
+	}
+	return nil
 }

@@ -33,6 +33,8 @@ type receipt struct {
 	Pod      volume.Pod
 	ReadOnly bool
 	Time     time.Time
+	Inline   bool
+	Claim    claimState
 }
 
 // receiptStore keeps each receipt as PLUGIN_DIR/published-BOOT-TARGET. It creates no subfolder, so nothing
@@ -61,13 +63,13 @@ func (s receiptStore) read(target string) (receipt, bool) {
 }
 
 // write only logs a failure. The volume works without a receipt, so a full disk must not fail the pod.
-func (s receiptStore) write(r *volume.Request) {
-	text, err := json.Marshal(receipt{r.ID, r.Pod, r.Bind.ReadOnly, time.Now()})
-	if err = errors.Join(err, os.WriteFile(s.file(r.Bind.Target), text, 0o600)); err != nil {
-		slog.Warn("cannot write a receipt, so a republish will need the agent", "volume", r.ID, "error", err)
+func (s receiptStore) write(target string, r receipt) {
+	text, err := json.Marshal(r)
+	if err = errors.Join(err, os.WriteFile(s.file(target), text, 0o600)); err != nil {
+		slog.Warn("cannot write a receipt, so a republish will need the agent", "volume", r.Volume, "error", err)
 		return
 	}
-	os.Remove(s.file(r.Bind.Target) + revokedSuffix)
+	os.Remove(s.file(target) + revokedSuffix)
 }
 
 // revoke stops a receipt from proving a mount. It keeps the pod's name for a retry of the unpublish.

@@ -3,7 +3,6 @@
 package driver
 
 import (
-	"context"
 	"encoding/json"
 	"encoding/pem"
 	"fmt"
@@ -87,12 +86,31 @@ func TestWithADrainedAgentTheDriverRegistersOnlyIfItHasVolumes(t *testing.T) {
 	r.ok(New(r.options).prepareAgent(t.Context()))
 }
 
-func TestANewDriverLeavesTheSocketsToOneThatIsStillEnding(t *testing.T) {
+func TestANewDriverGetsReadyBesideTheOldOneAndTakesOverWithNoAgent(t *testing.T) {
 	r := newRig(t, "")
-	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
-	defer cancel()
-	r.ok(New(r.options).Run(ctx))
-	r.equal(r.offersRegistration(), true)
+	r.published(bucket("a"))
+	before, stopOld := r.runtimes(), r.stop
+	socket := filepath.Join(r.options.RegistryDir, registrySocket)
+	oldSocket := must(os.Stat(socket))
+
+	r.packRuntime("s3fs", "newer")
+	r.agentIsDown.Store(true)
+	r.stop = nil
+	r.run()
+	r.equal(r.probe("/readyz"), 503)
+	r.agentIsDown.Store(false)
+	r.waitUntil("the new driver to be ready", func() bool { return r.probe("/readyz") == 200 })
+	r.equal(r.runtimes()["s3fs"] == before["s3fs"], false)
+	r.equal(os.SameFile(oldSocket, must(os.Stat(socket))), true)
+
+	r.agentIsDown.Store(true)
+	stopOld()
+	r.waitUntil("the registration socket", r.offersRegistration)
+	r.equal(r.probe("/readyz"), 503)
+	r.equal(must(r.node.NodeGetInfo(t.Context(), &csi.NodeGetInfoRequest{})).NodeId, "node-1")
+	r.register(true)
+	r.equal(r.probe("/readyz"), 200)
+	r.ok(r.publish(bucket("a")))
 }
 
 func TestRuntimesAreOfferedToEachAgentAndNotReadIfItHasThem(t *testing.T) {
@@ -119,10 +137,12 @@ func TestKubeletLearnsTheVolumeLimitAndLeavesFSGroupToTheDriver(t *testing.T) {
 	}
 }
 
-// apiServer has one tainted node, and rejects an Event whose name it has already seen.
+// apiServer has one tainted node and the claim data of the volume photos. It rejects an Event whose name it has already seen.
 type apiServer struct {
 	sync.Mutex
 	names, changes []string
+	annotations    stringMap
+	isDown         bool
 }
 
 func (r *rig) withAPI() *apiServer {
@@ -149,6 +169,12 @@ func (a *apiServer) ServeHTTP(reply http.ResponseWriter, request *http.Request) 
 	switch call := request.Method + " " + request.URL.Path; {
 	case request.Header.Get("Authorization") != "Bearer made-up-token":
 		reply.WriteHeader(http.StatusUnauthorized)
+	case a.isDown:
+		panic(http.ErrAbortHandler)
+	case call == "GET /api/v1/persistentvolumes/photos":
+		io.WriteString(reply, `{"spec":{"claimRef":{"namespace":"blue","name":"data"}}}`)
+	case call == "GET /api/v1/namespaces/blue/persistentvolumeclaims/data":
+		fmt.Fprintf(reply, `{"metadata":{"annotations":%s}}`, must(json.Marshal(a.annotations)))
 	case call == "GET /api/v1/nodes/node-1":
 		io.WriteString(reply, `{"metadata":{"resourceVersion":"7"},"spec":{"taints":[{"key":"ours"},{"key":"other","value":"v"}]}}`)
 	case call == "PATCH /api/v1/nodes/node-1":
@@ -168,6 +194,13 @@ func (a *apiServer) take() (changes []string) {
 	defer a.Unlock()
 	changes, a.changes = a.changes, nil
 	return changes
+}
+
+// tell sends an event of the agent's, and returns the Events that the driver raises for it.
+func (r *rig) tell(api *apiServer, kind pb.EventKind, unit *pb.Unit) []string {
+	r.changes <- &pb.WatchResponse{Kind: kind, Unit: unit}
+	r.changes <- &pb.WatchResponse{Kind: pb.EventKind_EVENT_KIND_SYNCED}
+	return api.take()
 }
 
 func TestTheStartUpTaintGoesOnceKubeletHasAccepted(t *testing.T) {
@@ -192,29 +225,24 @@ func TestPodsGetOneEventForEachIncident(t *testing.T) {
 	r.options.Events = true
 	r.run()
 	r.waitUntil("the registration socket", r.offersRegistration)
-	tell := func(kind pb.EventKind, unit *pb.Unit) []string {
-		r.changes <- &pb.WatchResponse{Kind: kind, Unit: unit}
-		r.changes <- &pb.WatchResponse{Kind: pb.EventKind_EVENT_KIND_SYNCED}
-		return api.take()
-	}
 	r.published(bucket("a"))
 	r.published(bucket("b"))
 	oom := &pb.Ending{Reason: pb.Reason_REASON_OOM, Time: timestamppb.Now()}
 	unit := r.published(bucket("later"))
-	r.equal(len(tell(pb.EventKind_EVENT_KIND_CURRENT, unit)), 0)
+	r.equal(len(r.tell(api, pb.EventKind_EVENT_KIND_CURRENT, unit)), 0)
 
 	unit.LastEnding = &pb.Ending{Reason: pb.Reason_REASON_OOM, Time: timestamppb.New(time.Now().Add(-2 * time.Hour))}
 	r.equal(len(incidents(pb.EventKind_EVENT_KIND_CURRENT, unit)), 0)
 	unit.LastEnding = oom
-	events := tell(pb.EventKind_EVENT_KIND_ENDED, unit)
+	events := r.tell(api, pb.EventKind_EVENT_KIND_ENDED, unit)
 	r.equal(len(events), 2)
-	r.has(events, "a uid-a VolumeDaemonOOMKilled Volume photos: ", "b uid-b VolumeDaemonOOMKilled", "limit of 128Mi")
-	r.equal(len(tell(pb.EventKind_EVENT_KIND_CURRENT, unit)), 0)
+	r.has(events, "a uid-a VolumeDaemonOOMKilled Volume photos: ", "b uid-b VolumeDaemonOOMKilled", "limit of 128Mi", "set csi.claimAnnotations")
+	r.equal(len(r.tell(api, pb.EventKind_EVENT_KIND_CURRENT, unit)), 0)
 
 	unit.Since, unit.LastRepair = timestamppb.Now(), &pb.Repair{Failed: 1, Message: "restart pid 7"}
-	r.has(tell(pb.EventKind_EVENT_KIND_CURRENT, unit), "later uid-later VolumeRepairFailed", "restart pid 7")
+	r.has(r.tell(api, pb.EventKind_EVENT_KIND_CURRENT, unit), "later uid-later VolumeRepairFailed", "restart pid 7")
 	unit.StopResult = &pb.StopResult{Outcome: pb.StopOutcome_STOP_OUTCOME_FORCED, Message: "the drain ran out"}
-	r.has(tell(pb.EventKind_EVENT_KIND_SETTLED, unit), "a uid-a VolumeStopForced", "the drain ran out")
+	r.has(r.tell(api, pb.EventKind_EVENT_KIND_SETTLED, unit), "a uid-a VolumeStopForced", "the drain ran out")
 
 	r.agent.Crash(unit.Name)
 	r.ok(r.unpublish(bucket("a")))

@@ -48,7 +48,8 @@ func (s *unitStarter) start(ctx context.Context, plan *pb.StartRequest) error {
 	defer cancel()
 	_, err = s.agent.Start(ctx, plan)
 	if status.Code(err) == codes.AlreadyExists && plan.Spec.GetProgram() != nil {
-		// A daemon's name is a hash of its spec. The specs differ only because an older agent dropped unknown fields.
+		// A daemon's name is a hash of its spec. The specs differ only because an older agent dropped unknown fields, or
+		// the claim's annotation has changed.
 		_, err = s.agent.Bind(ctx, &pb.BindRequest{Name: plan.Name, Bind: plan.Binds[0]})
 	}
 	if err != nil {

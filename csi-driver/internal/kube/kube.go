@@ -1,5 +1,5 @@
-// Package kube makes the driver's two optional calls to the Kubernetes API. Two calls do not justify
-// client-go.
+// Package kube makes the driver's optional calls to the Kubernetes API. So few calls do not justify client-go on every
+// node.
 package kube
 
 import (
@@ -116,17 +116,48 @@ func (c *Client) RemoveTaint(ctx context.Context, name, key string) error {
 	return c.call(ctx, http.MethodPatch, path, patch, nil)
 }
 
-// Warning is an Event about a pod.
+// fromCache lets the API server answer without etcd.
+const fromCache = "?resourceVersion=0"
+
+// ClaimOf returns the name of the claim in a namespace that a PersistentVolume is bound to.
+func (c *Client) ClaimOf(ctx context.Context, volume, namespace string) (string, error) {
+	var found struct {
+		Spec struct {
+			ClaimRef struct{ Namespace, Name string }
+		}
+	}
+	if err := c.call(ctx, http.MethodGet, "/api/v1/persistentvolumes/"+url.PathEscape(volume), nil, &found); err != nil {
+		return "", err
+	}
+	if found.Spec.ClaimRef.Namespace != namespace {
+		return "", fmt.Errorf("the PersistentVolume %s is bound to no claim in the namespace %s", volume, namespace)
+	}
+	return found.Spec.ClaimRef.Name, nil
+}
+
+// ClaimAnnotations returns the annotations of a PersistentVolumeClaim.
+func (c *Client) ClaimAnnotations(ctx context.Context, namespace, name string) (map[string]string, error) {
+	var claim struct {
+		Metadata struct{ Annotations map[string]string }
+	}
+	path := "/api/v1/namespaces/" + url.PathEscape(namespace) + "/persistentvolumeclaims/" + url.PathEscape(name)
+	err := c.call(ctx, http.MethodGet, path+fromCache, nil, &claim)
+	return claim.Metadata.Annotations, err
+}
+
+// Warning is an Event about a pod's volume.
 type Warning struct {
 	Namespace, Pod, PodUID string
+	Volume                 string
 	Component, Node        string
 	Reason, Message        string
 	Time                   time.Time
 }
 
-// Warn creates an Event. The Event's name is a hash of its content, so a repeated call creates no duplicate.
+// Warn creates an Event. Its name is a hash of what happened and when, so a repeated call creates no duplicate, even
+// if the advice in its message has changed.
 func (c *Client) Warn(ctx context.Context, w Warning) error {
-	digest := sha256.Sum256(fmt.Appendln(nil, w.PodUID, w.Reason, w.Message, w.Time.UnixNano()))
+	digest := sha256.Sum256(fmt.Appendln(nil, w.PodUID, w.Volume, w.Reason, w.Time.UnixNano()))
 	when := w.Time.UTC().Format(time.RFC3339)
 	err := c.call(ctx, http.MethodPost, "/api/v1/namespaces/"+url.PathEscape(w.Namespace)+"/events", object{
 		"metadata":       object{"name": fmt.Sprintf("%s.%.12x", w.Component, digest)},
@@ -134,7 +165,7 @@ func (c *Client) Warn(ctx context.Context, w Warning) error {
 		"source":         object{"component": w.Component, "host": w.Node},
 		"type":           "Warning",
 		"reason":         w.Reason,
-		"message":        w.Message,
+		"message":        fmt.Sprintf("Volume %s: %s", w.Volume, w.Message),
 		"count":          1,
 		"firstTimestamp": when,
 		"lastTimestamp":  when,

@@ -40,7 +40,7 @@ func (p *Planner) Plan(r *Request, agent *pb.InfoResponse) (*pb.StartRequest, er
 func (p *Planner) planSource(r *Request, from source.Source, agent *pb.InfoResponse) (*pb.StartRequest, error) {
 	switch from := from.(type) {
 	case source.Daemon:
-		start, err := daemonPlan{r, from, p.clusterResolvConf, agent.GetCanKeepOpenFiles()}.start()
+		start, err := daemonPlan{r, from, p.clusterResolvConf, agent.GetCanKeepOpenFiles()}.startWithClaimMemory()
 		if err != nil {
 			return nil, fmt.Errorf("profile %s: %w", from.ProfileName, err)
 		}

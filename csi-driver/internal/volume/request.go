@@ -11,6 +11,7 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
 	pb "mountwarden.invalid/api/mountwardenv1"
+	"mountwarden.invalid/csi-driver/internal/config"
 	"mountwarden.invalid/csi-driver/internal/source"
 )
 
@@ -27,6 +28,8 @@ type Request struct {
 	Pod Pod
 	// Bind is where and how the pod gets the volume.
 	Bind *pb.Bind
+	// ClaimMemory is the value of the claim's [MemoryAnnotation], or 0. The driver checks it and fills it in.
+	ClaimMemory config.Bytes
 
 	parameters source.Parameters
 	// The name of the PersistentVolume, or of the inline volume in its pod.
