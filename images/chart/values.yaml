@@ -46,6 +46,7 @@ agent:
   maxUnavailable: 10%
 
 metrics:
+  # For the agent and the driver. The driver serves them on port 9809 of its pod.
   enabled: false
   # An IP address on the host's network. The node's own address if empty. The metrics have no authentication.
   address: ""
@@ -106,13 +107,15 @@ csi:
   sidecars: false
   # As in a CSIDriver, for profiles with a tokenAudience.
   tokenRequests: []
-  # The next two values give the driver API access: to create Events, and to read and patch nodes.
-  events: false
+  # The next three values give the driver API access: to create Events, to get claims and volumes, and to patch nodes.
+  events: true
+  # Follow the annotation csi.mountwarden/memory on claims. The default is the value of events.
+  # claimAnnotations: true
   startupTaint: ""
   # The folder of the agent's socket, if the driver is not to use the operator's socket.
   agentSocketDir: ""
-  resources:
-    requests: {cpu: 10m, memory: 32Mi}
+  # None by default. An upgrade runs two of these critical pods on a node, and a request could evict another pod.
+  resources: {}
   # Serves StorageClasses; see docs/storage-classes.md. It may read any Secret, and create PersistentVolumes.
   provisioner:
     enabled: true
@@ -133,4 +136,8 @@ csi:
     - operator: Exists
   affinity: {}
   podAnnotations: {}
-  maxUnavailable: 10%
+  # On how many nodes at once a new pod starts beside the old one, which keeps the driver's absence to about a second.
+  # If empty it is 10%, or 0 if resources or maxUnavailable is set.
+  maxSurge: ""
+  # On how many nodes at once a pod is replaced with no surge. If empty it is 10%.
+  maxUnavailable: ""

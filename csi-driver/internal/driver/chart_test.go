@@ -135,29 +135,33 @@ func TestShippedDaemonsAreNotRootUnlessTheOperatorChangesTheirCommand(t *testing
 	r.equal([3]uint32{changed.Profiles["s3fs"].User.UID, changed.Profiles["sshfs"].User.UID, changed.Profiles["rclone-s3"].User.UID}, [3]uint32{0, 0, 7})
 }
 
-func TestTheDriversPodIsUnprivilegedAndHasAPIAccessOnlyOnRequest(t *testing.T) {
+func TestTheDriversPodIsUnprivilegedAndHasOnlyTheAPIAccessThatItsValuesNeed(t *testing.T) {
 	r := &rig{T: t}
 	// The provisioner has pods and rights of its own.
 	render := func(t *testing.T, flags ...string) string {
 		return render(t, append(flags, "--set", "csi.provisioner.enabled=false")...)
 	}
-	plain := render(t)
+	plain := render(t, "--set", "csi.events=false")
 	r.has([]string{plain}, "app.kubernetes.io/name: mountwarden-csi", "drop: [ALL]", "readOnlyRootFilesystem: true", "automountServiceAccountToken: false")
 	for _, word := range []string{"privileged", "mountPropagation", "hostPID", "hostNetwork", "kubelet/pods", "ClusterRole"} {
 		r.equal(word+strings.Repeat("!", strings.Count(plain, word)), word)
 	}
 	r.equal(strings.Count(plain, " image: "), 1)
 
-	events := render(t, "--set", "csi.events=true")
-	r.has([]string{events}, "- --events", "resources: [events]", "serviceAccountName: mountwarden-csi")
-	r.equal(strings.Contains(events, "[nodes]"), false)
+	byDefault := render(t)
+	r.has([]string{byDefault}, "- --events", "- --claim-annotations", "serviceAccountName: mountwarden-csi",
+		"resources: [events], verbs: [create]", "resources: [persistentvolumes, persistentvolumeclaims], verbs: [get]")
+	r.equal(strings.Count(byDefault, "verbs:"), 2)
+	for _, off := range []string{"csi.claimAnnotations=false", "csi.claimAnnotations=true,csi.events=false"} {
+		r.equal(strings.Count(render(t, "--set", off), "verbs:"), 1)
+	}
 	r.has([]string{render(t, "--set", "csi.startupTaint=a/b,kubeletDir=/k")},
 		"--startup-taint=a/b", "resources: [nodes]", "--kubelet-dir=/k", `"/k/plugins/csi.mountwarden"`, `"/k/plugins_registry"`)
 }
 
 func TestTheProvisionerGivesNodesNoAccessAndMakesPodsOnlyForSourceRoots(t *testing.T) {
 	r := &rig{T: t}
-	r.has([]string{render(t, "--show-only", "templates/csi-driver.yaml")}, "automountServiceAccountToken: false")
+	r.has([]string{render(t, "--show-only", "templates/csi-driver.yaml", "--set", "csi.events=false")}, "automountServiceAccountToken: false")
 	plain := render(t, "--show-only", "templates/csi-provisioner.yaml", "--set", "agent.enabled=true")
 	r.has([]string{plain}, "kind: Deployment", "drop: [ALL]", `mountPath: "/work/rclone/run"`)
 	for _, word := range []string{"privileged", "hostPath", "[pods]"} {

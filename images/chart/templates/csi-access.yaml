@@ -1,5 +1,14 @@
+{{- /* `events: false` has always meant a driver with no API token, so it turns this off too. */}}
+{{- define "mountwarden.csi.readsClaims" -}}
+{{- if dig "claimAnnotations" .Values.csi.events .Values.csi }}true{{ end }}
+{{- end }}
+
+{{- define "mountwarden.csi.hasAPIAccess" -}}
+{{- if or .Values.csi.events .Values.csi.startupTaint (include "mountwarden.csi.readsClaims" .) }}true{{ end }}
+{{- end }}
+
 {{- $csi := .Values.csi }}
-{{- if and $csi.enabled (not .Values.uninstall.enabled) (or $csi.events $csi.startupTaint) }}
+{{- if and $csi.enabled (not .Values.uninstall.enabled) (include "mountwarden.csi.hasAPIAccess" .) }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -18,6 +27,9 @@ metadata:
 rules:
   {{- if $csi.events }}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- end }}
+  {{- if include "mountwarden.csi.readsClaims" . }}
+  - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [get]}
   {{- end }}
   {{- if $csi.startupTaint }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}

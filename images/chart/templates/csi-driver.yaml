@@ -66,7 +66,10 @@ spec:
       {{- include "mountwarden.selector" (list . "csi") | nindent 6 }}
   updateStrategy:
     rollingUpdate:
-      maxUnavailable: {{ $csi.maxUnavailable }}
+      {{- /* On a full node, the scheduler would evict another pod to fit a second critical pod's request. */}}
+      {{- $surge := dig "maxSurge" "" $csi | toString | default (or $csi.resources $csi.maxUnavailable | empty | ternary "10%" "0") }}
+      maxSurge: {{ $surge }}
+      maxUnavailable: {{ has $surge (list "0" "0%") | ternary ($csi.maxUnavailable | default "10%") 0 }}
   template:
     metadata:
       labels:
@@ -74,7 +77,7 @@ spec:
       annotations:
         {{- toYaml (merge (dict "mountwarden/config" (toJson $config | sha256sum)) $csi.podAnnotations) | nindent 8 }}
     spec:
-      {{- if or $csi.events $csi.startupTaint }}
+      {{- if include "mountwarden.csi.hasAPIAccess" . }}
       serviceAccountName: {{ .Release.Name }}-csi
       {{- else }}
       automountServiceAccountToken: false
@@ -91,8 +94,16 @@ spec:
             {{- if $csi.events }}
             - --events
             {{- end }}
+            {{- if include "mountwarden.csi.readsClaims" . }}
+            - --claim-annotations
+            {{- end }}
             {{- with $csi.startupTaint }}
             - {{ printf "--startup-taint=%s" . | quote }}
+            {{- end }}
+            {{- if .Values.metrics.enabled }}
+            - --metrics-address=:9809
+          ports:
+            - {name: metrics, containerPort: 9809}
             {{- end }}
           env:
             - name: NODE_NAME

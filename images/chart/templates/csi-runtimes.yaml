@@ -51,7 +51,7 @@ spec:
       {{- include "mountwarden.selector" (list $ "runtime" $name) | nindent 6 }}
   updateStrategy:
     rollingUpdate:
-      maxUnavailable: {{ $csi.maxUnavailable }}
+      maxUnavailable: {{ $csi.maxUnavailable | default "10%" }}
   template:
     metadata:
       labels:

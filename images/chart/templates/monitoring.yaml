@@ -3,30 +3,33 @@ metadata:
   name: {{ .root.Release.Name }}{{ .suffix }}
   namespace: {{ .root.Release.Namespace }}
   labels:
-    {{- $agent := list .root "agent" }}
+    {{- $of := list .root (.component | default "agent") }}
     {{- /* Prometheus may select by a standard label, such as part-of, so the operator's value wins. */}}
-    {{- toYaml (merge (include "mountwarden.selector" $agent | fromYaml) .labels (include "mountwarden.labels" $agent | fromYaml)) | nindent 4 }}
+    {{- toYaml (merge (include "mountwarden.selector" $of | fromYaml) .labels (include "mountwarden.labels" $of | fromYaml)) | nindent 4 }}
 {{- end }}
 
 {{- $metrics := .Values.metrics }}
 {{- if and $metrics.podMonitor.enabled (not $metrics.enabled) }}
 {{- fail "metrics.podMonitor has no port to scrape; set metrics.enabled too" }}
 {{- end }}
-{{- if and $metrics.podMonitor.enabled (include "mountwarden.serves" .) }}
+{{- $runs := dict "agent" (include "mountwarden.serves" .) "csi" (and .Values.csi.enabled (not .Values.uninstall.enabled)) }}
+{{- range $component, $suffix := dict "agent" "" "csi" "-csi" }}
+{{- if and $metrics.podMonitor.enabled (get $runs $component) }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
-{{ include "mountwarden.addition" (dict "root" . "suffix" "" "labels" $metrics.podMonitor.labels) }}
+{{ include "mountwarden.addition" (dict "root" $ "component" $component "suffix" $suffix "labels" $metrics.podMonitor.labels) }}
 spec:
   selector:
     matchLabels:
-      {{- include "mountwarden.selector" (list . "agent") | nindent 6 }}
+      {{- include "mountwarden.selector" (list $ $component) | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
-      # Keeps a series continuous when the agent's pod is replaced.
+      # Keeps a series continuous when a pod is replaced.
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}
         - {action: labeldrop, regex: pod}
+{{- end }}
 {{- end }}
 {{- if $metrics.alerts.enabled }}
 ---
