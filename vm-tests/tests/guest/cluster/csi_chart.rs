@@ -4,22 +4,38 @@ use super::volumes::*;
 
 const SOURCES: &str = "/var/scratch/sources";
 
+/// The calls of NodePublishVolume that have succeeded, by the driver's metrics.
+fn publishes(driver: &Pod) -> u32 {
+    let url = format!("http://{}:9809/metrics", text(&driver.object()["status"]["podIP"]));
+    let series = r#"csi_plugin_operations_seconds_count{driver_name="csi.mountwarden",grpc_status_code="OK",method_name="/csi.v1.Node/NodePublishVolume"} "#;
+    let metrics = http("GET", &url, "").unwrap().1;
+    metrics.lines().find_map(|line| line.strip_prefix(series)).map_or(0, |count| count.parse().unwrap())
+}
+
 #[test]
 fn the_quick_start_works_a_changed_profile_harms_no_live_volume_and_an_uninstall_leaves_nothing() {
     let s3 = S3::start();
     let Cluster { node } = &install(json!({}), "");
     let pod = apply_released_bucket(&s3.url(), &[]).ready();
     await_that("the pod's output", || pod.log().ends_with("hello from a pod\n"));
+    let log = Pod::labelled(DRIVER_LABEL).log();
+    assert!(log.lines().all(|line| line.contains(" INFO ")), "{log}");
     let unit = pod.unit(node);
     let (daemon, old_driver) = (node.pid(&unit.name), Pod::labelled(DRIVER_LABEL));
 
-    let changed = json!({ "csi": { "profiles": { "rclone-s3": { "env": { "RCLONE_CHECKERS": "2" } } } } });
+    let changed = json!({
+        "csi": { "profiles": { "rclone-s3": { "env": { "RCLONE_CHECKERS": "2" } } } },
+        "metrics": { "enabled": true },
+    });
     helm("upgrade", changed, "").succeeds();
     await_that("the old driver to go", || old_driver.object().is_null());
-    Pod::labelled(DRIVER_LABEL);
-    let binds = || Pod::labelled(AGENT_LABEL).log().matches(&format!("Bind {:?} of", pod.target())).count();
-    let (before, warnings) = (binds(), pod.warnings());
-    await_that("two republishes", || binds() > before + 1);
+    sh(AWAIT_ROLLOUT);
+    let driver = Pod::labelled(DRIVER_LABEL);
+    await_that("a republish", || publishes(&driver) > 0);
+    let (before, warnings, log) = (publishes(&driver), pod.warnings(), driver.log());
+    assert_contains(&log, "waiting for the previous driver to exit");
+    await_that("two more", || publishes(&driver) > before + 1);
+    assert_eq!(driver.log(), log);
     assert_eq!((pod.warnings(), node.pid(&unit.name)), (warnings, daemon));
     let later = Pod::create("later", with_claim("sleep 100000", 2000)).ready();
     assert_eq!(variable(node.pid(&later.unit(node).name), "RCLONE_CHECKERS"), "2");
@@ -76,7 +92,6 @@ fn with_api_access_the_driver_lifts_its_taint_and_tells_a_pod_what_befell_its_da
         "tokenAudience": "store.example.com",
     });
     let values = json!({ "csi": {
-        "events": true,
         "startupTaint": "example.com/no-driver",
         "tokenRequests": [{ "audience": "store.example.com" }],
         "profiles": { "test": profile },

@@ -5,7 +5,7 @@ use super::volumes::*;
 #[test]
 fn a_reader_in_a_pod_outlasts_an_oom_kill_and_a_planned_restart() {
     let s3 = S3::start();
-    let Cluster { node } = &install(json!({ "csi": { "events": true, "inlineEndpoints": [s3.url()] } }), "");
+    let Cluster { node } = &install(json!({ "csi": { "inlineEndpoints": [s3.url()] } }), "");
     fs::write(format!("{}/weights", s3.bucket), noise(6 << 20)).unwrap();
     let secret = json!({ "metadata": { "name": "keys" }, "stringData": { "accessKeyID": S3::KEY_ID, "secretAccessKey": S3::KEY } });
     api("POST", "/api/v1/namespaces/default/secrets", secret);

@@ -5,6 +5,7 @@ mod chart;
 mod claims;
 mod csi;
 mod csi_chart;
+mod csi_memory;
 mod csi_pause;
 mod csi_sidecar;
 mod daemon_images;
