@@ -108,7 +108,7 @@ csi:
   #  geesefs: {image: "registry.example.com/geesefs:0.43.8", program: /usr/bin/geesefs}
   # The endpoints that a pod's author may name in an inline volume, such as https://s3.*.amazonaws.com.
   inlineEndpoints: []
-  # The node's volume limit is the agent's budget divided by this.
+  # The node's volume limit is the agent's ceiling or fixed budget, divided by this.
   memoryPerVolume: 128Mi
   # How much of the agent's budget one namespace may take on a node.
   namespaceSharePercent: 100

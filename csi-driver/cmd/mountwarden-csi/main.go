@@ -36,6 +36,7 @@ var (
 	runtimeDir     = flag.String("runtime-dir", "/usr/share/mountwarden/runtimes", "the folder with each runtime as NAME.tar")
 	probeAddress   = flag.String("probe-address", "", "where to serve /livez and /readyz, such as :9808")
 	metricsAddress = flag.String("metrics-address", "", "where to serve /metrics, such as :9809")
+	memoryCeiling  = flag.String("memory-ceiling", "0", "the budget that the volume limit follows; 0 asks the agent")
 	annotations    = flag.Bool("claim-annotations", false, "follow the annotation "+volume.MemoryAnnotation+" on claims; needs API access")
 	events         = flag.Bool("events", false, "raise Events on pods; needs API access")
 	startupTaint   = flag.String("startup-taint", "", "the key of a taint to remove once registered; needs API access")
@@ -62,6 +63,10 @@ func run(ctx context.Context) error {
 	if *node == "" {
 		return errors.New("--node is missing; give the node's name")
 	}
+	ceiling, err := config.ParseBytes(*memoryCeiling)
+	if err != nil {
+		return fmt.Errorf("--memory-ceiling: %w", err)
+	}
 	bootID, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {
 		return err
@@ -81,6 +86,7 @@ func run(ctx context.Context) error {
 		Config:            settings,
 		Node:              *node,
 		ClusterResolvConf: string(resolvConf),
+		MemoryCeiling:     ceiling,
 		Version:           version,
 		BootID:            string(bootID),
 		RuntimeDir:        *runtimeDir,

@@ -41,6 +41,9 @@ type Options struct {
 	Version string
 	// Node is the node's name in Kubernetes.
 	Node string
+	// MemoryCeiling replaces the agent's budget in the volume limit, if it is not 0. In an upgrade, the driver may
+	// register while the old agent still answers.
+	MemoryCeiling config.Bytes
 	// BootID changes at each reboot, which removes all of the node's mounts.
 	BootID string
 	// ClusterResolvConf is the text of the driver's own /etc/resolv.conf.

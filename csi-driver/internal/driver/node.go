@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"path"
@@ -21,6 +22,7 @@ type nodeService struct {
 	csi.UnimplementedNodeServer
 	nodeName        string
 	memoryPerVolume config.Bytes
+	memoryCeiling   config.Bytes
 
 	agent    agentClient
 	planner  *volume.Planner
@@ -39,6 +41,7 @@ func newNodeService(options Options, starter *unitStarter, receipts receiptStore
 	return &nodeService{
 		nodeName:        options.Node,
 		memoryPerVolume: options.Config.MemoryPerVolume,
+		memoryCeiling:   options.MemoryCeiling,
 		agent:           agentClient{options.Agent},
 		planner:         planner,
 		starter:         starter,
@@ -78,7 +81,8 @@ func (n *nodeService) nodeInfo(ctx context.Context) (*csi.NodeGetInfoResponse, e
 	if err != nil {
 		return nil, err
 	}
-	limit := min(info.MemoryBudgetBytes/uint64(n.memoryPerVolume), uint64(info.MaxUnits))
+	budget := cmp.Or(uint64(n.memoryCeiling), info.MemoryBudgetBytes)
+	limit := min(budget/uint64(n.memoryPerVolume), uint64(info.MaxUnits))
 	// 0 would mean no limit.
 	return &csi.NodeGetInfoResponse{NodeId: n.nodeName, MaxVolumesPerNode: int64(max(limit, 1))}, nil
 }

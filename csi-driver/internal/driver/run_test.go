@@ -135,6 +135,9 @@ func TestKubeletLearnsTheVolumeLimitAndLeavesFSGroupToTheDriver(t *testing.T) {
 		info := must(r.node.NodeGetInfo(t.Context(), &csi.NodeGetInfoRequest{}))
 		r.equal(fmt.Sprint(info.NodeId, " ", info.MaxVolumesPerNode), fmt.Sprint("node-1 ", want))
 	}
+	r.options.MemoryCeiling = 8 << 30
+	r.rerunWith(shipped(""))
+	r.equal(fmt.Sprint(must(r.node.NodeGetInfo(t.Context(), &csi.NodeGetInfoRequest{})).MaxVolumesPerNode), "64")
 }
 
 // apiServer has one tainted node and the claim data of the volume photos. It rejects an Event whose name it has already seen.

@@ -1,7 +1,10 @@
 {{/* The amounts of the elastic budget, with the defaults that `helm upgrade --reuse-values` from 0.1.0 does not bring. */}}
 {{- define "mountwarden.sizes" -}}
+{{- $fixed := "1Gi" -}}
 idle: 64Mi
-fixed: 1Gi
+fixed: {{ $fixed }}
+{{- /* Empty if the budget is elastic. In-place resize is on by default since 1.33. */}}
+budget: {{ .Values.agent.memoryBudget | default (semverCompare ">=1.33.0-0" .Capabilities.KubeVersion.Version | ternary "" $fixed) | quote }}
 ceiling: {{ .Values.agent.memoryCeiling | default "8Gi" | quote }}
 headroom: {{ .Values.agent.memoryHeadroom | default "128Mi" | quote }}
 {{- end }}

@@ -13,8 +13,7 @@
 {{- fail "agent.pools: a name is used twice, or is \"default\"; give each pool its own" }}
 {{- end }}
 {{- $sizes := include "mountwarden.sizes" . | fromYaml }}
-{{- $fixed := $agent.memoryBudget | default (semverCompare ">=1.33.0-0" .Capabilities.KubeVersion.Version | ternary "" $sizes.fixed) }}
-{{- range $pool := prepend $agent.pools (dict "name" "default" "memoryBudget" $fixed) }}
+{{- range $pool := prepend $agent.pools (dict "name" "default" "memoryBudget" $sizes.budget) }}
 {{- $inPool := dict "key" $agent.poolLabel "operator" (empty $pool.values | ternary "NotIn" "In") "values" ($pool.values | default $pooled) }}
 {{- $scheduling := include "mountwarden.nodeScheduling" (list $ $agent (and $pooled $inPool)) }}
 {{- if not $pool.memoryBudget }}

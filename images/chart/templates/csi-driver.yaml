@@ -91,6 +91,10 @@ spec:
             - --node=$(NODE_NAME)
             - {{ printf "--kubelet-dir=%s" .Values.kubeletDir | quote }}
             - --probe-address=:9808
+            {{- $sizes := include "mountwarden.sizes" . | fromYaml }}
+            {{- if and .Values.agent.enabled (not (or $sizes.budget .Values.agent.pools $csi.agentSocketDir)) }}
+            - --memory-ceiling={{ $sizes.ceiling }}
+            {{- end }}
             {{- if $csi.events }}
             - --events
             {{- end }}
