@@ -101,6 +101,7 @@ func checkBind(roots []string, field string, bind *pb.Bind) error {
 	return cmp.Or(
 		refuseIf(bind == nil, field, "is missing"),
 		refuseIf(path.IsAbs(subpath) || slices.Contains(strings.Split(subpath, "/"), ".."), field+".subpath", "leads outside the mount"),
+		refuseIf(len(bind.GetPod()) > 253, field+".pod", "has over 253 bytes"),
 		checkTarget(roots, field+".target", bind.GetTarget()),
 	)
 }

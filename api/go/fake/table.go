@@ -99,13 +99,17 @@ func (t unitTable) bind(u *unit, field string, bind *pb.Bind) error {
 		return status.Errorf(codes.FailedPrecondition, "%s has ended; start it", u.Name)
 	}
 	i := u.bindIndex(bind.Target)
-	isRepeat := i >= 0 && proto.Equal(u.Binds[i], bind)
+	isRepeat := i >= 0 && proto.Equal(withPod(u.Binds[i], bind.Pod), bind)
 	// The pod must get its volume while the sidecar is down, or the sidecar could never start again.
 	if isRepeat && u.Spec.GetSidecar() != nil {
 		return nil
 	}
-	if err := cmp.Or(checkMounts(u.Spec), u.checkAnswers()); err != nil || isRepeat {
+	if err := cmp.Or(checkMounts(u.Spec), u.checkAnswers()); err != nil {
 		return err
+	}
+	if isRepeat {
+		u.Binds[i] = withPod(bind, cmp.Or(bind.Pod, u.Binds[i].Pod))
+		return nil
 	}
 	if len(u.Binds) == maxBinds {
 		return status.Errorf(codes.ResourceExhausted, "%s has %d binds", u.Name, maxBinds)
@@ -116,6 +120,12 @@ func (t unitTable) bind(u *unit, field string, bind *pb.Bind) error {
 	}
 	u.Binds = binds
 	return nil
+}
+
+func withPod(bind *pb.Bind, pod string) *pb.Bind {
+	bind = proto.CloneOf(bind)
+	bind.Pod = pod
+	return bind
 }
 
 func (t unitTable) stopIfUnbound(u *unit) *pb.StopResult {

@@ -1422,7 +1422,9 @@ type CacheFolder struct {
 	// The labels of that unit.
 	Labels map[string]string `protobuf:"bytes,7,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Why the files could not be counted. The counts are then 0.
-	Problem       string `protobuf:"bytes,8,opt,name=problem,proto3" json:"problem,omitempty"`
+	Problem string `protobuf:"bytes,8,opt,name=problem,proto3" json:"problem,omitempty"`
+	// When that unit took the cache.
+	Since         *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=since,proto3" json:"since,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1511,6 +1513,13 @@ func (x *CacheFolder) GetProblem() string {
 		return x.Problem
 	}
 	return ""
+}
+
+func (x *CacheFolder) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
 }
 
 type ListSetAsideRequest struct {
@@ -3180,7 +3189,7 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x15RemoveRuntimeResponse\"\x13\n" +
 	"\x11ListCachesRequest\"I\n" +
 	"\x12ListCachesResponse\x123\n" +
-	"\x06caches\x18\x01 \x03(\v2\x1b.mountwarden.v1.CacheFolderR\x06caches\"\xc5\x02\n" +
+	"\x06caches\x18\x01 \x03(\v2\x1b.mountwarden.v1.CacheFolderR\x06caches\"\xf7\x02\n" +
 	"\vCacheFolder\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x12\x12\n" +
@@ -3190,7 +3199,8 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\tleft_over\x18\x05 \x01(\bR\bleftOver\x12&\n" +
 	"\x0fset_aside_files\x18\x06 \x01(\x04R\rsetAsideFiles\x12?\n" +
 	"\x06labels\x18\a \x03(\v2'.mountwarden.v1.CacheFolder.LabelsEntryR\x06labels\x12\x18\n" +
-	"\aproblem\x18\b \x01(\tR\aproblem\x1a9\n" +
+	"\aproblem\x18\b \x01(\tR\aproblem\x120\n" +
+	"\x05since\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\")\n" +
@@ -3449,75 +3459,76 @@ var file_mountwarden_v1_agent_proto_depIdxs = []int32{
 	17, // 15: mountwarden.v1.ListRuntimesResponse.runtimes:type_name -> mountwarden.v1.Runtime
 	26, // 16: mountwarden.v1.ListCachesResponse.caches:type_name -> mountwarden.v1.CacheFolder
 	58, // 17: mountwarden.v1.CacheFolder.labels:type_name -> mountwarden.v1.CacheFolder.LabelsEntry
-	29, // 18: mountwarden.v1.ListSetAsideResponse.files:type_name -> mountwarden.v1.SetAsideFile
-	36, // 19: mountwarden.v1.MakeDirectoryRequest.directory:type_name -> mountwarden.v1.SourceDirectory
-	36, // 20: mountwarden.v1.DeleteDirectoryRequest.directory:type_name -> mountwarden.v1.SourceDirectory
-	62, // 21: mountwarden.v1.GetResponse.unit:type_name -> mountwarden.v1.Unit
-	59, // 22: mountwarden.v1.ListRequest.labels:type_name -> mountwarden.v1.ListRequest.LabelsEntry
-	62, // 23: mountwarden.v1.ListResponse.units:type_name -> mountwarden.v1.Unit
-	0,  // 24: mountwarden.v1.WatchResponse.kind:type_name -> mountwarden.v1.EventKind
-	66, // 25: mountwarden.v1.WatchResponse.time:type_name -> google.protobuf.Timestamp
-	62, // 26: mountwarden.v1.WatchResponse.unit:type_name -> mountwarden.v1.Unit
-	65, // 27: mountwarden.v1.InfoResponse.defaults:type_name -> mountwarden.v1.Resources
-	51, // 28: mountwarden.v1.InfoResponse.foreign_mounts:type_name -> mountwarden.v1.ForeignMount
-	63, // 29: mountwarden.v1.DrainRequest.timeout:type_name -> google.protobuf.Duration
-	62, // 30: mountwarden.v1.DrainResponse.units:type_name -> mountwarden.v1.Unit
-	62, // 31: mountwarden.v1.UndrainResponse.units:type_name -> mountwarden.v1.Unit
-	1,  // 32: mountwarden.v1.AgentService.Start:input_type -> mountwarden.v1.StartRequest
-	3,  // 33: mountwarden.v1.AgentService.Stop:input_type -> mountwarden.v1.StopRequest
-	5,  // 34: mountwarden.v1.AgentService.Restart:input_type -> mountwarden.v1.RestartRequest
-	7,  // 35: mountwarden.v1.AgentService.Bind:input_type -> mountwarden.v1.BindRequest
-	9,  // 36: mountwarden.v1.AgentService.Unbind:input_type -> mountwarden.v1.UnbindRequest
-	11, // 37: mountwarden.v1.AgentService.SetLimits:input_type -> mountwarden.v1.SetLimitsRequest
-	13, // 38: mountwarden.v1.AgentService.SetSecrets:input_type -> mountwarden.v1.SetSecretsRequest
-	15, // 39: mountwarden.v1.AgentService.Stats:input_type -> mountwarden.v1.StatsRequest
-	18, // 40: mountwarden.v1.AgentService.ImportRuntime:input_type -> mountwarden.v1.ImportRuntimeRequest
-	20, // 41: mountwarden.v1.AgentService.ListRuntimes:input_type -> mountwarden.v1.ListRuntimesRequest
-	22, // 42: mountwarden.v1.AgentService.RemoveRuntime:input_type -> mountwarden.v1.RemoveRuntimeRequest
-	24, // 43: mountwarden.v1.AgentService.ListCaches:input_type -> mountwarden.v1.ListCachesRequest
-	34, // 44: mountwarden.v1.AgentService.PruneCache:input_type -> mountwarden.v1.PruneCacheRequest
-	27, // 45: mountwarden.v1.AgentService.ListSetAside:input_type -> mountwarden.v1.ListSetAsideRequest
-	30, // 46: mountwarden.v1.AgentService.ExportSetAside:input_type -> mountwarden.v1.ExportSetAsideRequest
-	32, // 47: mountwarden.v1.AgentService.RemoveSetAside:input_type -> mountwarden.v1.RemoveSetAsideRequest
-	37, // 48: mountwarden.v1.AgentService.MakeDirectory:input_type -> mountwarden.v1.MakeDirectoryRequest
-	39, // 49: mountwarden.v1.AgentService.DeleteDirectory:input_type -> mountwarden.v1.DeleteDirectoryRequest
-	41, // 50: mountwarden.v1.AgentService.Get:input_type -> mountwarden.v1.GetRequest
-	43, // 51: mountwarden.v1.AgentService.List:input_type -> mountwarden.v1.ListRequest
-	45, // 52: mountwarden.v1.AgentService.Watch:input_type -> mountwarden.v1.WatchRequest
-	47, // 53: mountwarden.v1.AgentService.Logs:input_type -> mountwarden.v1.LogsRequest
-	49, // 54: mountwarden.v1.AgentService.Info:input_type -> mountwarden.v1.InfoRequest
-	52, // 55: mountwarden.v1.AgentService.Drain:input_type -> mountwarden.v1.DrainRequest
-	54, // 56: mountwarden.v1.AgentService.Undrain:input_type -> mountwarden.v1.UndrainRequest
-	2,  // 57: mountwarden.v1.AgentService.Start:output_type -> mountwarden.v1.StartResponse
-	4,  // 58: mountwarden.v1.AgentService.Stop:output_type -> mountwarden.v1.StopResponse
-	6,  // 59: mountwarden.v1.AgentService.Restart:output_type -> mountwarden.v1.RestartResponse
-	8,  // 60: mountwarden.v1.AgentService.Bind:output_type -> mountwarden.v1.BindResponse
-	10, // 61: mountwarden.v1.AgentService.Unbind:output_type -> mountwarden.v1.UnbindResponse
-	12, // 62: mountwarden.v1.AgentService.SetLimits:output_type -> mountwarden.v1.SetLimitsResponse
-	14, // 63: mountwarden.v1.AgentService.SetSecrets:output_type -> mountwarden.v1.SetSecretsResponse
-	16, // 64: mountwarden.v1.AgentService.Stats:output_type -> mountwarden.v1.StatsResponse
-	19, // 65: mountwarden.v1.AgentService.ImportRuntime:output_type -> mountwarden.v1.ImportRuntimeResponse
-	21, // 66: mountwarden.v1.AgentService.ListRuntimes:output_type -> mountwarden.v1.ListRuntimesResponse
-	23, // 67: mountwarden.v1.AgentService.RemoveRuntime:output_type -> mountwarden.v1.RemoveRuntimeResponse
-	25, // 68: mountwarden.v1.AgentService.ListCaches:output_type -> mountwarden.v1.ListCachesResponse
-	35, // 69: mountwarden.v1.AgentService.PruneCache:output_type -> mountwarden.v1.PruneCacheResponse
-	28, // 70: mountwarden.v1.AgentService.ListSetAside:output_type -> mountwarden.v1.ListSetAsideResponse
-	31, // 71: mountwarden.v1.AgentService.ExportSetAside:output_type -> mountwarden.v1.ExportSetAsideResponse
-	33, // 72: mountwarden.v1.AgentService.RemoveSetAside:output_type -> mountwarden.v1.RemoveSetAsideResponse
-	38, // 73: mountwarden.v1.AgentService.MakeDirectory:output_type -> mountwarden.v1.MakeDirectoryResponse
-	40, // 74: mountwarden.v1.AgentService.DeleteDirectory:output_type -> mountwarden.v1.DeleteDirectoryResponse
-	42, // 75: mountwarden.v1.AgentService.Get:output_type -> mountwarden.v1.GetResponse
-	44, // 76: mountwarden.v1.AgentService.List:output_type -> mountwarden.v1.ListResponse
-	46, // 77: mountwarden.v1.AgentService.Watch:output_type -> mountwarden.v1.WatchResponse
-	48, // 78: mountwarden.v1.AgentService.Logs:output_type -> mountwarden.v1.LogsResponse
-	50, // 79: mountwarden.v1.AgentService.Info:output_type -> mountwarden.v1.InfoResponse
-	53, // 80: mountwarden.v1.AgentService.Drain:output_type -> mountwarden.v1.DrainResponse
-	55, // 81: mountwarden.v1.AgentService.Undrain:output_type -> mountwarden.v1.UndrainResponse
-	57, // [57:82] is the sub-list for method output_type
-	32, // [32:57] is the sub-list for method input_type
-	32, // [32:32] is the sub-list for extension type_name
-	32, // [32:32] is the sub-list for extension extendee
-	0,  // [0:32] is the sub-list for field type_name
+	66, // 18: mountwarden.v1.CacheFolder.since:type_name -> google.protobuf.Timestamp
+	29, // 19: mountwarden.v1.ListSetAsideResponse.files:type_name -> mountwarden.v1.SetAsideFile
+	36, // 20: mountwarden.v1.MakeDirectoryRequest.directory:type_name -> mountwarden.v1.SourceDirectory
+	36, // 21: mountwarden.v1.DeleteDirectoryRequest.directory:type_name -> mountwarden.v1.SourceDirectory
+	62, // 22: mountwarden.v1.GetResponse.unit:type_name -> mountwarden.v1.Unit
+	59, // 23: mountwarden.v1.ListRequest.labels:type_name -> mountwarden.v1.ListRequest.LabelsEntry
+	62, // 24: mountwarden.v1.ListResponse.units:type_name -> mountwarden.v1.Unit
+	0,  // 25: mountwarden.v1.WatchResponse.kind:type_name -> mountwarden.v1.EventKind
+	66, // 26: mountwarden.v1.WatchResponse.time:type_name -> google.protobuf.Timestamp
+	62, // 27: mountwarden.v1.WatchResponse.unit:type_name -> mountwarden.v1.Unit
+	65, // 28: mountwarden.v1.InfoResponse.defaults:type_name -> mountwarden.v1.Resources
+	51, // 29: mountwarden.v1.InfoResponse.foreign_mounts:type_name -> mountwarden.v1.ForeignMount
+	63, // 30: mountwarden.v1.DrainRequest.timeout:type_name -> google.protobuf.Duration
+	62, // 31: mountwarden.v1.DrainResponse.units:type_name -> mountwarden.v1.Unit
+	62, // 32: mountwarden.v1.UndrainResponse.units:type_name -> mountwarden.v1.Unit
+	1,  // 33: mountwarden.v1.AgentService.Start:input_type -> mountwarden.v1.StartRequest
+	3,  // 34: mountwarden.v1.AgentService.Stop:input_type -> mountwarden.v1.StopRequest
+	5,  // 35: mountwarden.v1.AgentService.Restart:input_type -> mountwarden.v1.RestartRequest
+	7,  // 36: mountwarden.v1.AgentService.Bind:input_type -> mountwarden.v1.BindRequest
+	9,  // 37: mountwarden.v1.AgentService.Unbind:input_type -> mountwarden.v1.UnbindRequest
+	11, // 38: mountwarden.v1.AgentService.SetLimits:input_type -> mountwarden.v1.SetLimitsRequest
+	13, // 39: mountwarden.v1.AgentService.SetSecrets:input_type -> mountwarden.v1.SetSecretsRequest
+	15, // 40: mountwarden.v1.AgentService.Stats:input_type -> mountwarden.v1.StatsRequest
+	18, // 41: mountwarden.v1.AgentService.ImportRuntime:input_type -> mountwarden.v1.ImportRuntimeRequest
+	20, // 42: mountwarden.v1.AgentService.ListRuntimes:input_type -> mountwarden.v1.ListRuntimesRequest
+	22, // 43: mountwarden.v1.AgentService.RemoveRuntime:input_type -> mountwarden.v1.RemoveRuntimeRequest
+	24, // 44: mountwarden.v1.AgentService.ListCaches:input_type -> mountwarden.v1.ListCachesRequest
+	34, // 45: mountwarden.v1.AgentService.PruneCache:input_type -> mountwarden.v1.PruneCacheRequest
+	27, // 46: mountwarden.v1.AgentService.ListSetAside:input_type -> mountwarden.v1.ListSetAsideRequest
+	30, // 47: mountwarden.v1.AgentService.ExportSetAside:input_type -> mountwarden.v1.ExportSetAsideRequest
+	32, // 48: mountwarden.v1.AgentService.RemoveSetAside:input_type -> mountwarden.v1.RemoveSetAsideRequest
+	37, // 49: mountwarden.v1.AgentService.MakeDirectory:input_type -> mountwarden.v1.MakeDirectoryRequest
+	39, // 50: mountwarden.v1.AgentService.DeleteDirectory:input_type -> mountwarden.v1.DeleteDirectoryRequest
+	41, // 51: mountwarden.v1.AgentService.Get:input_type -> mountwarden.v1.GetRequest
+	43, // 52: mountwarden.v1.AgentService.List:input_type -> mountwarden.v1.ListRequest
+	45, // 53: mountwarden.v1.AgentService.Watch:input_type -> mountwarden.v1.WatchRequest
+	47, // 54: mountwarden.v1.AgentService.Logs:input_type -> mountwarden.v1.LogsRequest
+	49, // 55: mountwarden.v1.AgentService.Info:input_type -> mountwarden.v1.InfoRequest
+	52, // 56: mountwarden.v1.AgentService.Drain:input_type -> mountwarden.v1.DrainRequest
+	54, // 57: mountwarden.v1.AgentService.Undrain:input_type -> mountwarden.v1.UndrainRequest
+	2,  // 58: mountwarden.v1.AgentService.Start:output_type -> mountwarden.v1.StartResponse
+	4,  // 59: mountwarden.v1.AgentService.Stop:output_type -> mountwarden.v1.StopResponse
+	6,  // 60: mountwarden.v1.AgentService.Restart:output_type -> mountwarden.v1.RestartResponse
+	8,  // 61: mountwarden.v1.AgentService.Bind:output_type -> mountwarden.v1.BindResponse
+	10, // 62: mountwarden.v1.AgentService.Unbind:output_type -> mountwarden.v1.UnbindResponse
+	12, // 63: mountwarden.v1.AgentService.SetLimits:output_type -> mountwarden.v1.SetLimitsResponse
+	14, // 64: mountwarden.v1.AgentService.SetSecrets:output_type -> mountwarden.v1.SetSecretsResponse
+	16, // 65: mountwarden.v1.AgentService.Stats:output_type -> mountwarden.v1.StatsResponse
+	19, // 66: mountwarden.v1.AgentService.ImportRuntime:output_type -> mountwarden.v1.ImportRuntimeResponse
+	21, // 67: mountwarden.v1.AgentService.ListRuntimes:output_type -> mountwarden.v1.ListRuntimesResponse
+	23, // 68: mountwarden.v1.AgentService.RemoveRuntime:output_type -> mountwarden.v1.RemoveRuntimeResponse
+	25, // 69: mountwarden.v1.AgentService.ListCaches:output_type -> mountwarden.v1.ListCachesResponse
+	35, // 70: mountwarden.v1.AgentService.PruneCache:output_type -> mountwarden.v1.PruneCacheResponse
+	28, // 71: mountwarden.v1.AgentService.ListSetAside:output_type -> mountwarden.v1.ListSetAsideResponse
+	31, // 72: mountwarden.v1.AgentService.ExportSetAside:output_type -> mountwarden.v1.ExportSetAsideResponse
+	33, // 73: mountwarden.v1.AgentService.RemoveSetAside:output_type -> mountwarden.v1.RemoveSetAsideResponse
+	38, // 74: mountwarden.v1.AgentService.MakeDirectory:output_type -> mountwarden.v1.MakeDirectoryResponse
+	40, // 75: mountwarden.v1.AgentService.DeleteDirectory:output_type -> mountwarden.v1.DeleteDirectoryResponse
+	42, // 76: mountwarden.v1.AgentService.Get:output_type -> mountwarden.v1.GetResponse
+	44, // 77: mountwarden.v1.AgentService.List:output_type -> mountwarden.v1.ListResponse
+	46, // 78: mountwarden.v1.AgentService.Watch:output_type -> mountwarden.v1.WatchResponse
+	48, // 79: mountwarden.v1.AgentService.Logs:output_type -> mountwarden.v1.LogsResponse
+	50, // 80: mountwarden.v1.AgentService.Info:output_type -> mountwarden.v1.InfoResponse
+	53, // 81: mountwarden.v1.AgentService.Drain:output_type -> mountwarden.v1.DrainResponse
+	55, // 82: mountwarden.v1.AgentService.Undrain:output_type -> mountwarden.v1.UndrainResponse
+	58, // [58:83] is the sub-list for method output_type
+	33, // [33:58] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_mountwarden_v1_agent_proto_init() }

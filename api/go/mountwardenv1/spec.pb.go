@@ -96,6 +96,7 @@ type Spec struct {
 	// through pending uploads, which means that its report command counts some and its cache has changed.
 	StartTimeout *durationpb.Duration `protobuf:"bytes,6,opt,name=start_timeout,json=startTimeout,proto3" json:"start_timeout,omitempty"`
 	// Labels by which the caller finds its units. At most 64, with keys and values of up to 512 bytes.
+	// The command line and the agent's log name a unit by `namespace`, `volume` and `pod`.
 	Labels map[string]string `protobuf:"bytes,9,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Charges the program to this pod of the node. The program runs under the pod's cgroup, so the pod's
 	// limits apply too. kubelet kills it with that cgroup, so stop the unit first, as NodeUnpublishVolume
@@ -807,7 +808,10 @@ type Bind struct {
 	// link.
 	Subpath string `protobuf:"bytes,3,opt,name=subpath,proto3" json:"subpath,omitempty"`
 	// As for `Target.create`.
-	Create        bool `protobuf:"varint,4,opt,name=create,proto3" json:"create,omitempty"`
+	Create bool `protobuf:"varint,4,opt,name=create,proto3" json:"create,omitempty"`
+	// The name of the pod that uses the target, for people. Up to 253 bytes. A repeated request does not
+	// compare it, and replaces it unless it is empty.
+	Pod           string `protobuf:"bytes,5,opt,name=pod,proto3" json:"pod,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -868,6 +872,13 @@ func (x *Bind) GetCreate() bool {
 		return x.Create
 	}
 	return false
+}
+
+func (x *Bind) GetPod() string {
+	if x != nil {
+		return x.Pod
+	}
+	return ""
 }
 
 type Capabilities struct {
@@ -1317,12 +1328,13 @@ const file_mountwarden_v1_spec_proto_rawDesc = "" +
 	"\aoptions\x18\x03 \x01(\tR\aoptions\"T\n" +
 	"\x0eLocalDirectory\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12.\n" +
-	"\x13require_mount_point\x18\x02 \x01(\bR\x11requireMountPoint\"m\n" +
+	"\x13require_mount_point\x18\x02 \x01(\bR\x11requireMountPoint\"\x7f\n" +
 	"\x04Bind\x12\x16\n" +
 	"\x06target\x18\x01 \x01(\tR\x06target\x12\x1b\n" +
 	"\tread_only\x18\x02 \x01(\bR\breadOnly\x12\x18\n" +
 	"\asubpath\x18\x03 \x01(\tR\asubpath\x12\x16\n" +
-	"\x06create\x18\x04 \x01(\bR\x06create\"\"\n" +
+	"\x06create\x18\x04 \x01(\bR\x06create\x12\x10\n" +
+	"\x03pod\x18\x05 \x01(\tR\x03pod\"\"\n" +
 	"\fCapabilities\x12\x12\n" +
 	"\x04keep\x18\x01 \x03(\tR\x04keep\"l\n" +
 	"\x06Target\x12\x14\n" +

@@ -322,7 +322,9 @@ type Unit struct {
 	// Absent until a unit that keeps open files has crashed, or a Restart has ended.
 	LastPause *Pause `protobuf:"bytes,20,opt,name=last_pause,json=lastPause,proto3" json:"last_pause,omitempty"`
 	// The processes that serve the files which were open in earlier runs.
-	StandIns      uint32 `protobuf:"varint,21,opt,name=stand_ins,json=standIns,proto3" json:"stand_ins,omitempty"`
+	StandIns uint32 `protobuf:"varint,21,opt,name=stand_ins,json=standIns,proto3" json:"stand_ins,omitempty"`
+	// When the unit was first started. Absent if release 0.1.0 started it.
+	Created       *timestamppb.Timestamp `protobuf:"bytes,22,opt,name=created,proto3" json:"created,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -502,6 +504,13 @@ func (x *Unit) GetStandIns() uint32 {
 		return x.StandIns
 	}
 	return 0
+}
+
+func (x *Unit) GetCreated() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Created
+	}
+	return nil
 }
 
 // What a restart meant for the files that were open. Each file counts once, however many have it open.
@@ -1039,7 +1048,7 @@ var File_mountwarden_v1_unit_proto protoreflect.FileDescriptor
 
 const file_mountwarden_v1_unit_proto_rawDesc = "" +
 	"\n" +
-	"\x19mountwarden/v1/unit.proto\x12\x0emountwarden.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19mountwarden/v1/spec.proto\"\xe5\x06\n" +
+	"\x19mountwarden/v1/unit.proto\x12\x0emountwarden.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19mountwarden/v1/spec.proto\"\x9b\a\n" +
 	"\x04Unit\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12(\n" +
 	"\x04spec\x18\x02 \x01(\v2\x14.mountwarden.v1.SpecR\x04spec\x12+\n" +
@@ -1066,7 +1075,8 @@ const file_mountwarden_v1_unit_proto_rawDesc = "" +
 	"\x05cache\x18\x13 \x01(\v2\x1a.mountwarden.v1.CacheUsageR\x05cache\x124\n" +
 	"\n" +
 	"last_pause\x18\x14 \x01(\v2\x15.mountwarden.v1.PauseR\tlastPause\x12\x1b\n" +
-	"\tstand_ins\x18\x15 \x01(\rR\bstandIns\"\xfa\x01\n" +
+	"\tstand_ins\x18\x15 \x01(\rR\bstandIns\x124\n" +
+	"\acreated\x18\x16 \x01(\v2\x1a.google.protobuf.TimestampR\acreated\"\xfa\x01\n" +
 	"\x05Pause\x121\n" +
 	"\x06length\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x06length\x12\x1d\n" +
 	"\n" +
@@ -1199,17 +1209,18 @@ var file_mountwarden_v1_unit_proto_depIdxs = []int32{
 	6,  // 10: mountwarden.v1.Unit.uploads:type_name -> mountwarden.v1.Uploads
 	7,  // 11: mountwarden.v1.Unit.cache:type_name -> mountwarden.v1.CacheUsage
 	5,  // 12: mountwarden.v1.Unit.last_pause:type_name -> mountwarden.v1.Pause
-	16, // 13: mountwarden.v1.Pause.length:type_name -> google.protobuf.Duration
-	13, // 14: mountwarden.v1.Pause.time:type_name -> google.protobuf.Timestamp
-	13, // 15: mountwarden.v1.Uploads.time:type_name -> google.protobuf.Timestamp
-	2,  // 16: mountwarden.v1.Ending.reason:type_name -> mountwarden.v1.Reason
-	13, // 17: mountwarden.v1.Ending.time:type_name -> google.protobuf.Timestamp
-	3,  // 18: mountwarden.v1.StopResult.outcome:type_name -> mountwarden.v1.StopOutcome
-	19, // [19:19] is the sub-list for method output_type
-	19, // [19:19] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	13, // 13: mountwarden.v1.Unit.created:type_name -> google.protobuf.Timestamp
+	16, // 14: mountwarden.v1.Pause.length:type_name -> google.protobuf.Duration
+	13, // 15: mountwarden.v1.Pause.time:type_name -> google.protobuf.Timestamp
+	13, // 16: mountwarden.v1.Uploads.time:type_name -> google.protobuf.Timestamp
+	2,  // 17: mountwarden.v1.Ending.reason:type_name -> mountwarden.v1.Reason
+	13, // 18: mountwarden.v1.Ending.time:type_name -> google.protobuf.Timestamp
+	3,  // 19: mountwarden.v1.StopResult.outcome:type_name -> mountwarden.v1.StopOutcome
+	20, // [20:20] is the sub-list for method output_type
+	20, // [20:20] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_mountwarden_v1_unit_proto_init() }

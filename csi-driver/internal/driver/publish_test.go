@@ -28,6 +28,7 @@ func TestPodsShareAUnitThatStopsWithTheLastPod(t *testing.T) {
 	r.equal(fmt.Sprint(unit.Run, len(unit.Binds), unit.Binds[0].ReadOnly, unit.Binds[1].ReadOnly, unit.Binds[2].ReadOnly), "1 3 false true true")
 	labels := unit.Spec.Labels
 	r.equal(fmt.Sprint([]string{labels["volume"], labels["namespace"], labels["pod"]}), "[photos blue writer]")
+	r.equal(fmt.Sprint([]string{unit.Binds[0].Pod, unit.Binds[1].Pod, unit.Binds[2].Pod}), "[writer reader mode]")
 	r.equal(unit.Binds[0].Create && unit.Spec.PodUid == "", true)
 
 	reader.Readonly = false

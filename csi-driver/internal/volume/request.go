@@ -62,6 +62,7 @@ func Parse(from *csi.NodePublishVolumeRequest) (*Request, error) {
 		secrets:        from.Secrets,
 		tokens:         fromKubelet("serviceAccount.tokens"),
 	}
+	r.Bind.Pod = r.Pod.Name
 	if parts := kubeletTarget.FindStringSubmatch(r.Bind.Target); parts != nil {
 		r.volumeName = parts[1]
 	}

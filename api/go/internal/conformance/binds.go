@@ -3,6 +3,8 @@
 package conformance
 
 import (
+	"strings"
+
 	"google.golang.org/grpc/codes"
 
 	pb "mountwarden.invalid/api/mountwardenv1"
@@ -18,6 +20,15 @@ func binds(r rig) {
 	r.ok(r.bind("a", r.at("1")))
 	r.ok(r.bind("a", r.at("1")))
 	r.equal("1", len(r.get("a").Binds))
+
+	// An upgrade of a driver adds the pod's name, and a downgrade leaves it out.
+	named := r.at("1")
+	named.Pod = "web"
+	r.ok(r.bind("a", named))
+	r.ok(r.bind("a", r.at("1")))
+	r.equal("1 web", len(r.get("a").Binds), r.get("a").Binds[0].Pod)
+	named.Pod = strings.Repeat("n", 254)
+	r.wantCode(codes.InvalidArgument, "a pod's name that is too long", r.bind("a", named))
 
 	readOnly, escaping := r.at("1"), r.at("2")
 	readOnly.ReadOnly, escaping.Subpath = true, "../up"
