@@ -282,6 +282,11 @@ impl CacheDir {
         files::replace_durably(&self.label(), &serde_json::to_vec(label)?)
     }
 
+    /// When the unit in the label took the cache.
+    pub fn labelled_at(&self) -> Option<std::time::SystemTime> {
+        self.label().metadata().ok()?.modified().ok()
+    }
+
     fn label(&self) -> PathBuf {
         self.0.join("unit.json")
     }

@@ -25,6 +25,7 @@ pub struct Caller {
     pub uid: u32,
     /// 0 if the caller is outside the agent's PID namespace.
     pub pid: i32,
+    is_repeating: bool,
     _connection: Arc<ConnectionToken>,
 }
 
@@ -51,6 +52,7 @@ impl Caller {
             grant: Arc::clone(grant),
             uid,
             pid,
+            is_repeating: false,
             _connection: Arc::new(ConnectionToken { _counter: connections }),
         })
     }
@@ -72,6 +74,11 @@ impl Caller {
         Ok((caller, request.into_inner()))
     }
 
+    /// A request for what is already there is logged only if it is refused.
+    pub fn repeating_if(self, is_repeating: bool) -> Self {
+        Self { is_repeating, ..self }
+    }
+
     /// Logs a change that cannot be refused.
     pub fn note(&self, what: &str) {
         let (owner, uid, pid) = (&self.grant.owner, self.uid, self.pid);
@@ -89,7 +96,9 @@ impl Caller {
         let what: String =
             format!("{call} {subject:?} labels={labels:?}").chars().take(MAX_LOGGED_CHARS).collect();
         let (owner, uid, pid) = (&self.grant.owner, self.uid, self.pid);
-        self.note(&what);
+        if !self.is_repeating {
+            self.note(&what);
+        }
         let refused = |status: &Status| tracing::warn!(%owner, uid, pid, code = ?status.code(), why = status.message(), "refused: {what}");
         work.await.inspect_err(refused)
     }

@@ -5,6 +5,7 @@ mod bind;
 mod cause;
 mod checks;
 mod fuse_options;
+mod identity;
 pub mod machine;
 mod mask;
 #[cfg(test)]
@@ -35,6 +36,7 @@ pub use bind::{Bind, MAX_BINDS, ResolvedBind};
 pub use cause::Cause;
 pub use checks::{MAX_DURATION, MAX_PATH_BYTES, check_duration, check_path, check_text};
 pub use fuse_options::FuseOptions;
+pub use identity::{Identity, volume_at};
 pub use machine::{Effect, Event, Notification, STEADY_AFTER};
 pub use mask::Mask;
 pub use mount_id::MountId;

@@ -446,8 +446,7 @@ fn play(kind: Kind, spec: Spec, operations: Vec<Operation>) {
                 agent.kernel.consumers = true;
             }
             Operation::Bind if model.state == State::Ready && mounts && !agent.spec.is_service() => {
-                let bind =
-                    Bind { target: "/bind".into(), read_only: false, subpath: "".into(), create: false };
+                let bind = Bind { target: "/bind".into(), ..Bind::default() };
                 agent.kernel.bound = true;
                 agent.apply(Event::BindsChanged(vec![ResolvedBind {
                     path: bind.target.clone(),

@@ -67,9 +67,23 @@ fn scaled(number: &str, suffix: &str, shift: i32) -> Option<u64> {
     u64::try_from(if exponent < 0 { value.div_ceil(power) } else { value.checked_mul(power)? }).ok()
 }
 
+/// In its largest unit of which there are at least two, as in `90s` and `47h`.
+pub fn show_age(age: std::time::Duration) -> String {
+    let seconds = age.as_secs();
+    let units = [(24 * 60 * 60, 'd'), (60 * 60, 'h'), (60, 'm')];
+    let (length, letter) = units.into_iter().find(|(length, _)| seconds >= 2 * length).unwrap_or((1, 's'));
+    format!("{}{letter}", seconds / length)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_age_is_one_number() {
+        let ages = [0, 119, 120, 7199, 172_799, 172_800].map(std::time::Duration::from_secs);
+        assert_eq!(ages.map(show_age), ["0s", "119s", "2m", "119m", "47h", "2d"]);
+    }
 
     #[test]
     fn memory_is_read_as_kubernetes_reads_it() {

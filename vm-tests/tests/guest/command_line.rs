@@ -17,10 +17,15 @@ fn tables_and_json_agree_with_the_kernel() {
     let list = node.cli("list").succeeds();
     let [header, row] = list.lines().map(words).collect::<Vec<_>>().try_into().unwrap();
     assert_eq!(
-        (&header[..3], &row[..3], &row[4..]),
-        (&["NAME", "STATE", "RUN"][..], &["a", "ready", "1"][..], &["500m", "-", "-", &volume.target][..])
+        (&header[..4], row[0], &row[2..4], &row[5..]),
+        (
+            &["NAME", "AGE", "STATE", "RUN"][..],
+            "a",
+            &["ready", "1"][..],
+            &["500m", "-", "-", &volume.target][..]
+        )
     );
-    assert!(row[3].starts_with('2') && row[3].ends_with("Mi/64Mi"), "{list}");
+    assert!(row[4].starts_with('2') && row[4].ends_with("Mi/64Mi"), "{list}");
 
     let status = node.cli("status a -o json").json();
     assert_eq!(format!("/sys/fs/cgroup{}", status["cgroup"].as_str().unwrap()), cgroup_of(daemon));
@@ -34,6 +39,107 @@ fn tables_and_json_agree_with_the_kernel() {
     assert_contains(node.cli("top").succeeds(), "m/500m");
     assert!((1..700).contains(&node.cli("top -o json").json()[0]["usage"]["cpu_millis"].as_u64().unwrap()));
     assert_contains(node.cli("status b").fails(Code::NotFound), "NOT_FOUND: there is no unit b");
+}
+
+/// Where kubelet would have a pod's volume.
+fn kubelet_target(node: &Node, pod: &str, volume: &str) -> String {
+    node.directory(&format!("pods/{pod}/volumes/kubernetes.io~csi/{volume}/mount"))
+}
+
+/// Starts a unit as release 0.1.0 of the driver does, and returns the command. Its bind names no pod.
+fn publish(node: &Node, name: &str, volume: &str, options: &str) -> String {
+    let target = kubelet_target(node, "web-0", volume);
+    let labels = format!("--label namespace=shop --label volume=id-of-{volume} --label pod=web-0");
+    let words =
+        node.volume(name).shared_words(&format!("--memory 64Mi --bind {target} {labels} {options}"), "");
+    node.cli(&words).succeeds();
+    words
+}
+
+#[test]
+fn a_unit_is_shown_by_its_namespace_volume_and_pods() {
+    let mut node = Node::new();
+    publish(&node, "s3-1a", "photos", "--cache");
+    for pod in ["web-0", "web-1"] {
+        node.cli(&format!("bind s3-1a --target {} --pod-name {pod}", kubelet_target(&node, pod, "photos")))
+            .succeeds();
+    }
+    let created = node.unit("s3-1a").created.unwrap();
+    node.end_supervisor(Signal::KILL);
+    node.serve();
+    assert_eq!(node.crash("s3-1a").created, Some(created));
+
+    for command in ["list", "top", "cache list"] {
+        let table = node.cli(command).succeeds();
+        let [header, row] = table.lines().map(words).collect::<Vec<_>>().try_into().unwrap();
+        assert_eq!(header[..5], ["NAME", "NAMESPACE", "VOLUME", "PODS", "AGE"]);
+        assert_eq!(row[..4], ["s3-1a", "shop", "photos", "web-0,web-1"]);
+        assert!(row[4].ends_with('s'), "{table}");
+    }
+    let listed = &node.cli("list -o json").json()[0];
+    assert_eq!(
+        json!([listed["namespace"], listed["volumes"], listed["pods"], listed["binds"][1]["pod"]]),
+        json!(["shop", ["photos"], ["web-0", "web-1"], "web-1"])
+    );
+    assert_contains(
+        read(Node::LOG),
+        r#"WARN Ended unit=s3-1a namespace="shop" volume="photos" pods="web-0,web-1" owner=root age="#,
+    );
+}
+
+#[test]
+fn status_and_logs_take_a_volume_or_a_prefix_and_a_stop_does_not() {
+    let node = Node::new();
+    publish(&node, "s3-1a", "photos", "");
+    publish(&node, "s3-1ab", "s3-1a", "");
+    for (wanted, name) in
+        [("s3-1a", "s3-1a"), ("photos", "s3-1a"), ("ph", "s3-1a"), ("id-of-s3-1a", "s3-1ab")]
+    {
+        assert_eq!(node.cli(&format!("status {wanted} -o json")).json()["name"], name, "{wanted}");
+    }
+    assert_eq!(node.cli("logs photos").succeeds(), "starting\n");
+    let error = node.cli("logs s3").fails(Code::InvalidArgument);
+    assert_contains(&error, "s3-1a namespace=\"shop\" volume=\"photos\"");
+    assert_contains(&error, "s3-1ab ");
+    node.cli("stop photos").succeeds();
+    node.cli("restart photos").fails(Code::NotFound);
+    assert_eq!(node.unit("s3-1a").state(), v1::State::Ready);
+
+    node.script("run counter", "seq 12").succeeds();
+    node.wait_state("counter", v1::State::Exited);
+    let status = node.cli("status count").succeeds();
+    assert_eq!(words(status.split_once("\n\n").unwrap().1).join(" "), "3 4 5 6 7 8 9 10 11 12");
+    assert!(!node.cli("status counter --tail 0").succeeds().contains("\n\n"));
+}
+
+#[test]
+fn the_log_has_changes_and_warns_of_an_oom_kill_but_has_no_repeats() {
+    let node = Node::new();
+    fs::write("/run/key", "first").unwrap();
+    let start = publish(&node, "a", "photos", "--secret key=@/run/key");
+    let target = kubelet_target(&node, "web-0", "photos");
+    let (bind, rotate) =
+        (format!("bind a --target {target} --pod-name web-0"), "set-secrets a --secret key=@/run/key");
+    let before = read(Node::LOG);
+    for repeat in [&start, &bind, rotate] {
+        node.cli(repeat).succeeds();
+    }
+    assert_eq!(read(Node::LOG), before);
+
+    fs::write("/run/key", "other").unwrap();
+    node.cli(rotate).succeeds();
+    assert_contains(read(Node::LOG), "SetSecrets \"a\"");
+    let header =
+        v1::Runtime { name: "new".into(), digest: format!("sha256:{:064}", 0), ..Default::default() };
+    let probe = v1::ImportRuntimeRequest { part: Some(v1::import_runtime_request::Part::Header(header)) };
+    let answer = node.call(node.client().import_runtime(futures_util::stream::iter([probe])));
+    assert_eq!(answer.unwrap_err().code(), Code::NotFound);
+    assert!(!read(Node::LOG).contains("WARN"), "{}", read(Node::LOG));
+
+    fs::metadata(format!("{target}/!eat")).unwrap_err();
+    node.wait_ready("a", 2);
+    let log = read(Node::LOG);
+    assert!(log.lines().any(|line| line.contains("WARN Ended unit=a ") && line.contains("(OOM)")), "{log}");
 }
 
 #[test]

@@ -107,6 +107,9 @@ pub enum Call {
         /// Make the target if it is missing, and remove it at the unbind
         #[arg(long)]
         create_target: bool,
+        /// The pod that uses the target, for `list` and the log
+        #[arg(long, value_name = "NAME")]
+        pod_name: Option<String>,
     },
     /// Remove a bind; if that stops its unit (--stop-when-unbound), wait for the stop
     Unbind {
@@ -142,10 +145,17 @@ pub enum Call {
         #[arg(short, long = "label", value_name = "KEY=VALUE", value_parser = pair)]
         labels: Vec<(String, String)>,
     },
-    /// Show one unit
-    Status { name: String },
+    /// Show one unit, and the end of its log
+    Status {
+        /// A unit's name, a PersistentVolume's, or a unique prefix of either
+        name: String,
+        /// How many lines of the log to show
+        #[arg(short = 'n', long, value_name = "LINES", default_value_t = 10)]
+        tail: u32,
+    },
     /// Print what a unit's programs wrote
     Logs {
+        /// A unit's name, a PersistentVolume's, or a unique prefix of either
         name: String,
         /// Print only this many lines from the end
         #[arg(short = 'n', long, value_name = "LINES")]

@@ -4,7 +4,7 @@ use super::arguments::{CacheCall, Call, Output, RuntimeCall, SetAsideCall};
 use super::import::import_runtime;
 use super::progress::with_progress;
 use super::unit_arguments::read_secrets;
-use super::{json, self_test, text, top};
+use super::{json, lookup, self_test, text, top};
 use crate::commands::print_error;
 use anyhow::Result;
 use mountwarden_api::{Client, v1};
@@ -91,10 +91,15 @@ async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
             let unit = v1::Unit { stop_result: reply.stop_result, ..reply.unit.unwrap_or_default() };
             output.print(|| text::restarted(&unit), || json::unit(&unit))
         }
-        Call::Bind { name, target, read_only, subpath, create_target } => {
+        Call::Bind { name, target, read_only, subpath, create_target, pod_name } => {
             let done = format!("{name} is bound on {target:?}");
-            let bind =
-                v1::Bind { target, read_only, subpath: subpath.unwrap_or_default(), create: create_target };
+            let bind = v1::Bind {
+                target,
+                read_only,
+                subpath: subpath.unwrap_or_default(),
+                create: create_target,
+                pod: pod_name.unwrap_or_default(),
+            };
             agent.bind(v1::BindRequest { name, bind: Some(bind) }).await?;
             output.done(done)
         }
@@ -147,7 +152,9 @@ async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
                     cache.name, cache.problem
                 ));
             }
-            output.print(|| text::caches(&caches), || caches.iter().map(json::cache).collect())
+            let all = v1::ListRequest { all_owners: true, omit_usage: true, ..Default::default() };
+            let units = agent.list(all).await?.into_inner().units;
+            output.print(|| text::caches(&caches, &units), || caches.iter().map(json::cache).collect())
         }
         Call::Cache(CacheCall::Prune { name }) => {
             with_progress(
@@ -170,11 +177,19 @@ async fn dispatch(call: Call, socket: &Path, output: Output) -> Result<()> {
                 .units;
             output.print(|| text::list(&units), || units.iter().map(json::unit).collect())
         }
-        Call::Status { name } => {
-            let unit = agent.get(v1::GetRequest { name }).await?.into_inner().unit.unwrap_or_default();
-            output.print(|| text::status(&unit), || json::unit(&unit))
+        Call::Status { name, tail } => {
+            let (name, unit) = lookup::find(&mut agent, &name).await?;
+            let log = match output {
+                // The unit may have gone meanwhile, and its status is worth having without its log.
+                Output::Text => end_of_log(agent, name, tail).await.unwrap_or_default(),
+                Output::Json => Vec::new(),
+            };
+            output.print(|| text::status(&unit) + &text::log(&log), || json::unit(&unit))
         }
-        Call::Logs { name, tail, follow } => logs(agent, v1::LogsRequest { name, tail, follow }).await,
+        Call::Logs { name, tail, follow } => {
+            let (name, _) = lookup::find(&mut agent, &name).await?;
+            logs(agent, v1::LogsRequest { name, tail, follow }).await
+        }
         Call::Watch { name } => {
             watch(agent, v1::WatchRequest { name: name.unwrap_or_default(), all_owners: true }, output).await
         }
@@ -261,6 +276,16 @@ fn print_outcomes(units: &[v1::Unit], failure_states: &[v1::State], output: Outp
         0 => Ok(()),
         count => Err(Status::failed_precondition(format!("{count} of the units failed or are stuck")).into()),
     }
+}
+
+async fn end_of_log(mut agent: Client, name: String, lines: u32) -> Result<Vec<u8>> {
+    let mut chunks =
+        agent.logs(v1::LogsRequest { name, tail: Some(lines), follow: false }).await?.into_inner();
+    let mut log = Vec::new();
+    while let Some(chunk) = chunks.message().await? {
+        log.extend(chunk.data);
+    }
+    Ok(log)
 }
 
 async fn logs(mut agent: Client, request: v1::LogsRequest) -> Result<()> {

@@ -1,24 +1,39 @@
 //! Replies as JSON, for scripts. Keys are the API's field names, and later releases only add to them.
 
-use super::text::{time, word};
+use super::text::{identity, time, word};
+use crate::unit::volume_at;
 use mountwarden_api::v1;
 use serde_json::{Value, json};
 
 pub fn unit(unit: &v1::Unit) -> Value {
-    let argv = match unit.spec.as_ref().and_then(|spec| spec.source.as_ref()) {
-        Some(v1::spec::Source::Program(program)) => Some(&program.argv),
+    let program = match unit.spec.as_ref().and_then(|spec| spec.source.as_ref()) {
+        Some(v1::spec::Source::Program(program)) => Some(program),
         _ => None,
     };
-    let bind = |bind: &v1::Bind| json!({ "target": bind.target, "read_only": bind.read_only, "subpath": non_empty(&bind.subpath) });
+    let flushes = unit.spec.iter().flat_map(|spec| &spec.stop).any(|stop| !stop.flush_argv.is_empty());
+    let bind = |bind: &v1::Bind| {
+        json!({
+            "target": bind.target,
+            "read_only": bind.read_only,
+            "subpath": non_empty(&bind.subpath),
+            "pod": non_empty(&bind.pod),
+            "volume": volume_at(&bind.target),
+        })
+    };
+    let identity = identity(unit);
     json!({
         "name": unit.name,
+        "namespace": identity.namespace,
+        "volumes": identity.volumes,
+        "pods": identity.pods,
+        "created": time(unit.created),
         "state": word(unit.state().as_str_name()),
         "since": time(unit.since),
         "health": (unit.health() != v1::Health::Unspecified).then(|| word(unit.health().as_str_name())),
         "problem": non_empty(&unit.problem),
         "run": unit.run,
         "target": non_empty(&unit.target),
-        "argv": argv,
+        "argv": program.map(|program| &program.argv),
         "owner": unit.owner,
         "labels": unit.spec.as_ref().map(|spec| &spec.labels),
         "pod_uid": unit.spec.as_ref().and_then(|spec| non_empty(&spec.pod_uid)),
@@ -58,6 +73,7 @@ pub fn unit(unit: &v1::Unit) -> Value {
         })),
         "stand_ins": unit.stand_ins,
         "stop_result": unit.stop_result.as_ref().map(stop_result),
+        "uploads_later": flushes || program.is_some_and(|program| !program.report_argv.is_empty()),
         "uploads": unit.uploads.as_ref().map(|uploads| json!({
             "pending_files": uploads.pending_files,
             "pending_bytes": uploads.pending_bytes,
@@ -130,6 +146,7 @@ pub fn cache(cache: &v1::CacheFolder) -> Value {
         "left_over": cache.left_over,
         "set_aside_files": cache.set_aside_files,
         "labels": cache.labels,
+        "since": time(cache.since),
         "problem": non_empty(&cache.problem),
     })
 }

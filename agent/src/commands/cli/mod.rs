@@ -5,6 +5,7 @@ mod client;
 mod doctor;
 mod import;
 mod json;
+mod lookup;
 mod progress;
 mod self_test;
 mod text;

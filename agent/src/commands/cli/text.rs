@@ -1,11 +1,40 @@
 //! Replies as tables and lines, for people. Scripts use `json`, so this may change freely.
 
-use crate::unit::quantity::{show_bytes, show_millis};
-use mountwarden_api::v1::{self, spec::Source};
+use crate::unit::quantity::{show_age, show_bytes, show_millis};
+use crate::unit::{Identity, Labels};
+use mountwarden_api::v1::{self, spec::Source, target::Location};
 use std::io::Write;
 use std::time::{Duration, SystemTime};
 
 const NONE: &str = "-";
+/// These columns are left out if no row has a value, as on a node with no pods.
+const OPTIONAL_COLUMNS: [&str; 4] = ["NAMESPACE", "VOLUME", "PODS", "TARGET"];
+/// The longest log line that `status` shows whole.
+const MAX_LINE_CHARS: usize = 500;
+
+/// The unit that a table's row is about.
+pub struct Subject<'a> {
+    name: String,
+    identity: Identity<'a>,
+    since: Option<prost_types::Timestamp>,
+}
+
+impl<'a> Subject<'a> {
+    pub fn of(unit: &'a v1::Unit) -> Self {
+        Self {
+            name: name(&unit.owner, &unit.name),
+            identity: identity(unit),
+            since: unit.created.or(unit.since),
+        }
+    }
+}
+
+pub fn identity(unit: &v1::Unit) -> Identity<'_> {
+    static NO_LABELS: Labels = Labels::new();
+    let binds = unit.binds.iter().map(|bind| (bind.target.as_str(), bind.pod.as_str()));
+    let labels = unit.spec.as_ref().map_or(&NO_LABELS, |spec| &spec.labels);
+    Identity::of(labels, binds.chain([(unit.target.as_str(), "")]))
+}
 
 /// An enum's value without its prefix: `STATE_READY` is `ready`.
 pub fn word(name: &str) -> String {
@@ -23,20 +52,42 @@ pub fn time(time: Option<prost_types::Timestamp>) -> Option<String> {
 }
 
 /// Aligns rows in columns.
-pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table(rows: impl IntoIterator<Item = impl AsRef<[String]>>) -> String {
     let mut table = tabwriter::TabWriter::new(Vec::new()).padding(2);
     for row in rows {
-        let _ = writeln!(table, "{}", row.map(|cell| printable(&cell)).join("\t").trim_end());
+        let cells: Vec<String> = row.as_ref().iter().map(|cell| printable(cell)).collect();
+        let _ = writeln!(table, "{}", cells.join("\t").trim_end());
     }
     String::from_utf8_lossy(&table.into_inner().unwrap_or_default()).into_owned()
 }
 
-pub fn with_header<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+fn with_header<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     table([header.map(str::to_owned)].into_iter().chain(rows))
 }
 
-pub fn list(units: &[v1::Unit]) -> String {
-    let row = |unit: &v1::Unit| {
+/// A table in which each row begins with its unit's names and age.
+pub fn with_subjects<'a, const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = (Subject<'a>, [Option<String>; N])>,
+) -> String {
+    let header = [&["NAME", "NAMESPACE", "VOLUME", "PODS", "AGE"][..], &header].concat();
+    let row = |(Subject { name, identity, since }, cells): (Subject<'_>, [Option<String>; N])| {
+        [&[Some(name)][..], &identity.texts(), &[elapsed(since).map(show_age)], &cells].concat()
+    };
+    let rows: Vec<Vec<Option<String>>> = rows.map(row).collect();
+    let is_shown = |column: &usize| {
+        !OPTIONAL_COLUMNS.contains(&header[*column]) || rows.iter().any(|row| row[*column].is_some())
+    };
+    let columns: Vec<usize> = (0..header.len()).filter(is_shown).collect();
+    let titles: Vec<String> = columns.iter().map(|column| header[*column].to_owned()).collect();
+    let cells = |row: &Vec<Option<String>>| {
+        columns.iter().map(|column| row[*column].as_deref().unwrap_or(NONE).to_owned()).collect()
+    };
+    table([titles].into_iter().chain(rows.iter().map(cells)))
+}
+
+pub fn list<'a>(units: &'a [v1::Unit]) -> String {
+    let row = |unit: &'a v1::Unit| {
         let cpu_limit = unit.resources.and_then(|limits| limits.cpu_limit_millis).map(show_millis);
         let reason = unit.last_ending.as_ref().map(|ending| match (ending.exit_code, ending.signal) {
             (Some(code), _) => format!("exit {code}"),
@@ -44,9 +95,10 @@ pub fn list(units: &[v1::Unit]) -> String {
             _ if ending.reason() == v1::Reason::Oom => "OOM".to_owned(),
             _ => word(ending.reason().as_str_name()),
         });
-        let target = Some(unit.target.clone()).filter(|target| !target.is_empty());
+        // A target that the agent chose is in its own folder, and tells an operator nothing.
+        let location = unit.spec.as_ref().and_then(|spec| spec.target.as_ref()?.location.as_ref());
+        let target = matches!(location, Some(Location::Path(_))).then(|| unit.target.clone());
         let cells = [
-            Some(name(&unit.owner, &unit.name)),
             Some(state(unit)),
             Some(unit.run.to_string()),
             memory(unit),
@@ -58,12 +110,9 @@ pub fn list(units: &[v1::Unit]) -> String {
             reason,
             target,
         ];
-        cells.map(|cell| cell.unwrap_or_else(|| NONE.to_owned()))
+        (Subject::of(unit), cells)
     };
-    with_header(
-        ["NAME", "STATE", "RUN", "MEMORY", "CPU", "PENDING", "LAST END", "TARGET"],
-        units.iter().map(row),
-    )
+    with_subjects(["STATE", "RUN", "MEMORY", "CPU", "PENDING", "LAST END", "TARGET"], units.iter().map(row))
 }
 
 pub fn status(unit: &v1::Unit) -> String {
@@ -82,10 +131,17 @@ pub fn status(unit: &v1::Unit) -> String {
     let binds = unit.binds.iter().map(|bind| {
         let subpath =
             non_empty(&bind.subpath).map(|subpath| format!(", showing {subpath}")).unwrap_or_default();
-        ("Bind", Some(format!("{}{subpath}{}", bind.target, if bind.read_only { ", read-only" } else { "" })))
+        let access = if bind.read_only { ", read-only" } else { "" };
+        let pod = non_empty(&bind.pod).map(|pod| format!(", for {pod}")).unwrap_or_default();
+        ("Bind", Some(format!("{}{subpath}{access}{pod}", bind.target)))
     });
+    let [namespace, volume, pods] = identity(unit).texts();
     let rows = [
         ("Name", Some(name(&unit.owner, &unit.name))),
+        ("Namespace", namespace),
+        ("Volume", volume),
+        ("Pods", pods),
+        ("Age", unit.created.map(|created| age(Some(created)))),
         ("Labels", non_empty(&labels(&spec.labels))),
         ("State", Some(format!("{}, for {}", state(unit), age(unit.since)))),
         ("Problem", non_empty(&unit.problem)),
@@ -127,7 +183,16 @@ pub fn status(unit: &v1::Unit) -> String {
     fields(rows.into_iter().chain(binds))
 }
 
-fn labels(labels: &std::collections::BTreeMap<String, String>) -> String {
+/// The end of `status`. The lines are indented, so that none can pass for a field.
+pub fn log(log: &[u8]) -> String {
+    let line = |line: &str| match line.char_indices().nth(MAX_LINE_CHARS) {
+        Some((end, _)) => format!("\n  {}…", printable(&line[..end])),
+        None => format!("\n  {}", printable(line)),
+    };
+    String::from_utf8_lossy(log).lines().map(line).collect()
+}
+
+fn labels(labels: &Labels) -> String {
     labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
 }
 
@@ -195,19 +260,24 @@ pub fn runtimes(runtimes: &[v1::Runtime]) -> String {
     )
 }
 
-pub fn caches(caches: &[v1::CacheFolder]) -> String {
-    let row = |cache: &v1::CacheFolder| {
+pub fn caches<'a>(caches: &'a [v1::CacheFolder], units: &'a [v1::Unit]) -> String {
+    let row = |cache: &'a v1::CacheFolder| {
+        let user = units.iter().find(|unit| (&unit.owner, &unit.name) == (&cache.owner, &cache.name));
+        let subject = Subject {
+            name: name(&cache.owner, &cache.name),
+            identity: user.map_or_else(|| Identity::of(&cache.labels, []), identity),
+            since: cache.since,
+        };
         let state = if cache.left_over { "left-over" } else { "in-use" };
-        [
-            name(&cache.owner, &cache.name),
+        let cells = [
             state.to_owned(),
             show_bytes(cache.used_bytes),
             cache.set_aside_files.to_string(),
             cache.path.clone(),
-            labels(&cache.labels),
-        ]
+        ];
+        (subject, cells.map(Some))
     };
-    with_header(["NAME", "STATE", "SIZE", "SET ASIDE", "PATH", "LABELS"], caches.iter().map(row))
+    with_subjects(["STATE", "SIZE", "SET ASIDE", "PATH"], caches.iter().map(row))
 }
 
 pub fn set_aside(files: &[v1::SetAsideFile]) -> String {
@@ -317,9 +387,12 @@ fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, Option<String>)>) -> St
 }
 
 fn age(since: Option<prost_types::Timestamp>) -> String {
-    let elapsed =
-        since.and_then(|since| SystemTime::try_from(since).ok()?.elapsed().ok()).unwrap_or_default();
-    humantime::format_duration(Duration::from_secs(elapsed.as_secs())).to_string()
+    humantime::format_duration(Duration::from_secs(elapsed(since).unwrap_or_default().as_secs())).to_string()
+}
+
+/// Zero if the clock has been set back.
+fn elapsed(since: Option<prost_types::Timestamp>) -> Option<Duration> {
+    Some(SystemTime::try_from(since?).ok()?.elapsed().unwrap_or_default())
 }
 
 /// Escapes control characters, so that a caller's text cannot move the cursor or begin a row.
@@ -327,4 +400,25 @@ fn printable(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_has_the_columns_of_kubernetes_only_if_a_unit_fills_them() {
+        let created = Some((SystemTime::now() - Duration::from_secs(3 * 60 * 60)).into());
+        let mut unit = v1::Unit { owner: "root".into(), name: "a".into(), created, ..Default::default() };
+        let shown = |unit: &v1::Unit| with_subjects(["RUN"], [(Subject::of(unit), [None])].into_iter());
+        assert_eq!(shown(&unit), "NAME  AGE  RUN\na     3h   -\n");
+        unit.binds.push(v1::Bind { pod: "b\n\tc".into(), ..Default::default() });
+        assert_eq!(shown(&unit), "NAME  PODS    AGE  RUN\na     b\\n\\tc  3h   -\n");
+    }
+
+    #[test]
+    fn a_daemons_lines_stay_text_and_short() {
+        assert_eq!(log(b"State: ready\n\x1b[2J\xff"), "\n  State: ready\n  \\u{1b}[2J\u{fffd}");
+        assert_eq!(log("é".repeat(501).as_bytes()), format!("\n  {}…", "é".repeat(500)));
+    }
 }

@@ -10,6 +10,9 @@ use std::time::{Duration, Instant};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
+/// A unit, its usage, and its CPU use in thousandths of a core.
+type Sample<'a> = (&'a v1::Unit, &'a v1::Usage, u64);
+
 pub async fn run(mut agent: Client, interval: Duration, once: bool, output: Output) -> Result<()> {
     let live = !once && output == Output::Text && std::io::stdout().is_terminal();
     let mut sample = async || {
@@ -22,7 +25,7 @@ pub async fn run(mut agent: Client, interval: Duration, once: bool, output: Outp
     loop {
         tokio::time::sleep(interval.max(Duration::from_millis(100))).await;
         let (units, now) = sample().await?;
-        let mut rows: Vec<(&v1::Unit, &v1::Usage, u64)> = units
+        let mut rows: Vec<Sample<'_>> = units
             .iter()
             .filter_map(|unit| {
                 let usage = unit.usage.as_ref()?;
@@ -36,22 +39,12 @@ pub async fn run(mut agent: Client, interval: Duration, once: bool, output: Outp
             .collect();
         rows.sort_by_key(|(_, usage, cpu)| std::cmp::Reverse((*cpu, usage.memory_bytes)));
 
-        let row = |(unit, usage, cpu): &(&v1::Unit, &v1::Usage, u64)| {
-            let limit =
-                unit.resources.and_then(|limits| limits.cpu_limit_millis).map_or("-".to_owned(), show_millis);
-            [
-                text::name(&unit.owner, &unit.name),
-                format!("{cpu}m/{limit}"),
-                text::memory(unit).unwrap_or_default(),
-                usage.tasks.to_string(),
-            ]
-        };
-        let object = |(unit, _, cpu): &(&v1::Unit, &v1::Usage, u64)| {
+        let object = |(unit, _, cpu): &Sample<'_>| {
             let mut object = json::unit(unit);
             object["usage"]["cpu_millis"] = (*cpu).into();
             object
         };
-        let table = || text::with_header(["NAME", "CPU", "MEMORY", "TASKS"], rows.iter().map(row));
+        let table = || text::with_subjects(["CPU", "MEMORY", "TASKS"], rows.iter().map(row));
         output.print(
             || if live { CLEAR_SCREEN.to_owned() + &table() } else { table() },
             || rows.iter().map(object).collect(),
@@ -61,4 +54,10 @@ pub async fn run(mut agent: Client, interval: Duration, once: bool, output: Outp
         }
         (before, then) = (units, now);
     }
+}
+
+fn row<'a>(&(unit, usage, cpu): &Sample<'a>) -> (text::Subject<'a>, [Option<String>; 3]) {
+    let limit = unit.resources.and_then(|limits| limits.cpu_limit_millis).map_or("-".to_owned(), show_millis);
+    let cells = [Some(format!("{cpu}m/{limit}")), text::memory(unit), Some(usage.tasks.to_string())];
+    (text::Subject::of(unit), cells)
 }

@@ -73,6 +73,7 @@ pub fn bind(bind: v1::Bind) -> Bind {
         read_only: bind.read_only,
         subpath: bind.subpath.into(),
         create: bind.create,
+        pod: bind.pod,
     }
 }
 

@@ -63,6 +63,7 @@ pub fn unit(record: &Record, detail: Detail) -> v1::Unit {
         spec: Some(spec(&record.spec_in_force(), detail)),
         state: self::state(state).into(),
         since: Some(record.since.into()),
+        created: record.created_at.map(Into::into),
         health: health.into(),
         problem: status.stuck.as_deref().or(health_problem).unwrap_or_default().to_owned(),
         run: status.run,
@@ -100,6 +101,7 @@ pub fn unit(record: &Record, detail: Detail) -> v1::Unit {
                 read_only: bind.read_only,
                 subpath: text(&bind.subpath),
                 create: bind.create,
+                pod: bind.pod.clone(),
             })
             .collect(),
         runtime_digest: record.runtime.as_ref().map(ToString::to_string).unwrap_or_default(),

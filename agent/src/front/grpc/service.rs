@@ -76,18 +76,16 @@ impl AgentService for Service {
         let targets: Vec<&String> = binds.iter().map(|bind| &bind.target).collect();
         let call =
             if binds.is_empty() { "Start".to_owned() } else { format!("Start with binds {targets:?} of") };
+        let request = caller.grant.key(&name).and_then(|key| {
+            let binds = binds.into_iter().map(decode::bind).collect();
+            Ok(StartRequest { key, spec: Arc::new(decode::spec(spec)?), secrets: Secrets(secrets), binds })
+        });
+        let caller = caller
+            .repeating_if(request.as_ref().is_ok_and(|request| requests::repeats_start(&self.0, request)));
         let start = async {
-            let key = caller.grant.key(&name)?;
-            let spec = Arc::new(decode::spec(spec)?);
-            let request = StartRequest {
-                key,
-                spec,
-                secrets: Secrets(secrets),
-                binds: binds.into_iter().map(decode::bind).collect(),
-            };
             Ok(v1::StartResponse {
                 unit: Some(replies::unit(
-                    &requests::start(&self.0, &caller.grant, request).await?,
+                    &requests::start(&self.0, &caller.grant, request?).await?,
                     Detail::Whole,
                 )),
             })
@@ -121,6 +119,8 @@ impl AgentService for Service {
     async fn bind(&self, request: Request<v1::BindRequest>) -> Reply<v1::BindResponse> {
         let (caller, v1::BindRequest { name, bind }) = Caller::of(request)?;
         let bind = decode::bind(bind.unwrap_or_default());
+        let key = requests::key(&self.0, &caller.grant, &name);
+        let caller = caller.repeating_if(key.is_ok_and(|key| requests::repeats_bind(&self.0, &key, &bind)));
         let grant = &caller.grant;
         let call = format!("Bind {:?} of", bind.target);
         let bind = |key| async move {
@@ -159,8 +159,11 @@ impl AgentService for Service {
 
     async fn set_secrets(&self, request: Request<v1::SetSecretsRequest>) -> Reply<v1::SetSecretsResponse> {
         let (caller, v1::SetSecretsRequest { name, secrets }) = Caller::of(request)?;
+        let (key, secrets) = (requests::key(&self.0, &caller.grant, &name), Secrets(secrets));
+        let caller =
+            caller.repeating_if(key.is_ok_and(|key| requests::repeats_secrets(&self.0, &key, &secrets)));
         let set = |key| async move {
-            Ok(requests::set_secrets(&self.0, &key, &Secrets(secrets)).map(|()| v1::SetSecretsResponse {})?)
+            Ok(requests::set_secrets(&self.0, &key, &secrets).map(|()| v1::SetSecretsResponse {})?)
         };
         self.change_unit(&caller, "SetSecrets", &name, set).await
     }
@@ -192,18 +195,16 @@ impl AgentService for Service {
                     Err(Code::Aborted.because(format!("the upload broke off: {}", status.message())))
                 }
             });
-            Ok(v1::ImportRuntimeResponse {
-                digest: requests::import_runtime(&self.0, key, digest, archive).await?.to_string(),
-            })
+            match requests::import_runtime(&self.0, key, digest, archive).await {
+                // Every first import begins with the header alone, so this answer is not logged as a refusal.
+                Err(refusal) if refusal.code == Code::NotFound => Ok(Err(refusal)),
+                imported => Ok(Ok(imported?)),
+            }
         };
-        self.change(
-            &caller,
-            "ImportRuntime",
-            &format!("{}@{}", header.name, header.digest),
-            &Labels::new(),
-            import,
-        )
-        .await
+        let subject = format!("{}@{}", header.name, header.digest);
+        let digest =
+            self.change(&caller, "ImportRuntime", &subject, &Labels::new(), import).await?.into_inner()?;
+        Ok(Response::new(v1::ImportRuntimeResponse { digest: digest.to_string() }))
     }
 
     async fn list_runtimes(
@@ -244,6 +245,7 @@ impl AgentService for Service {
                 set_aside_files: cache.usage.as_ref().map_or(0, |usage| usage.set_aside_files),
                 problem: cache.usage.err().map(|error| format!("{error:#}")).unwrap_or_default(),
                 labels: cache.label.labels,
+                since: cache.since.map(Into::into),
             });
         Ok(Response::new(v1::ListCachesResponse { caches: caches.collect() }))
     }

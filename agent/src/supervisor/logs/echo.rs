@@ -57,11 +57,11 @@ async fn echo(unit: Arc<Unit>, log: File, mut offset: u64) -> io::Result<()> {
 }
 
 fn print(unit: &Unit, chunk: &Chunk) {
-    let key = unit.read(|record| record.key.clone());
+    let (name, owner) = unit.read(|record| (record.log_name(), record.key.owner.clone()));
     if chunk.skipped > 0 {
-        tracing::info!(unit = %key.name, owner = %key.owner, bytes = chunk.skipped, "Output skipped");
+        tracing::info!(unit = %name, %owner, bytes = chunk.skipped, "Output skipped");
     }
     for line in String::from_utf8_lossy(&chunk.data).lines() {
-        tracing::info!(unit = %key.name, owner = %key.owner, ?line, "Output");
+        tracing::info!(unit = %name, %owner, ?line, "Output");
     }
 }

@@ -102,7 +102,7 @@ async fn pin_for_undrain(context: &StepContext, record: &Record) {
         let pin =
             unit.ask_with(jobs::PinFromConsumer { paths, device: mount.device }, Some(connection.as_fd()));
         if let Err(error) = promptly(unit, pin).await {
-            tracing::warn!(unit = %record.key.name, "undoing the drain will not repair its consumers: {error:#}");
+            tracing::warn!(unit = %record.log_name(), "undoing the drain will not repair its consumers: {error:#}");
         }
     }
 }

@@ -87,11 +87,11 @@ async fn perform(context: &StepContext, record: &Record) -> Event {
     }
     // The state machine begins these steps again at once.
     if matches!(phase, Phase::Idle | Phase::BackingOff | Phase::Repairing | Phase::Binding | Phase::Running) {
-        tracing::error!(unit = %record.key.name, ?phase, "{why}");
+        tracing::error!(unit = %record.log_name(), ?phase, "{why}");
         sleep(RETRY_DELAY).await;
     }
     if phase == Phase::Replacing {
-        tracing::error!(unit = %record.key.name, ?phase, "{why}");
+        tracing::error!(unit = %record.log_name(), ?phase, "{why}");
     }
     Event::Failed(why)
 }

@@ -55,7 +55,7 @@ pub async fn keep_connection_always(unit: &Unit, record: &Record) -> Infallible 
     let descriptors = || record.cgroup.as_ref()?.fuse_descriptors().ok().map(Vec::from_iter);
     loop {
         if let Err(error) = keep_connection(unit, record).await {
-            tracing::warn!(unit = %record.key.name, "a crash would break its open files: {error:#}");
+            tracing::warn!(unit = %record.log_name(), "a crash would break its open files: {error:#}");
         }
         let copied = descriptors().unwrap_or_default();
         // A run may have a second connection, such as that of a mount below its own. Its crash then looks like a hang.
@@ -275,7 +275,7 @@ async fn end(unit: &Unit, stand_in: StandIn) {
     let broken = if stand_in.is_waiting { last.broken } else { 0 };
     let report = PauseReport { length, broken, ended_at: Some(SystemTime::now()), ..last }.given_up(problem);
     if let Err(error) = process.remove().await {
-        tracing::error!(unit = %record.key.name, "{error:#}");
+        tracing::error!(unit = %record.log_name(), "{error:#}");
         return sleep(REPLY_TIMEOUT).await;
     }
     let has_broken_callers = stand_in.is_waiting || cause.is_some_and(|cause| cause.is_crash());

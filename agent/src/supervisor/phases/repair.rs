@@ -163,7 +163,7 @@ async fn attempt(
 
 async fn finish(unit: &Unit, record: &Record, still_held: Option<Held>) -> Result<()> {
     if let Err(error) = unit.ask(jobs::FinishRestart { paths: unit.target_paths()?, still_held }).await {
-        tracing::error!(unit = %record.key.name, "{error:#}");
+        tracing::error!(unit = %record.log_name(), "{error:#}");
     }
     Ok(())
 }

@@ -13,7 +13,8 @@ use crate::layout::{CacheLabel, RunDir, UnitId};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::files;
 use crate::unit::{
-    Digest, Health, Key, Limits, MountId, Phase, Spec, State, Target, UnitStatus, paths, service_status,
+    Digest, Health, Identity, Key, Limits, MountId, Phase, Spec, State, Target, UnitStatus, paths,
+    service_status,
 };
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -53,6 +54,9 @@ pub struct Record {
     pub cgroup: Option<Cgroup>,
     /// Where the latest run's output begins.
     pub log_offset: u64,
+    /// `None` if release 0.1.0 started the unit.
+    #[serde(default)]
+    pub created_at: Option<SystemTime>,
     /// When the unit entered its present state.
     pub since: SystemTime,
     /// When a run last ended.
@@ -73,6 +77,14 @@ pub struct Record {
 impl Record {
     pub fn state(&self) -> State {
         self.status.state(&self.spec)
+    }
+
+    /// The value of a log line's field `unit`: the name, and then the fields of the unit's identity.
+    pub fn log_name(&self) -> String {
+        let target = self.target.iter().map(|target| (target, ""));
+        let binds = self.status.binds.iter().map(|bound| (&bound.bind.target, bound.bind.pod.as_str()));
+        let places = target.chain(binds).map(|(path, pod)| (path.to_str().unwrap_or_default(), pod));
+        format!("{}{}", self.key.name, Identity::of(&self.spec.labels, places))
     }
 
     /// The spec, with the program and the runtime of the latest planned restart.

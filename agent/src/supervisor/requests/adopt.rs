@@ -73,7 +73,7 @@ fn load_records(supervisor: &Supervisor) -> Result<Loaded> {
         match Record::load(&path) {
             _ if path.extension().is_some_and(|extension| extension == "draft") => files::remove(&path)?,
             Ok(record) if record.boot_id != env.boot_id() => {
-                tracing::info!(unit = %record.key.name, "dropping a record of an earlier boot");
+                tracing::info!(unit = %record.log_name(), "dropping a record of an earlier boot");
                 unit::remove_files(env, &record);
             }
             Ok(record) if units.find(&record.key).is_none() => {

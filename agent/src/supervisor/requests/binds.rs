@@ -110,10 +110,11 @@ async fn record_and_make(
     mount_to_bind(unit)?;
     let _lock = unit.lock_binds().await;
     let record = unit.record();
-    let known = record.status.binds.iter().find(|bound| bound.bind == bind).cloned();
+    let known = record.status.binds.iter().find(|bound| bound.is_for(&bind)).cloned();
     let is_new = known.is_none();
     let bound = match known {
-        Some(bound) => bound,
+        Some(bound) if bind.pod.is_empty() => bound,
+        Some(bound) => ResolvedBind { bind, ..bound },
         None if record.status.binds.len() >= MAX_BINDS => {
             return Err(
                 Code::ResourceExhausted.because(format!("a unit may have {MAX_BINDS} binds; use another"))
@@ -135,6 +136,10 @@ async fn record_and_make(
     record_bind(unit, &bound.path, Some(bound.clone()));
     match make(unit, job).await {
         Ok(mount) => {
+            // The request was not logged, because it looked like a repeat.
+            if bound.mount.is_some_and(|recorded| recorded != mount) {
+                tracing::info!(unit = %record.log_name(), path = ?bound.path, "made a lost bind again");
+            }
             record_bind(unit, &bound.path, Some(ResolvedBind { mount: Some(mount), ..bound.clone() }))
         }
         Err(refusal) if is_new => return remove(unit, &bound).await.and(Err(refusal)),

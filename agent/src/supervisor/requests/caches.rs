@@ -8,6 +8,7 @@ use crate::supervisor::stores::CacheStore;
 use crate::unit::{Code, Grant, Key, Refusal};
 use anyhow::Result;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 pub struct CacheFolder {
     pub label: CacheLabel,
@@ -15,6 +16,7 @@ pub struct CacheFolder {
     /// The error says why the cache cannot be measured.
     pub usage: Result<CacheUsage>,
     pub left_over: bool,
+    pub since: Option<SystemTime>,
 }
 
 pub async fn list_caches(supervisor: &Supervisor, grant: &Grant) -> Result<Vec<CacheFolder>, Refusal> {
@@ -24,7 +26,13 @@ pub async fn list_caches(supervisor: &Supervisor, grant: &Grant) -> Result<Vec<C
         // The cache may have been deleted meanwhile.
         if cache.files().exists() {
             let left_over = supervisor.units().user_of(&cache).is_none();
-            folders.push(CacheFolder { label, path: cache.files(), usage, left_over });
+            folders.push(CacheFolder {
+                label,
+                path: cache.files(),
+                usage,
+                left_over,
+                since: cache.labelled_at(),
+            });
         }
     }
     Ok(folders)

@@ -35,7 +35,7 @@ async fn drain_unit(unit: &Unit, began: Instant) {
     let record = unit.record();
     if record.status.phase == Phase::Running {
         if timeout_at(began + GUARDED_BY, guard_targets(unit, &record)).await.is_err() {
-            tracing::warn!(unit = %record.key.name, "there is no time to guard all of its targets");
+            tracing::warn!(unit = %record.log_name(), "there is no time to guard all of its targets");
         }
     } else if record.status.wanted == Wanted::Up {
         // A unit that is not ready has nothing to flush. The next agent restarts it as after a crash.
@@ -52,7 +52,7 @@ async fn guard_targets(unit: &Unit, record: &Record) {
     for directory in target.into_iter().chain(record.bind_paths()).cloned() {
         let journal = unit.env().data_dir().new_exit_guard(record.id);
         if let Err(error) = unit.ask(jobs::RaiseGuard { directory, journal }).await {
-            tracing::warn!(unit = %record.key.name, "{error:#}");
+            tracing::warn!(unit = %record.log_name(), "{error:#}");
         }
     }
 }

@@ -53,7 +53,7 @@ pub async fn start(
         };
         let Readiness::Ready(record) = await_ready(&unit, &request.spec).await? else { continue };
         let is_made = |bind: &Bind| {
-            is_new && record.status.run == 1 && record.status.binds.iter().any(|bound| bound.bind == *bind)
+            is_new && record.status.run == 1 && record.status.binds.iter().any(|bound| bound.is_for(bind))
         };
         if request.binds.iter().all(is_made) {
             return Ok(*record);
@@ -186,6 +186,7 @@ fn new_record(
         status: UnitStatus { binds: paths.binds, ..UnitStatus::default() },
         cgroup: None,
         log_offset: 0,
+        created_at: Some(SystemTime::now()),
         since: SystemTime::now(),
         ended_at: None,
         ready_at: None,

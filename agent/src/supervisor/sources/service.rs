@@ -137,7 +137,7 @@ impl ServiceSource {
         };
         let found = unit.ask(job).await;
         let found =
-            found.inspect_err(|error| tracing::warn!(unit = %record.key.name, "{error:#}")).ok()??;
+            found.inspect_err(|error| tracing::warn!(unit = %record.log_name(), "{error:#}")).ok()??;
         // If the mount were another unit's, stopping the service would abort that unit's connection.
         let is_free = self.units.first(|other| has_mount(other, &found)).is_none();
         is_free.then_some(Event::Discovered { target: found.target, mount: found.mount })
@@ -181,8 +181,8 @@ pub async fn run_stop_post(unit: &Unit, record: &Record) -> Result<Event> {
         };
         match timeout(record.spec.grace(), command).await.context("it took too long").flatten() {
             Ok(Cause::Exited(0)) => {}
-            Ok(cause) => tracing::info!(unit = %record.key.name, "ExecStopPost {cause}"),
-            Err(error) => tracing::warn!(unit = %record.key.name, "ExecStopPost: {error:#}"),
+            Ok(cause) => tracing::info!(unit = %record.log_name(), "ExecStopPost {cause}"),
+            Err(error) => tracing::warn!(unit = %record.log_name(), "ExecStopPost: {error:#}"),
         }
         unit.report_if_stuck("ExecStopPost remains after SIGKILL", run.remove()).await?;
     }
@@ -194,7 +194,7 @@ pub fn collect(unit: &Unit, record: &Record) -> Event {
     if let Some(ending) = &record.status.ending
         && !matches!(ending.cause, Cause::Exited(0) | Cause::Unmounted)
     {
-        tracing::warn!(unit = %record.key.name, why = describe_failure(unit, record).message, "collected");
+        tracing::warn!(unit = %record.log_name(), why = describe_failure(unit, record).message, "collected");
     }
     Event::Stop { wanted: Wanted::Removed, within: None }
 }

@@ -90,7 +90,7 @@ pub(super) async fn await_return(unit: &Unit, record: &Record) {
 /// Whether the unit waits for its sidecar to come back, with this bind in place. Repeating the bind must succeed
 /// then: the pod needs its volume before any sidecar can start.
 pub fn holds_bind_while_down(record: &Record, bind: &Bind) -> bool {
-    let is_made = record.status.binds.iter().any(|bound| bound.bind == *bind && bound.mount.is_some());
+    let is_made = record.status.binds.iter().any(|bound| bound.is_made_for(bind));
     record.spec.sidecar().is_some() && record.status.phase == Phase::BackingOff && is_made
 }
 

@@ -78,7 +78,7 @@ impl<'a> CacheStore<'a> {
         let Some(((cache, label), _)) = best.filter(|(_, is_emptied)| !(has_own && *is_emptied)) else {
             return Ok(());
         };
-        tracing::info!(unit = %record.key.name, from = %label.key.name, "taking over a left-over cache");
+        tracing::info!(unit = %record.log_name(), from = %label.key.name, "taking over a left-over cache");
         let how = if has_own { RenameFlags::EXCHANGE } else { RenameFlags::empty() };
         renameat_with(CWD, &cache.0, CWD, &own.0, how)
             .with_context(|| format!("cannot take over the cache {:?}", cache.0))?;
@@ -107,7 +107,7 @@ impl<'a> CacheStore<'a> {
         } else if is_uploaded {
             // There is no time limit, or the next unit of this name could get a folder that is still being emptied.
             let emptied = self.0.keeper().ask(&cache, jobs::KeepOnlySetAside { cache: cache.clone() }).await;
-            let _ = emptied.inspect_err(|error| tracing::error!(unit = %record.key.name, "{error:#}"));
+            let _ = emptied.inspect_err(|error| tracing::error!(unit = %record.log_name(), "{error:#}"));
         }
     }
 }

@@ -43,6 +43,20 @@ impl SecretStore {
         self.replace(secrets, spec.user())
     }
 
+    /// Whether the daemon has exactly these secrets.
+    pub fn holds(&self, secrets: &Secrets) -> bool {
+        let has_its_value = |file: &PathBuf| {
+            secrets.0.get(files::name(file)).is_some_and(|value| {
+                // The daemon owns the file, so it may have any size.
+                file.symlink_metadata()
+                    .is_ok_and(|found| found.is_file() && found.len() == value.len() as u64)
+                    && std::fs::read(file).is_ok_and(|stored| stored == *value)
+            })
+        };
+        files::try_list(&self.0.join(CURRENT))
+            .is_ok_and(|stored| stored.len() == secrets.0.len() && stored.iter().all(has_its_value))
+    }
+
     fn replace(&self, secrets: &Secrets, user: Option<User>) -> Result<()> {
         let (current, spare) = (self.0.join(CURRENT), self.0.join("spare"));
         self.fill(&spare, secrets, user)?;

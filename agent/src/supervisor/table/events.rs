@@ -1,7 +1,8 @@
 //! The event stream: each notification of a unit goes to the agent's log, and to every watcher.
 
 use crate::supervisor::record::Record;
-use crate::unit::Notification;
+use crate::unit::quantity::show_age;
+use crate::unit::{Cause, Notification};
 use std::sync::Arc;
 use tokio::sync::broadcast;
 
@@ -38,9 +39,22 @@ impl Events {
             }
             Notification::Starting | Notification::Stopping => None,
         };
-        let state = record.state();
-        tracing::info!(unit = %key.name, owner = %key.owner, run = status.run, ?state, detail, "{notification:?}");
+        let (unit, owner, run, state) = (record.log_name(), &key.owner, status.run, record.state());
+        let age = tracing::field::display(show_age(
+            record.created_at.unwrap_or(record.since).elapsed().unwrap_or_default(),
+        ));
+        if notification == Notification::Ended && has_crashed(record) {
+            tracing::warn!(%unit, %owner, age, run, ?state, detail, "{notification:?}");
+        } else {
+            tracing::info!(%unit, %owner, age, run, ?state, detail, "{notification:?}");
+        }
         // It fails only if there is no watcher.
         let _ = self.0.send(UnitEvent { notification, record: Arc::new(record.clone()) });
     }
+}
+
+/// A plain process may well exit with an error: that is its answer to its caller.
+fn has_crashed(record: &Record) -> bool {
+    let cause = record.status.ending.as_ref().map(|ending| &ending.cause);
+    cause.is_some_and(|cause| *cause == Cause::Oom || cause.is_crash() && record.spec.mounts())
 }

@@ -278,7 +278,7 @@ impl Unit {
             remove_files(&self.env, new);
         } else if let Err(error) = new.save(self.env.run_dir()) {
             // A full /run must not keep a mount from being restarted or stopped.
-            tracing::error!(unit = %new.key.name, "{error:#}");
+            tracing::error!(unit = %new.log_name(), "{error:#}");
         }
     }
 
@@ -301,7 +301,7 @@ pub fn remove_files(env: &Env, record: &Record) {
     let dir = env.run_dir();
     let removed = files::remove(&dir.record(record.id)).and_then(|()| files::remove(&dir.log(record.id)));
     if let Err(error) = removed {
-        tracing::error!(unit = %record.key.name, "{error:#}");
+        tracing::error!(unit = %record.log_name(), "{error:#}");
     }
     SecretStore::at(dir.secrets(record.id)).remove();
 }

@@ -17,9 +17,13 @@ fn the_quick_start_works_a_changed_profile_harms_no_live_volume_and_an_uninstall
     helm("upgrade", changed, "").succeeds();
     await_that("the old driver to go", || old_driver.object().is_null());
     Pod::labelled(DRIVER_LABEL);
-    let binds = || Pod::labelled(AGENT_LABEL).log().matches(&format!("Bind {:?} of", pod.target())).count();
-    let (before, warnings) = (binds(), pod.warnings());
-    await_that("two republishes", || binds() > before + 1);
+    // A republish logs nothing, but it writes the daemon's secrets again.
+    let written = || sh(&format!("stat -c %y {}/secrets/*/current", Node::STATE));
+    let warnings = pod.warnings();
+    for _ in 0..2 {
+        let before = written();
+        await_that("a republish", || written() != before);
+    }
     assert_eq!((pod.warnings(), node.pid(&unit.name)), (warnings, daemon));
     let later = Pod::create("later", with_claim("sleep 100000", 2000)).ready();
     assert_eq!(variable(node.pid(&later.unit(node).name), "RCLONE_CHECKERS"), "2");

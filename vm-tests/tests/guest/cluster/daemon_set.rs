@@ -7,7 +7,8 @@ fn an_operator_with_no_shell_on_the_host_can_debug() {
     let (cluster, agent) = (Cluster::new(), Pod::labelled(AGENT_LABEL));
     cluster.node.mount("photos", "", "");
     let run = |words: &[&str]| agent.exec(&[&["mountwarden"], words].concat());
-    assert_contains(run(&["list"]).succeeds(), "photos  ready");
+    let list = run(&["list"]).succeeds();
+    assert!(list.lines().any(|row| row.starts_with("photos  ") && row.contains("  ready  ")), "{list}");
     assert_contains(run(&["status", "photos"]).succeeds(), "/var/lib/kubelet/photos");
     assert_eq!(run(&["logs", "photos"]).succeeds(), "starting\n");
     let findings = run(&["doctor", "-o", "json"]).json();
