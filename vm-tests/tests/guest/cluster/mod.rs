@@ -9,5 +9,6 @@ mod csi_pause;
 mod csi_sidecar;
 mod daemon_images;
 mod daemon_set;
+mod plugin;
 mod rig;
 pub mod volumes;
