@@ -1422,7 +1422,9 @@ type CacheFolder struct {
 	// The labels of that unit.
 	Labels map[string]string `protobuf:"bytes,7,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Why the files could not be counted. The counts are then 0.
-	Problem       string `protobuf:"bytes,8,opt,name=problem,proto3" json:"problem,omitempty"`
+	Problem string `protobuf:"bytes,8,opt,name=problem,proto3" json:"problem,omitempty"`
+	// When that unit took the cache.
+	Since         *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=since,proto3" json:"since,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1511,6 +1513,13 @@ func (x *CacheFolder) GetProblem() string {
 		return x.Problem
 	}
 	return ""
+}
+
+func (x *CacheFolder) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
 }
 
 type ListSetAsideRequest struct {
@@ -3395,7 +3404,7 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\x15RemoveRuntimeResponse\"\x13\n" +
 	"\x11ListCachesRequest\"I\n" +
 	"\x12ListCachesResponse\x123\n" +
-	"\x06caches\x18\x01 \x03(\v2\x1b.mountwarden.v1.CacheFolderR\x06caches\"\xc5\x02\n" +
+	"\x06caches\x18\x01 \x03(\v2\x1b.mountwarden.v1.CacheFolderR\x06caches\"\xf7\x02\n" +
 	"\vCacheFolder\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x12\x12\n" +
@@ -3405,7 +3414,8 @@ const file_mountwarden_v1_agent_proto_rawDesc = "" +
 	"\tleft_over\x18\x05 \x01(\bR\bleftOver\x12&\n" +
 	"\x0fset_aside_files\x18\x06 \x01(\x04R\rsetAsideFiles\x12?\n" +
 	"\x06labels\x18\a \x03(\v2'.mountwarden.v1.CacheFolder.LabelsEntryR\x06labels\x12\x18\n" +
-	"\aproblem\x18\b \x01(\tR\aproblem\x1a9\n" +
+	"\aproblem\x18\b \x01(\tR\aproblem\x120\n" +
+	"\x05since\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\")\n" +
@@ -3683,79 +3693,80 @@ var file_mountwarden_v1_agent_proto_depIdxs = []int32{
 	17, // 15: mountwarden.v1.ListRuntimesResponse.runtimes:type_name -> mountwarden.v1.Runtime
 	26, // 16: mountwarden.v1.ListCachesResponse.caches:type_name -> mountwarden.v1.CacheFolder
 	62, // 17: mountwarden.v1.CacheFolder.labels:type_name -> mountwarden.v1.CacheFolder.LabelsEntry
-	29, // 18: mountwarden.v1.ListSetAsideResponse.files:type_name -> mountwarden.v1.SetAsideFile
-	36, // 19: mountwarden.v1.MakeDirectoryRequest.directory:type_name -> mountwarden.v1.SourceDirectory
-	36, // 20: mountwarden.v1.DeleteDirectoryRequest.directory:type_name -> mountwarden.v1.SourceDirectory
-	66, // 21: mountwarden.v1.GetResponse.unit:type_name -> mountwarden.v1.Unit
-	63, // 22: mountwarden.v1.ListRequest.labels:type_name -> mountwarden.v1.ListRequest.LabelsEntry
-	66, // 23: mountwarden.v1.ListResponse.units:type_name -> mountwarden.v1.Unit
-	0,  // 24: mountwarden.v1.WatchResponse.kind:type_name -> mountwarden.v1.EventKind
-	70, // 25: mountwarden.v1.WatchResponse.time:type_name -> google.protobuf.Timestamp
-	66, // 26: mountwarden.v1.WatchResponse.unit:type_name -> mountwarden.v1.Unit
-	69, // 27: mountwarden.v1.InfoResponse.defaults:type_name -> mountwarden.v1.Resources
-	51, // 28: mountwarden.v1.InfoResponse.foreign_mounts:type_name -> mountwarden.v1.ForeignMount
-	67, // 29: mountwarden.v1.DrainRequest.timeout:type_name -> google.protobuf.Duration
-	66, // 30: mountwarden.v1.DrainResponse.units:type_name -> mountwarden.v1.Unit
-	66, // 31: mountwarden.v1.UndrainResponse.units:type_name -> mountwarden.v1.Unit
-	1,  // 32: mountwarden.v1.AgentService.Start:input_type -> mountwarden.v1.StartRequest
-	3,  // 33: mountwarden.v1.AgentService.Stop:input_type -> mountwarden.v1.StopRequest
-	5,  // 34: mountwarden.v1.AgentService.Restart:input_type -> mountwarden.v1.RestartRequest
-	7,  // 35: mountwarden.v1.AgentService.Bind:input_type -> mountwarden.v1.BindRequest
-	9,  // 36: mountwarden.v1.AgentService.Unbind:input_type -> mountwarden.v1.UnbindRequest
-	11, // 37: mountwarden.v1.AgentService.SetLimits:input_type -> mountwarden.v1.SetLimitsRequest
-	13, // 38: mountwarden.v1.AgentService.SetSecrets:input_type -> mountwarden.v1.SetSecretsRequest
-	15, // 39: mountwarden.v1.AgentService.Stats:input_type -> mountwarden.v1.StatsRequest
-	18, // 40: mountwarden.v1.AgentService.ImportRuntime:input_type -> mountwarden.v1.ImportRuntimeRequest
-	20, // 41: mountwarden.v1.AgentService.ListRuntimes:input_type -> mountwarden.v1.ListRuntimesRequest
-	22, // 42: mountwarden.v1.AgentService.RemoveRuntime:input_type -> mountwarden.v1.RemoveRuntimeRequest
-	24, // 43: mountwarden.v1.AgentService.ListCaches:input_type -> mountwarden.v1.ListCachesRequest
-	34, // 44: mountwarden.v1.AgentService.PruneCache:input_type -> mountwarden.v1.PruneCacheRequest
-	27, // 45: mountwarden.v1.AgentService.ListSetAside:input_type -> mountwarden.v1.ListSetAsideRequest
-	30, // 46: mountwarden.v1.AgentService.ExportSetAside:input_type -> mountwarden.v1.ExportSetAsideRequest
-	32, // 47: mountwarden.v1.AgentService.RemoveSetAside:input_type -> mountwarden.v1.RemoveSetAsideRequest
-	37, // 48: mountwarden.v1.AgentService.MakeDirectory:input_type -> mountwarden.v1.MakeDirectoryRequest
-	39, // 49: mountwarden.v1.AgentService.DeleteDirectory:input_type -> mountwarden.v1.DeleteDirectoryRequest
-	41, // 50: mountwarden.v1.AgentService.Get:input_type -> mountwarden.v1.GetRequest
-	43, // 51: mountwarden.v1.AgentService.List:input_type -> mountwarden.v1.ListRequest
-	45, // 52: mountwarden.v1.AgentService.Watch:input_type -> mountwarden.v1.WatchRequest
-	47, // 53: mountwarden.v1.AgentService.Logs:input_type -> mountwarden.v1.LogsRequest
-	49, // 54: mountwarden.v1.AgentService.Info:input_type -> mountwarden.v1.InfoRequest
-	52, // 55: mountwarden.v1.AgentService.Drain:input_type -> mountwarden.v1.DrainRequest
-	54, // 56: mountwarden.v1.AgentService.Undrain:input_type -> mountwarden.v1.UndrainRequest
-	56, // 57: mountwarden.v1.AgentService.WatchDemand:input_type -> mountwarden.v1.WatchDemandRequest
-	58, // 58: mountwarden.v1.AgentService.Reserve:input_type -> mountwarden.v1.ReserveRequest
-	2,  // 59: mountwarden.v1.AgentService.Start:output_type -> mountwarden.v1.StartResponse
-	4,  // 60: mountwarden.v1.AgentService.Stop:output_type -> mountwarden.v1.StopResponse
-	6,  // 61: mountwarden.v1.AgentService.Restart:output_type -> mountwarden.v1.RestartResponse
-	8,  // 62: mountwarden.v1.AgentService.Bind:output_type -> mountwarden.v1.BindResponse
-	10, // 63: mountwarden.v1.AgentService.Unbind:output_type -> mountwarden.v1.UnbindResponse
-	12, // 64: mountwarden.v1.AgentService.SetLimits:output_type -> mountwarden.v1.SetLimitsResponse
-	14, // 65: mountwarden.v1.AgentService.SetSecrets:output_type -> mountwarden.v1.SetSecretsResponse
-	16, // 66: mountwarden.v1.AgentService.Stats:output_type -> mountwarden.v1.StatsResponse
-	19, // 67: mountwarden.v1.AgentService.ImportRuntime:output_type -> mountwarden.v1.ImportRuntimeResponse
-	21, // 68: mountwarden.v1.AgentService.ListRuntimes:output_type -> mountwarden.v1.ListRuntimesResponse
-	23, // 69: mountwarden.v1.AgentService.RemoveRuntime:output_type -> mountwarden.v1.RemoveRuntimeResponse
-	25, // 70: mountwarden.v1.AgentService.ListCaches:output_type -> mountwarden.v1.ListCachesResponse
-	35, // 71: mountwarden.v1.AgentService.PruneCache:output_type -> mountwarden.v1.PruneCacheResponse
-	28, // 72: mountwarden.v1.AgentService.ListSetAside:output_type -> mountwarden.v1.ListSetAsideResponse
-	31, // 73: mountwarden.v1.AgentService.ExportSetAside:output_type -> mountwarden.v1.ExportSetAsideResponse
-	33, // 74: mountwarden.v1.AgentService.RemoveSetAside:output_type -> mountwarden.v1.RemoveSetAsideResponse
-	38, // 75: mountwarden.v1.AgentService.MakeDirectory:output_type -> mountwarden.v1.MakeDirectoryResponse
-	40, // 76: mountwarden.v1.AgentService.DeleteDirectory:output_type -> mountwarden.v1.DeleteDirectoryResponse
-	42, // 77: mountwarden.v1.AgentService.Get:output_type -> mountwarden.v1.GetResponse
-	44, // 78: mountwarden.v1.AgentService.List:output_type -> mountwarden.v1.ListResponse
-	46, // 79: mountwarden.v1.AgentService.Watch:output_type -> mountwarden.v1.WatchResponse
-	48, // 80: mountwarden.v1.AgentService.Logs:output_type -> mountwarden.v1.LogsResponse
-	50, // 81: mountwarden.v1.AgentService.Info:output_type -> mountwarden.v1.InfoResponse
-	53, // 82: mountwarden.v1.AgentService.Drain:output_type -> mountwarden.v1.DrainResponse
-	55, // 83: mountwarden.v1.AgentService.Undrain:output_type -> mountwarden.v1.UndrainResponse
-	57, // 84: mountwarden.v1.AgentService.WatchDemand:output_type -> mountwarden.v1.WatchDemandResponse
-	59, // 85: mountwarden.v1.AgentService.Reserve:output_type -> mountwarden.v1.ReserveResponse
-	59, // [59:86] is the sub-list for method output_type
-	32, // [32:59] is the sub-list for method input_type
-	32, // [32:32] is the sub-list for extension type_name
-	32, // [32:32] is the sub-list for extension extendee
-	0,  // [0:32] is the sub-list for field type_name
+	70, // 18: mountwarden.v1.CacheFolder.since:type_name -> google.protobuf.Timestamp
+	29, // 19: mountwarden.v1.ListSetAsideResponse.files:type_name -> mountwarden.v1.SetAsideFile
+	36, // 20: mountwarden.v1.MakeDirectoryRequest.directory:type_name -> mountwarden.v1.SourceDirectory
+	36, // 21: mountwarden.v1.DeleteDirectoryRequest.directory:type_name -> mountwarden.v1.SourceDirectory
+	66, // 22: mountwarden.v1.GetResponse.unit:type_name -> mountwarden.v1.Unit
+	63, // 23: mountwarden.v1.ListRequest.labels:type_name -> mountwarden.v1.ListRequest.LabelsEntry
+	66, // 24: mountwarden.v1.ListResponse.units:type_name -> mountwarden.v1.Unit
+	0,  // 25: mountwarden.v1.WatchResponse.kind:type_name -> mountwarden.v1.EventKind
+	70, // 26: mountwarden.v1.WatchResponse.time:type_name -> google.protobuf.Timestamp
+	66, // 27: mountwarden.v1.WatchResponse.unit:type_name -> mountwarden.v1.Unit
+	69, // 28: mountwarden.v1.InfoResponse.defaults:type_name -> mountwarden.v1.Resources
+	51, // 29: mountwarden.v1.InfoResponse.foreign_mounts:type_name -> mountwarden.v1.ForeignMount
+	67, // 30: mountwarden.v1.DrainRequest.timeout:type_name -> google.protobuf.Duration
+	66, // 31: mountwarden.v1.DrainResponse.units:type_name -> mountwarden.v1.Unit
+	66, // 32: mountwarden.v1.UndrainResponse.units:type_name -> mountwarden.v1.Unit
+	1,  // 33: mountwarden.v1.AgentService.Start:input_type -> mountwarden.v1.StartRequest
+	3,  // 34: mountwarden.v1.AgentService.Stop:input_type -> mountwarden.v1.StopRequest
+	5,  // 35: mountwarden.v1.AgentService.Restart:input_type -> mountwarden.v1.RestartRequest
+	7,  // 36: mountwarden.v1.AgentService.Bind:input_type -> mountwarden.v1.BindRequest
+	9,  // 37: mountwarden.v1.AgentService.Unbind:input_type -> mountwarden.v1.UnbindRequest
+	11, // 38: mountwarden.v1.AgentService.SetLimits:input_type -> mountwarden.v1.SetLimitsRequest
+	13, // 39: mountwarden.v1.AgentService.SetSecrets:input_type -> mountwarden.v1.SetSecretsRequest
+	15, // 40: mountwarden.v1.AgentService.Stats:input_type -> mountwarden.v1.StatsRequest
+	18, // 41: mountwarden.v1.AgentService.ImportRuntime:input_type -> mountwarden.v1.ImportRuntimeRequest
+	20, // 42: mountwarden.v1.AgentService.ListRuntimes:input_type -> mountwarden.v1.ListRuntimesRequest
+	22, // 43: mountwarden.v1.AgentService.RemoveRuntime:input_type -> mountwarden.v1.RemoveRuntimeRequest
+	24, // 44: mountwarden.v1.AgentService.ListCaches:input_type -> mountwarden.v1.ListCachesRequest
+	34, // 45: mountwarden.v1.AgentService.PruneCache:input_type -> mountwarden.v1.PruneCacheRequest
+	27, // 46: mountwarden.v1.AgentService.ListSetAside:input_type -> mountwarden.v1.ListSetAsideRequest
+	30, // 47: mountwarden.v1.AgentService.ExportSetAside:input_type -> mountwarden.v1.ExportSetAsideRequest
+	32, // 48: mountwarden.v1.AgentService.RemoveSetAside:input_type -> mountwarden.v1.RemoveSetAsideRequest
+	37, // 49: mountwarden.v1.AgentService.MakeDirectory:input_type -> mountwarden.v1.MakeDirectoryRequest
+	39, // 50: mountwarden.v1.AgentService.DeleteDirectory:input_type -> mountwarden.v1.DeleteDirectoryRequest
+	41, // 51: mountwarden.v1.AgentService.Get:input_type -> mountwarden.v1.GetRequest
+	43, // 52: mountwarden.v1.AgentService.List:input_type -> mountwarden.v1.ListRequest
+	45, // 53: mountwarden.v1.AgentService.Watch:input_type -> mountwarden.v1.WatchRequest
+	47, // 54: mountwarden.v1.AgentService.Logs:input_type -> mountwarden.v1.LogsRequest
+	49, // 55: mountwarden.v1.AgentService.Info:input_type -> mountwarden.v1.InfoRequest
+	52, // 56: mountwarden.v1.AgentService.Drain:input_type -> mountwarden.v1.DrainRequest
+	54, // 57: mountwarden.v1.AgentService.Undrain:input_type -> mountwarden.v1.UndrainRequest
+	56, // 58: mountwarden.v1.AgentService.WatchDemand:input_type -> mountwarden.v1.WatchDemandRequest
+	58, // 59: mountwarden.v1.AgentService.Reserve:input_type -> mountwarden.v1.ReserveRequest
+	2,  // 60: mountwarden.v1.AgentService.Start:output_type -> mountwarden.v1.StartResponse
+	4,  // 61: mountwarden.v1.AgentService.Stop:output_type -> mountwarden.v1.StopResponse
+	6,  // 62: mountwarden.v1.AgentService.Restart:output_type -> mountwarden.v1.RestartResponse
+	8,  // 63: mountwarden.v1.AgentService.Bind:output_type -> mountwarden.v1.BindResponse
+	10, // 64: mountwarden.v1.AgentService.Unbind:output_type -> mountwarden.v1.UnbindResponse
+	12, // 65: mountwarden.v1.AgentService.SetLimits:output_type -> mountwarden.v1.SetLimitsResponse
+	14, // 66: mountwarden.v1.AgentService.SetSecrets:output_type -> mountwarden.v1.SetSecretsResponse
+	16, // 67: mountwarden.v1.AgentService.Stats:output_type -> mountwarden.v1.StatsResponse
+	19, // 68: mountwarden.v1.AgentService.ImportRuntime:output_type -> mountwarden.v1.ImportRuntimeResponse
+	21, // 69: mountwarden.v1.AgentService.ListRuntimes:output_type -> mountwarden.v1.ListRuntimesResponse
+	23, // 70: mountwarden.v1.AgentService.RemoveRuntime:output_type -> mountwarden.v1.RemoveRuntimeResponse
+	25, // 71: mountwarden.v1.AgentService.ListCaches:output_type -> mountwarden.v1.ListCachesResponse
+	35, // 72: mountwarden.v1.AgentService.PruneCache:output_type -> mountwarden.v1.PruneCacheResponse
+	28, // 73: mountwarden.v1.AgentService.ListSetAside:output_type -> mountwarden.v1.ListSetAsideResponse
+	31, // 74: mountwarden.v1.AgentService.ExportSetAside:output_type -> mountwarden.v1.ExportSetAsideResponse
+	33, // 75: mountwarden.v1.AgentService.RemoveSetAside:output_type -> mountwarden.v1.RemoveSetAsideResponse
+	38, // 76: mountwarden.v1.AgentService.MakeDirectory:output_type -> mountwarden.v1.MakeDirectoryResponse
+	40, // 77: mountwarden.v1.AgentService.DeleteDirectory:output_type -> mountwarden.v1.DeleteDirectoryResponse
+	42, // 78: mountwarden.v1.AgentService.Get:output_type -> mountwarden.v1.GetResponse
+	44, // 79: mountwarden.v1.AgentService.List:output_type -> mountwarden.v1.ListResponse
+	46, // 80: mountwarden.v1.AgentService.Watch:output_type -> mountwarden.v1.WatchResponse
+	48, // 81: mountwarden.v1.AgentService.Logs:output_type -> mountwarden.v1.LogsResponse
+	50, // 82: mountwarden.v1.AgentService.Info:output_type -> mountwarden.v1.InfoResponse
+	53, // 83: mountwarden.v1.AgentService.Drain:output_type -> mountwarden.v1.DrainResponse
+	55, // 84: mountwarden.v1.AgentService.Undrain:output_type -> mountwarden.v1.UndrainResponse
+	57, // 85: mountwarden.v1.AgentService.WatchDemand:output_type -> mountwarden.v1.WatchDemandResponse
+	59, // 86: mountwarden.v1.AgentService.Reserve:output_type -> mountwarden.v1.ReserveResponse
+	60, // [60:87] is the sub-list for method output_type
+	33, // [33:60] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_mountwarden_v1_agent_proto_init() }

@@ -12,5 +12,6 @@ mod daemon_images;
 mod daemon_set;
 mod elastic;
 mod readme;
+mod plugin;
 mod rig;
 pub mod volumes;
