@@ -55,12 +55,19 @@ func applyServiceAccount(name remote.Name) error {
 	if secretFile("serviceAccountKey") == "" {
 		return nil
 	}
-	var key map[string]any
-	if json.Unmarshal([]byte(secret("serviceAccountKey")), &key) != nil || key["type"] != "service_account" {
+	// Other fields are dropped. Google's library ignores the case of a name, so one of them could pass for token_uri.
+	var key struct {
+		Type         string `json:"type"`
+		ClientEmail  string `json:"client_email"`
+		PrivateKeyID string `json:"private_key_id"`
+		PrivateKey   string `json:"private_key"`
+		TokenURI     string `json:"token_uri"`
+	}
+	if json.Unmarshal([]byte(secret("serviceAccountKey")), &key) != nil || key.Type != "service_account" {
 		return errors.New("the Secret's serviceAccountKey is not the JSON key file of a service account")
 	}
 	// Empty means Google's.
-	key["token_uri"] = os.Getenv("GCS_TOKEN_URI")
+	key.TokenURI = os.Getenv("GCS_TOKEN_URI")
 	text, err := json.Marshal(key)
 	if err != nil {
 		return fmt.Errorf("the Secret's serviceAccountKey: %w", err)
