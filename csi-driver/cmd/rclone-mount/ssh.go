@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
+	"slices"
 	"strings"
 
 	"github.com/pkg/sftp"
@@ -72,7 +73,11 @@ func (s sshServer) dial() (*ssh.Client, error) {
 		settings.Auth = append(settings.Auth, ssh.PublicKeys(signer))
 	}
 	if password := secret("password"); password != "" {
-		settings.Auth = append(settings.Auth, ssh.Password(password))
+		// As rclone does. Some servers ask for a password only through PAM.
+		answer := func(_, _ string, questions []string, _ []bool) ([]string, error) {
+			return slices.Repeat([]string{password}, len(questions)), nil
+		}
+		settings.Auth = append(settings.Auth, ssh.Password(password), ssh.KeyboardInteractive(answer))
 	}
 	return ssh.Dial("tcp", s.address(), settings)
 }
