@@ -41,27 +41,31 @@ type nodeDirectories struct {
 }
 
 func (n nodeDirectories) create(ctx context.Context, of claim.Volume, place claim.Place, size resource.Quantity) (directory.Result, error) {
-	return n.run(ctx, directory.Create, of, place, size)
+	return n.run(ctx, directory.Create, of, place, size, nil)
 }
 
 func (n nodeDirectories) resize(ctx context.Context, of claim.Volume, place claim.Place, size resource.Quantity) (directory.Result, error) {
-	return n.run(ctx, directory.Resize, of, place, size)
+	return n.run(ctx, directory.Resize, of, place, size, nil)
 }
 
-func (n nodeDirectories) delete(ctx context.Context, of claim.Volume, place claim.Place) error {
+func (n nodeDirectories) delete(ctx context.Context, pv *v1.PersistentVolume, place claim.Place) error {
 	// The node may come back, with its disk.
 	if _, err := n.api.CoreV1().Nodes().Get(ctx, place.Node, metav1.GetOptions{}); err != nil {
 		return err
 	}
-	_, err := n.run(ctx, directory.Delete, of, place, resource.Quantity{})
+	// The pod goes with the volume. It would otherwise wait for a node that is down, and then delete data that
+	// the operator has chosen to keep, or that a new claim has.
+	owner := &metav1.OwnerReference{APIVersion: "v1", Kind: "PersistentVolume", Name: pv.Name, UID: pv.UID}
+	_, err := n.run(ctx, directory.Delete, volumeOf(pv), place, resource.Quantity{}, owner)
 	return err
 }
 
-func (n nodeDirectories) run(ctx context.Context, action directory.Action, of claim.Volume, place claim.Place, size resource.Quantity) (directory.Result, error) {
+func (n nodeDirectories) run(ctx context.Context, action directory.Action, of claim.Volume, place claim.Place, size resource.Quantity,
+	owner *metav1.OwnerReference) (directory.Result, error) {
 	if size.CmpInt64(maxSizeBytes) > 0 {
 		return directory.Result{}, errors.New("the size is more than 1Ei; ask for less")
 	}
-	name, err := n.start(ctx, place.Node, directory.Task{
+	name, err := n.start(ctx, place.Node, owner, directory.Task{
 		Action: action, Root: path.Clean(strings.TrimSuffix(place.Path, of.Folder)), Folder: of.Folder,
 		SizeBytes: uint64(size.Value()), RequireMountPoint: of.RequireMountPoint,
 	})
@@ -82,8 +86,9 @@ func (n nodeDirectories) run(ctx context.Context, action directory.Action, of cl
 	return result, nil
 }
 
-// start names the pod after its task, so a provisioner that was restarted finds it again.
-func (n nodeDirectories) start(ctx context.Context, node string, task directory.Task) (name string, err error) {
+// start names the pod after its task and owner, so a provisioner that was restarted finds it again. The default
+// owner is the PodTemplate.
+func (n nodeDirectories) start(ctx context.Context, node string, owner *metav1.OwnerReference, task directory.Task) (name string, err error) {
 	template, err := n.api.CoreV1().PodTemplates(n.namespace).Get(ctx, n.template, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
 		return "", errors.New("local claims are off, because the agent has no source roots; add localPath to the chart's agent.sourceRoots")
@@ -95,8 +100,9 @@ func (n nodeDirectories) start(ctx context.Context, node string, task directory.
 		return "", err
 	}
 	pod := &v1.Pod{ObjectMeta: template.Template.ObjectMeta, Spec: template.Template.Spec}
-	pod.Name = fmt.Sprintf("%s-%s-%.10x", n.template, task.Action, sha256.Sum256(append(text, node...)))
-	pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "PodTemplate", Name: template.Name, UID: template.UID}}
+	owner = cmp.Or(owner, &metav1.OwnerReference{APIVersion: "v1", Kind: "PodTemplate", Name: template.Name, UID: template.UID})
+	pod.OwnerReferences = []metav1.OwnerReference{*owner}
+	pod.Name = fmt.Sprintf("%s-%s-%.10x", n.template, task.Action, sha256.Sum256(fmt.Appendf(nil, "%s %s %s", text, node, owner.UID)))
 	pod.Spec.NodeName = node
 	// Kubelet would expand $(NAME).
 	pod.Spec.Containers[0].Args = []string{"--task=" + strings.ReplaceAll(string(text), "$", "$$")}

@@ -145,10 +145,10 @@ func (p *provisioner) Delete(ctx context.Context, pv *v1.PersistentVolume) error
 	case place.Daemon != nil:
 		err = p.stores.delete(ctx, stored, *place.Daemon)
 	default:
-		err = p.nodes.delete(ctx, stored, place)
+		err = p.nodes.delete(ctx, pv, place)
 	}
 	if err != nil {
-		return fmt.Errorf("%w. To leave the data, set the volume's reclaim policy to Retain", err)
+		return fmt.Errorf("%w. To leave the data, set the volume's reclaim policy to Retain, and delete the volume", err)
 	}
 	slog.Info("deleted", "volume", pv.Name, "path", place.Path)
 	return nil

@@ -1,0 +1,77 @@
+package provisioner
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"mountwarden.invalid/csi-driver/internal/config"
+	"mountwarden.invalid/csi-driver/internal/volume"
+)
+
+// newTestProvisioner has an API server on which each pod succeeds. onPod sees the pod first.
+func newTestProvisioner(t *testing.T, onPod func(v1.Pod)) *provisioner {
+	routes := http.NewServeMux()
+	for route, body := range map[string]string{
+		"/api/v1/nodes/n1":                          `{}`,
+		"/api/v1/namespaces/own/podtemplates/tasks": `{"template": {"spec": {"containers": [{}]}}}`,
+		"/api/v1/namespaces/own/pods":               `{}`,
+		"/api/v1/namespaces/own/pods/":              `{"status": {"phase": "Succeeded", "containerStatuses": [{"state": {"terminated": {"message": "{}"}}}]}}`,
+	} {
+		routes.HandleFunc(route, func(reply http.ResponseWriter, request *http.Request) {
+			var pod v1.Pod
+			if request.Method == http.MethodPost && json.NewDecoder(request.Body).Decode(&pod) == nil {
+				onPod(pod)
+			}
+			reply.Header().Set("Content-Type", "application/json")
+			fmt.Fprint(reply, body)
+		})
+	}
+	server := httptest.NewServer(routes)
+	t.Cleanup(server.Close)
+	api := kubernetes.NewForConfigOrDie(&rest.Config{Host: server.URL, ContentConfig: rest.ContentConfig{ContentType: "application/json"}})
+	settings := &config.Config{}
+	return &provisioner{
+		api: api, config: settings, nodes: nodeDirectories{api: api, namespace: "own", template: "tasks"},
+		places: &placeRegistry{config: settings, places: map[string]registeredPlace{}},
+	}
+}
+
+// localVolume has the same directory under any name, as with a template that has only the claim's names.
+func localVolume(name string) *v1.PersistentVolume {
+	pv := &v1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{
+		Name: name, UID: types.UID("uid-" + name), Annotations: map[string]string{folderAnnotation: "blue/data"},
+	}}
+	pv.Spec.CSI = &v1.CSIPersistentVolumeSource{
+		Driver: volume.DriverName, VolumeAttributes: map[string]string{"localPath": "/disk/blue/data", "storageNode": "n1"},
+	}
+	return pv
+}
+
+func TestThePodOfADeletionBelongsToItsVolumeAlone(t *testing.T) {
+	t.Parallel()
+	pods := make(chan v1.Pod, 1)
+	p := newTestProvisioner(t, func(pod v1.Pod) { pods <- pod })
+	var earlier string
+	for _, pv := range []*v1.PersistentVolume{localVolume("first"), localVolume("second")} {
+		if err := p.Delete(t.Context(), pv); err != nil {
+			t.Fatal(err)
+		}
+		pod := <-pods
+		if owners := pod.OwnerReferences; len(owners) != 1 || owners[0].Kind != "PersistentVolume" || owners[0].UID != pv.UID {
+			t.Errorf("the pod would outlive %s; its owners are %v", pv.Name, owners)
+		}
+		if pod.Name == earlier {
+			t.Errorf("%s would get the result of an earlier volume's pod", pv.Name)
+		}
+		earlier = pod.Name
+	}
+}
