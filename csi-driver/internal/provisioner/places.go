@@ -19,7 +19,7 @@ type placeRegistry struct {
 	synced cache.InformerSynced
 
 	lock sync.Mutex
-	// By volume name. It includes the volumes that are being made.
+	// By volume name. It includes the volumes that are being made or deleted.
 	places map[string]registeredPlace
 }
 
@@ -92,14 +92,17 @@ func (r *placeRegistry) remove(name string) {
 	delete(r.places, name)
 }
 
-// checkHoldsNoOther fails if deleting a volume would delete another's data.
-func (r *placeRegistry) checkHoldsNoOther(name string, place claim.Place) error {
+// beginDeletion fails if deleting a volume would delete another's data. Until end is called, no claim gets the place,
+// even if the volume goes meanwhile: the library may repeat a deletion from a cache that is behind.
+func (r *placeRegistry) beginDeletion(name string, place claim.Place) (end func(), err error) {
 	r.lock.Lock()
 	defer r.lock.Unlock()
 	for otherName, other := range r.places {
 		if otherName != name && place.Contains(other.Place) {
-			return fmt.Errorf("the path %q holds the data of the PersistentVolume %s; delete that volume first", place.Path, otherName)
+			return nil, fmt.Errorf("the path %q holds the data of the PersistentVolume %s; delete that volume first", place.Path, otherName)
 		}
 	}
-	return nil
+	key := name + ", which is being deleted"
+	r.places[key] = registeredPlace{Place: place, isProvisioned: true}
+	return func() { r.remove(key) }, nil
 }

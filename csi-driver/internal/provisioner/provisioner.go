@@ -135,21 +135,25 @@ func warnOfUnenforcedSize(events record.EventRecorder, pvc *v1.PersistentVolumeC
 }
 
 func (p *provisioner) Delete(ctx context.Context, pv *v1.PersistentVolume) error {
-	stored := volumeOf(pv)
-	place, err := stored.OwnPlace(p.config)
+	place, err := volumeOf(pv).OwnPlace(p.config)
 	if err == nil {
-		err = p.places.checkHoldsNoOther(pv.Name, place)
-	}
-	switch {
-	case err != nil:
-	case place.Daemon != nil:
-		err = p.stores.delete(ctx, stored, *place.Daemon)
-	default:
-		err = p.nodes.delete(ctx, pv, place)
+		err = p.delete(ctx, pv, place)
 	}
 	if err != nil {
 		return fmt.Errorf("%w. To leave the data, set the volume's reclaim policy to Retain, and delete the volume", err)
 	}
 	slog.Info("deleted", "volume", pv.Name, "path", place.Path)
 	return nil
+}
+
+func (p *provisioner) delete(ctx context.Context, pv *v1.PersistentVolume, place claim.Place) error {
+	end, err := p.places.beginDeletion(pv.Name, place)
+	if err != nil {
+		return err
+	}
+	defer end()
+	if place.Daemon != nil {
+		return p.stores.delete(ctx, volumeOf(pv), *place.Daemon)
+	}
+	return p.nodes.delete(ctx, pv, place)
 }

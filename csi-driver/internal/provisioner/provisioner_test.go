@@ -75,3 +75,25 @@ func TestThePodOfADeletionBelongsToItsVolumeAlone(t *testing.T) {
 		earlier = pod.Name
 	}
 }
+
+func TestNoClaimGetsAFolderWhileItIsBeingDeleted(t *testing.T) {
+	t.Parallel()
+	// The registry does not have the volume, as when that has gone during its deletion.
+	gone := localVolume("gone")
+	var p *provisioner
+	reserve := func() error {
+		place, _ := volumeOf(gone).Place(p.config)
+		return p.places.reserve("new", place)
+	}
+	p = newTestProvisioner(t, func(v1.Pod) {
+		if reserve() == nil {
+			t.Error("a new claim got the folder")
+		}
+	})
+	if err := p.Delete(t.Context(), gone); err != nil {
+		t.Fatal(err)
+	}
+	if err := reserve(); err != nil {
+		t.Errorf("after the deletion: %v", err)
+	}
+}
