@@ -13,6 +13,8 @@ var settings = must(config.Parse([]byte(`profiles:
     attributes: {bucket: {kind: bucket}, prefix: {kind: prefix, optional: true}, endpoint: {schemes: [https], optional: true}}}
   server: {program: daemon, memory: {default: 8Mi}, claims: {attribute: path},
     attributes: {endpoint: {schemes: [ssh]}, path: {kind: path, optional: true}}}
+  dav: {program: daemon, memory: {default: 8Mi}, claims: {attribute: path},
+    attributes: {endpoint: {schemes: [https], allowPath: true}, path: {kind: folder, optional: true}}}
   whole: {program: daemon, memory: {default: 8Mi}}`)))
 
 var data = Claim{Namespace: "blue", Name: "data", VolumeName: "pvc-1", Node: "n1", Annotations: map[string]string{"keys": "mine", "bad": "../x"}}
@@ -162,6 +164,10 @@ func TestAPlaceContainsOnlyWhatIsBelowItInTheSameStore(t *testing.T) {
 		{inBucket + "prefix=a", inBucket + "prefix=ab", false},
 		{inBucket + "prefix=a", "profile=store,bucket=c,prefix=a", false},
 		{"profile=server,endpoint=one,path=a", "profile=server,endpoint=two,path=a", false},
+		{"profile=dav,endpoint=one,path=a", "profile=dav,endpoint=one,path=/a", true},
+		{"profile=dav,endpoint=one/dav,path=é/b", "profile=dav,endpoint=one/dav/%C3%A9/b/c", true},
+		{"profile=dav,endpoint=one/dav,path=a", "profile=dav,endpoint=one/alias,path=a", true},
+		{"profile=dav,endpoint=one/dav,path=a", "profile=dav,endpoint=one/dav/ab", false},
 		{"localPath=/a,storageNode=n1", "localPath=/a/b", true},
 		{"localPath=/a,storageNode=n1", "localPath=/a,storageNode=n2", false},
 	} {

@@ -5,6 +5,7 @@ package claim
 import (
 	"errors"
 	"fmt"
+	"net/url"
 	"path"
 	"slices"
 	"strings"
@@ -22,7 +23,9 @@ type Place struct {
 	Path string
 
 	// The bucket or server. It leaves the profile out, because several profiles can mount one store.
-	store             string
+	store string
+	// The path of a WebDAV server's endpoint.
+	endpointPath      string
 	requireMountPoint bool
 }
 
@@ -36,7 +39,7 @@ func (v Volume) Place(settings *config.Config) (Place, error) {
 		return Place{Node: node, Path: path.Clean(from.Path), requireMountPoint: from.RequireMountPoint}, nil
 	case source.Daemon:
 		if folder, ok := from.Values[from.Profile.Claims.Attribute].(string); ok {
-			return Place{Daemon: &from, Path: folder, store: storeOf(from)}, nil
+			return Place{Daemon: &from, Path: folder, store: storeOf(from), endpointPath: endpointPathOf(from)}, nil
 		}
 		return Place{}, fmt.Errorf("profile %s has no key claims; add it", from.ProfileName)
 	case nil:
@@ -71,9 +74,23 @@ func storeOf(daemon source.Daemon) string {
 	return strings.Join(buckets, " ")
 }
 
-// Contains reports whether the other place is this one, or is below it.
+func endpointPathOf(daemon source.Daemon) string {
+	endpoint, _ := daemon.Values["endpoint"].(string)
+	if address, err := url.Parse(endpoint); err == nil {
+		return address.Path
+	}
+	return ""
+}
+
+// Contains reports whether the other place may be this one, or below it. Two endpoints of a server may be one folder
+// under two names, or one may be below the other.
 func (p Place) Contains(other Place) bool {
 	isSameNode := p.Node == other.Node || p.Node == "" || other.Node == ""
 	return (p.Daemon == nil) == (other.Daemon == nil) && isSameNode && p.store == other.store &&
-		(p.Path == "" || strings.HasPrefix(other.Path+"/", strings.TrimSuffix(p.Path, "/")+"/"))
+		(contains(p.Path, other.Path) || contains(p.endpointPath+"/"+p.Path, other.endpointPath+"/"+other.Path))
+}
+
+// contains ignores a first slash, as WebDAV does.
+func contains(outer, inner string) bool {
+	return strings.HasPrefix(path.Join("/", inner)+"/", strings.TrimSuffix(path.Join("/", outer), "/")+"/")
 }
