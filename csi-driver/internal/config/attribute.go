@@ -42,6 +42,12 @@ func (a Attribute) isEndpoint() bool {
 	return len(a.Schemes) > 0
 }
 
+// takesWords reports whether "true" would pass as a name, such as that of a folder or a region.
+func (a Attribute) takesWords() bool {
+	_, err := a.normalize("word", false)
+	return err == nil
+}
+
 func (a Attribute) check() error {
 	bounds := []bool{a.Kind != "" || a.Pattern != "", a.Max > 0, a.isEndpoint()}
 	if len(slices.DeleteFunc(bounds, func(has bool) bool { return !has })) != 1 || a.Min > a.Max {

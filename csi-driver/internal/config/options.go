@@ -3,7 +3,6 @@
 package config
 
 import (
-	"cmp"
 	"fmt"
 	"regexp"
 	"strings"
@@ -19,18 +18,16 @@ var (
 	optionSyntax    = regexp.MustCompile(`^(?s)([^=\s]*)\s*=?\s*(.*)$`)
 )
 
-// Translate returns the attributes that a volume's options set. An option with no value sets "true".
-func (m MountOptions) Translate(options []string) (map[string]string, error) {
+// TranslateOptions returns the attributes that a volume's options set.
+func (p Profile) TranslateOptions(options []string) (map[string]string, error) {
 	attributes := map[string]string{}
 	for _, option := range optionSeparator.Split(strings.Join(options, ","), -1) {
-		parts := optionSyntax.FindStringSubmatch(strings.TrimSpace(option))
-		if parts[0] == "" {
+		if option = strings.TrimSpace(option); option == "" {
 			continue
 		}
-		name, value := canonicalOption(parts[1]), cmp.Or(strings.Trim(parts[2], `"'`), "true")
-		attribute, isKnown := m[name]
-		if !isKnown {
-			return nil, fmt.Errorf("mount option %.64q is not allowed; remove it. The profile takes: %s", parts[1], listKeys(m))
+		attribute, value, err := p.readOption(option)
+		if err != nil {
+			return nil, err
 		}
 		if earlier, isSet := attributes[attribute]; isSet && earlier != value {
 			return nil, fmt.Errorf("mountOptions give %s two values; keep one", attribute)
@@ -40,6 +37,39 @@ func (m MountOptions) Translate(options []string) (map[string]string, error) {
 		}
 	}
 	return attributes, nil
+}
+
+// readOption gives "true" for an option that is only a name.
+func (p Profile) readOption(option string) (attribute, value string, err error) {
+	parts := optionSyntax.FindStringSubmatch(option)
+	name, value := parts[1], strings.Trim(parts[2], `"'`)
+	attribute, isKnown := p.MountOptions[canonicalOption(name)]
+	if own, isOwn := p.Attributes[attribute]; name == option && !(isOwn && own.takesWords()) {
+		value = "true"
+	}
+	isOn, _ := CleanSwitch(value)
+	switch {
+	case !isKnown:
+		err = fmt.Errorf("mount option %.64q is not allowed; remove it. The profile takes: %s", name, listKeys(p.MountOptions))
+	case attribute == "" && isOn != "true":
+		err = fmt.Errorf("mount option %.64q takes no value; remove that, or put a comma between two options", name)
+	case value == "":
+		err = fmt.Errorf("mount option %.64q has no value; give one, or remove the option", name)
+	case p.MountOptions.occurIn(value):
+		err = fmt.Errorf("mount option %.64q has another option in its value; put a comma between them, or use the attribute %s", name, attribute)
+	}
+	return attribute, value, err
+}
+
+// occurIn reports whether a word after the first is an option, as in "prefix=data uid=1000".
+func (m MountOptions) occurIn(value string) bool {
+	for i, word := range strings.Fields(value) {
+		name, _, _ := strings.Cut(word, "=")
+		if _, isKnown := m[canonicalOption(name)]; isKnown && i > 0 {
+			return true
+		}
+	}
+	return false
 }
 
 func canonicalOption(name string) string {

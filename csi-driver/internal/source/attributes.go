@@ -30,11 +30,11 @@ func newAttributes(all map[string]string) attributes {
 }
 
 // addOptions adds the attributes that a volume's mountOptions stand for.
-func (a attributes) addOptions(known config.MountOptions, options []string) error {
-	if len(known) == 0 && len(options) > 0 {
+func (a attributes) addOptions(profile config.Profile, options []string) error {
+	if len(profile.MountOptions) == 0 && len(options) > 0 {
 		return errors.New("takes no mountOptions; use its attributes, and readOnly")
 	}
-	added, err := known.Translate(options)
+	added, err := profile.TranslateOptions(options)
 	for _, name := range slices.Sorted(maps.Keys(added)) {
 		if a[name] != "" && a[name] != added[name] {
 			return fmt.Errorf("attribute %s has another value in mountOptions; keep one", name)

@@ -37,7 +37,7 @@ func (d *Daemon) read(settings *config.Config, volume Parameters, given attribut
 	if d.Profile.PersistentOnly && volume.Inline {
 		return errors.New("is not allowed in an inline volume; ask the operator for a PersistentVolume")
 	}
-	if err := given.addOptions(d.Profile.MountOptions, volume.MountOptions); err != nil {
+	if err := given.addOptions(d.Profile, volume.MountOptions); err != nil {
 		return err
 	}
 	if err := d.readLimits(given, volume.Inline); err != nil {
