@@ -3,6 +3,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"regexp"
@@ -115,8 +116,11 @@ func cleanMode(value string) (string, error) {
 	return fmt.Sprintf("%04o", mode), nil
 }
 
+// durationWords are those of mount-s3's metadata-ttl.
+var durationWords = map[string]string{"minimal": "0s", "indefinite": "8760h"}
+
 func cleanDuration(value string) (string, error) {
-	duration, err := parseDuration(value)
+	duration, err := parseDuration(cmp.Or(durationWords[value], value))
 	return duration.String(), err
 }
 

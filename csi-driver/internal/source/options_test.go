@@ -42,6 +42,8 @@ func TestAnOptionIsNeverDroppedOrMisread(t *testing.T) {
 func TestAnOptionSetsItsAttribute(t *testing.T) {
 	for _, test := range []struct{ option, attribute, want string }{
 		{"implicit-dirs=true,keep-open-files,ro", "readOnly", "true"},
+		{"metadata-ttl minimal", "dirCacheTime", "0s"},
+		{"metadata-ttl indefinite", "dirCacheTime", "8760h0m0s"},
 		{"prefix links", "prefix", "links"},
 		{`--prefix "mes données/"`, "prefix", "mes données"},
 	} {
