@@ -82,13 +82,13 @@ func (v Volume) parameters() source.Parameters {
 
 // addFolder appends the claim's folder to each attribute that holds a path.
 func (v *Volume) addFolder(settings *config.Config, claim Claim) error {
-	bases, err := basePaths(settings, v.Attributes)
+	bases, err := v.basePaths(settings)
 	if err != nil {
 		return err
 	}
 	template := v.Attributes[templateParameter]
 	delete(v.Attributes, templateParameter)
-	var inBase string
+	inBase, culprit := "", templateParameter
 	for _, name := range slices.Sorted(maps.Keys(v.Attributes)) {
 		if !strings.Contains(v.Attributes[name], "${") {
 			continue
@@ -97,13 +97,18 @@ func (v *Volume) addFolder(settings *config.Config, claim Claim) error {
 			return fmt.Errorf("parameter %.64q has a placeholder, but a claim may choose only its folder; put placeholders in %s", name, templateParameter)
 		}
 		bases[name], inBase = splitAtPlaceholder(bases[name])
+		culprit = name + " or " + templateParameter
 	}
 	if v.Folder, err = renderFolder(inBase, template, claim); err != nil {
-		return fmt.Errorf("parameter %s: %w", templateParameter, err)
+		return fmt.Errorf("parameter %s: %w", culprit, err)
 	}
 	for name, base := range bases {
-		if name == "localPath" && (!strings.HasPrefix(base, "/") || slices.Contains(strings.Split(base, "/"), "..")) {
-			return errors.New("parameter localPath: give an absolute path with no .., such as /var/mnt/kubernetes-local")
+		if name == "localPath" && !strings.HasPrefix(base, "/") {
+			return errors.New("parameter localPath: give an absolute path, such as /var/mnt/kubernetes-local")
+		}
+		// A deletion would refuse the path.
+		if slices.Contains(strings.Split(base, "/"), "..") {
+			return fmt.Errorf("parameter %s: has a .. in it; write the folder's own path", name)
 		}
 		if base != "" {
 			base = strings.TrimRight(base, "/") + "/"
@@ -114,7 +119,8 @@ func (v *Volume) addFolder(settings *config.Config, claim Claim) error {
 }
 
 // basePaths returns the attributes that hold a path, with the class's values.
-func basePaths(settings *config.Config, attributes map[string]string) (map[string]string, error) {
+func (v Volume) basePaths(settings *config.Config) (map[string]string, error) {
+	attributes := v.Attributes
 	for _, name := range []string{"localDevice", "nodeDirectory", "sidecar"} {
 		if attributes[name] != "" {
 			return nil, fmt.Errorf("parameter %s cannot give each claim a folder; use profile or localPath", name)
@@ -134,6 +140,10 @@ func basePaths(settings *config.Config, attributes map[string]string) (map[strin
 		attribute := profile.Claims.Attribute
 		if attribute == "" {
 			return nil, fmt.Errorf("profile %s cannot give each claim a folder; use another, or add the key claims to it", name)
+		}
+		// Any other mistake in the options is reported with the attributes.
+		if options, _ := profile.TranslateOptions(v.MountOptions); options[attribute] != "" {
+			return nil, fmt.Errorf("mountOptions cannot hold a class's folder; move it to the parameter %s", attribute)
 		}
 		bases[attribute] = cmp.Or(attributes[attribute], profile.Attributes[attribute].Default)
 	} else if bases["localPath"] == "" {

@@ -9,7 +9,7 @@ import (
 )
 
 var settings = must(config.Parse([]byte(`profiles:
-  store: {program: daemon, memory: {default: 8Mi}, claims: {attribute: prefix},
+  store: {program: daemon, memory: {default: 8Mi}, claims: {attribute: prefix}, mountOptions: {only-dir: prefix},
     attributes: {bucket: {kind: bucket}, prefix: {kind: prefix, optional: true}, endpoint: {schemes: [https], optional: true}}}
   server: {program: daemon, memory: {default: 8Mi}, claims: {attribute: path},
     attributes: {endpoint: {schemes: [ssh]}, path: {kind: path, optional: true}}}
@@ -80,6 +80,9 @@ func TestAMistakeInAClassNamesItsCause(t *testing.T) {
 		"localPath=/a,nfs=host:/":                               "storageNode is missing",
 		"localPath=disk":                                        "absolute path",
 		"localPath=${pv.name}":                                  "absolute path",
+		"localPath=/a/../b":                                     "has a ..",
+		"profile=server,endpoint=host,path=../shared":           "has a ..",
+		inBucket + "prefix=${pvc.metadata.name}":                "parameter prefix or pathTemplate",
 		inBucket + "pathTemplate=/":                             "two claims could get the same folder",
 		inBucket + "pathTemplate=${pvc.name}":                   "two claims could get the same folder",
 		inBucket + "pathTemplate=${pvc.namespace}":              "two claims could get the same folder",
@@ -99,6 +102,13 @@ func TestAMistakeInAClassNamesItsCause(t *testing.T) {
 		if _, err := Plan(settings, pairs(class), nil, data); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.100q: got %v, want %q", class, err, want)
 		}
+	}
+}
+
+func TestAFolderInAClasssOptionsIsToldWhereItBelongs(t *testing.T) {
+	_, err := Plan(settings, pairs("profile=store,bucket=b"), []string{"only-dir=claims"}, data)
+	if err == nil || !strings.Contains(err.Error(), "move it to the parameter prefix") {
+		t.Errorf("got %v", err)
 	}
 }
 
