@@ -63,6 +63,9 @@ func Plan(settings *config.Config, parameters map[string]string, mountOptions []
 	if err := source.Validate(settings, volume.parameters()); err != nil {
 		return Volume{}, errors.New(strings.ReplaceAll(err.Error(), "volumeAttributes", "the parameters"))
 	}
+	if err := volume.checkPublishSecret(settings); err != nil {
+		return Volume{}, err
+	}
 	place, err := volume.OwnPlace(settings)
 	if err != nil {
 		return Volume{}, err

@@ -15,6 +15,8 @@ var settings = must(config.Parse([]byte(`profiles:
     attributes: {endpoint: {schemes: [ssh]}, path: {kind: path, optional: true}}}
   dav: {program: daemon, memory: {default: 8Mi}, claims: {attribute: path},
     attributes: {endpoint: {schemes: [https], allowPath: true}, path: {kind: folder, optional: true}}}
+  locked: {program: daemon, memory: {default: 8Mi}, claims: {attribute: path}, secrets: {key: {unless: [anonymous]}},
+    attributes: {path: {kind: path, optional: true}, anonymous: {kind: switch, optional: true}}}
   whole: {program: daemon, memory: {default: 8Mi}}`)))
 
 var data = Claim{Namespace: "blue", Name: "data", VolumeName: "pvc-1", Node: "n1", Annotations: map[string]string{"keys": "mine", "bad": "../x"}}
@@ -51,6 +53,7 @@ func TestAClaimsFolderIsBelowTheClasssOwn(t *testing.T) {
 		inBucket + "@fstype=ext4,@controller-expand-secret-name=unused": "blue/data-pvc-1",
 		"profile=server,endpoint=host,path=/":                           "/blue/data-pvc-1",
 		"profile=server,endpoint=host,path=~":                           "blue/data-pvc-1",
+		"profile=locked,anonymous=yes":                                  "blue/data-pvc-1",
 		"localPath=/disk//claims/":                                      "/disk/claims/blue/data-pvc-1",
 	} {
 		volume, err := Plan(settings, pairs(class), nil, data)
@@ -92,6 +95,8 @@ func TestAMistakeInAClassNamesItsCause(t *testing.T) {
 		inBucket + "pathTemplate=${pvc.annotations['keys']}":    "is not allowed here",
 		inBucket + "pathTemplate=" + strings.Repeat("a", 1<<20): "is longer than",
 
+		"profile=locked": "needs a Secret",
+		"profile=locked,localPath=/a,storageNode=n":                                      "needs a Secret",
 		inBucket + name + "keys":                                                         "give both",
 		inBucket + name + "${pvc.name}" + namespace + "kube-system":                      "another tenant's Secret",
 		inBucket + name + "${pvc.annotations['keys']}" + namespace + "kube-system":       "another tenant's Secret",

@@ -12,6 +12,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"mountwarden.invalid/csi-driver/internal/config"
 	"mountwarden.invalid/csi-driver/internal/source"
 )
 
@@ -23,9 +24,6 @@ type SecretRef struct {
 func (s SecretRef) String() string {
 	return s.Namespace + "/" + s.Name
 }
-
-// PublishSecretParameter names the Secret that a volume's daemons get.
-const PublishSecretParameter = source.KubernetesPrefix + "node-publish-secret-name"
 
 var (
 	// Classes of other drivers have these, for calls that this driver does not need.
@@ -88,4 +86,18 @@ func takeSecret(parameters map[string]string, use string, claim Claim) (*SecretR
 		return nil, fmt.Errorf("parameter %s: no Secret can be called %.100q; use lower-case letters, digits and dashes", key, secret)
 	}
 	return &secret, nil
+}
+
+// checkPublishSecret fails if the claim would be bound, and its daemon could not start.
+func (v Volume) checkPublishSecret(settings *config.Config) error {
+	// No node has an empty name, so this is the remote side of a volume that has two.
+	from, _ := source.ForNode(settings, v.parameters(), "")
+	daemon, _ := from.(source.Daemon)
+	for _, secret := range daemon.Profile.Secrets {
+		if v.PublishSecret == nil && secret.IsRequired(daemon.Values) {
+			return fmt.Errorf("profile %s needs a Secret; add the parameters %[2]s and %[2]sspace",
+				daemon.ProfileName, source.KubernetesPrefix+"node-publish-secret-name")
+		}
+	}
+	return nil
 }

@@ -72,6 +72,11 @@ type Secret struct {
 	Or string `yaml:"or"`
 }
 
+// IsRequired reports whether a volume with these values must have the key, or the one that will do instead.
+func (s Secret) IsRequired(values Values) bool {
+	return !s.Optional && !slices.ContainsFunc(s.Unless, values.Has)
+}
+
 // The files that the driver adds to a daemon's secrets, and the values of Profile.Cache.
 const (
 	TokenFile    = "token"

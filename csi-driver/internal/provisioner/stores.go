@@ -19,13 +19,6 @@ type storeFolders struct {
 }
 
 func (s storeFolders) create(ctx context.Context, planned claim.Volume, daemon source.Daemon) error {
-	if planned.PublishSecret == nil {
-		// The claim would be bound, and no pod could mount it.
-		podsToken := func(string) (string, error) { return "from kubelet", nil }
-		if _, err := volume.PlanClaimCommands(daemon, nil, podsToken); err != nil {
-			return fmt.Errorf("profile %s needs a Secret; add the parameters %[2]s and %[2]sspace", daemon.ProfileName, claim.PublishSecretParameter)
-		}
-	}
 	commands, err := s.commands(ctx, planned, daemon)
 	if err != nil {
 		return err

@@ -90,7 +90,7 @@ func cleanPEM(value string) string {
 // requiredSecrets returns the names of the files that a daemon of this profile and these values must have.
 func requiredSecrets(profile config.Profile, values config.Values) (names []string) {
 	for key, secret := range profile.Secrets {
-		if !secret.Optional && !slices.ContainsFunc(secret.Unless, values.Has) {
+		if secret.IsRequired(values) {
 			names = append(names, key)
 		}
 	}
