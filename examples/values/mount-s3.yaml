@@ -40,3 +40,16 @@ csi:
       secrets:
         accessKeyID: {env: AWS_ACCESS_KEY_ID}
         secretAccessKey: {env: AWS_SECRET_ACCESS_KEY}
+      # For a StorageClass. The driver's own rclone checks and deletes a claim's prefix.
+      claims:
+        attribute: prefix
+        runtime: rclone
+        create: [rclone-mount, mkdir, "store:{{.bucket}}/{{.prefix}}"]
+        delete: [rclone-mount, purge, "store:{{.bucket}}/{{.prefix}}"]
+        env:
+          RCLONE_CONFIG: /dev/null
+          RCLONE_CONFIG_STORE_TYPE: s3
+          RCLONE_CONFIG_STORE_PROVIDER: "{{if .endpoint}}Other{{else}}AWS{{end}}"
+          RCLONE_CONFIG_STORE_ENDPOINT: "{{.endpoint}}"
+          RCLONE_CONFIG_STORE_REGION: "{{.region}}"
+          RCLONE_CONFIG_STORE_ENV_AUTH: "true"
