@@ -29,7 +29,8 @@ var (
 		r2:  regexp.MustCompile(`\.r2\.cloudflarestorage\.com$`),
 	}
 	// service matches what follows the bucket in a bucket's own host name.
-	service = regexp.MustCompile(`^(s3[.-].+\..+|storage\.googleapis\.com|\w+(\.\w+)?\.r2\.cloudflarestorage\.com|\w+\.digitaloceanspaces\.com)$`)
+	service = regexp.MustCompile(`^(s3[.-].+\..+|storage\.googleapis\.com|\w+(\.\w+)?\.r2\.cloudflarestorage\.com|` +
+		`[\w-]+\.(digitaloceanspaces|linodeobjects|your-objectstorage)\.com)$`)
 	// regionInHost also fits the many providers that copy AWS's host names.
 	regionInHost = regexp.MustCompile(`(?:^|\.)s3[.-](?:fips\.)?(?:dualstack\.)?([a-z]{2,4}(?:-[a-z]+)+-\d+)\.`)
 )

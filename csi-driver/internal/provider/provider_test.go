@@ -19,6 +19,8 @@ func TestEachFormOfAnEndpointLeadsToItsBucket(t *testing.T) {
 		{Endpoint: "https://storage.googleapis.com/photos"}:                 "GCS https://storage.googleapis.com auto",
 		{Endpoint: "https://0123.eu.r2.cloudflarestorage.com/photos"}:       "Cloudflare https://0123.eu.r2.cloudflarestorage.com auto",
 		{Endpoint: "https://photos.nyc3.digitaloceanspaces.com"}:            "Other https://nyc3.digitaloceanspaces.com us-east-1",
+		{Endpoint: "https://photos.nl-ams-1.linodeobjects.com"}:             "Other https://nl-ams-1.linodeobjects.com us-east-1",
+		{Endpoint: "https://photos.fsn1.your-objectstorage.com"}:            "Other https://fsn1.your-objectstorage.com us-east-1",
 		{Endpoint: "https://s3.us-west-004.backblazeb2.com"}:                "Other https://s3.us-west-004.backblazeb2.com us-west-004",
 		{Endpoint: "https://x.supabase.co/storage/v1/s3", Region: "local"}:  "Other https://x.supabase.co/storage/v1/s3 local",
 		// A server that merely has the bucket's name.
