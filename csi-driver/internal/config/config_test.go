@@ -30,6 +30,13 @@ func TestAPatternMayRequireTheSlashThatAPrefixDrops(t *testing.T) {
 	}
 }
 
+func TestAnEndpointWithABadPathIsToldHowToWriteIt(t *testing.T) {
+	_, err := cleanEndpoint("https://cloud.test/dav/files/José Núñez", []string{"https"}, true)
+	if err == nil || !strings.Contains(err.Error(), "/my%20files") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestNullEntriesAreOmitted(t *testing.T) {
 	config, err := Parse([]byte(`{inlineEndpoints: [null], profiles: {p: {program: d, memory: {default: 8Mi},
 		args: [null, "{{.to}}"], env: {A: null}, attributes: {to: {schemes: [http]}}}}}`))

@@ -32,7 +32,7 @@ func cleanEndpoint(value string, schemes []string, allowPath bool) (string, erro
 	}
 	form := strings.Join(schemes, "://HOST[:PORT] or ") + "://HOST[:PORT]"
 	if allowPath {
-		return "", fmt.Errorf("write it as %s, with no user", form)
+		return "", fmt.Errorf("write it as %s, with no user; a path may follow, percent-encoded as in /my%%20files", form)
 	}
 	return "", fmt.Errorf("write it as %s, with no user or path", form)
 }
