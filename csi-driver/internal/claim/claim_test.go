@@ -9,10 +9,14 @@ import (
 )
 
 var settings = must(config.Parse([]byte(`profiles:
-  store: {program: daemon, memory: {default: 8Mi}, claims: {attribute: prefix},
+  store: {program: daemon, memory: {default: 8Mi}, claims: {attribute: prefix}, mountOptions: {only-dir: prefix},
     attributes: {bucket: {kind: bucket}, prefix: {kind: prefix, optional: true}, endpoint: {schemes: [https], optional: true}}}
   server: {program: daemon, memory: {default: 8Mi}, claims: {attribute: path},
     attributes: {endpoint: {schemes: [ssh]}, path: {kind: path, optional: true}}}
+  dav: {program: daemon, memory: {default: 8Mi}, claims: {attribute: path},
+    attributes: {endpoint: {schemes: [https], allowPath: true}, path: {kind: folder, optional: true}}}
+  locked: {program: daemon, memory: {default: 8Mi}, claims: {attribute: path}, secrets: {key: {unless: [anonymous]}},
+    attributes: {path: {kind: path, optional: true}, anonymous: {kind: switch, optional: true}}}
   whole: {program: daemon, memory: {default: 8Mi}}`)))
 
 var data = Claim{Namespace: "blue", Name: "data", VolumeName: "pvc-1", Node: "n1", Annotations: map[string]string{"keys": "mine", "bad": "../x"}}
@@ -49,6 +53,7 @@ func TestAClaimsFolderIsBelowTheClasssOwn(t *testing.T) {
 		inBucket + "@fstype=ext4,@controller-expand-secret-name=unused": "blue/data-pvc-1",
 		"profile=server,endpoint=host,path=/":                           "/blue/data-pvc-1",
 		"profile=server,endpoint=host,path=~":                           "blue/data-pvc-1",
+		"profile=locked,anonymous=yes":                                  "blue/data-pvc-1",
 		"localPath=/disk//claims/":                                      "/disk/claims/blue/data-pvc-1",
 	} {
 		volume, err := Plan(settings, pairs(class), nil, data)
@@ -78,6 +83,9 @@ func TestAMistakeInAClassNamesItsCause(t *testing.T) {
 		"localPath=/a,nfs=host:/":                               "storageNode is missing",
 		"localPath=disk":                                        "absolute path",
 		"localPath=${pv.name}":                                  "absolute path",
+		"localPath=/a/../b":                                     "has a ..",
+		"profile=server,endpoint=host,path=../shared":           "has a ..",
+		inBucket + "prefix=${pvc.metadata.name}":                "parameter prefix or pathTemplate",
 		inBucket + "pathTemplate=/":                             "two claims could get the same folder",
 		inBucket + "pathTemplate=${pvc.name}":                   "two claims could get the same folder",
 		inBucket + "pathTemplate=${pvc.namespace}":              "two claims could get the same folder",
@@ -87,6 +95,8 @@ func TestAMistakeInAClassNamesItsCause(t *testing.T) {
 		inBucket + "pathTemplate=${pvc.annotations['keys']}":    "is not allowed here",
 		inBucket + "pathTemplate=" + strings.Repeat("a", 1<<20): "is longer than",
 
+		"profile=locked": "needs a Secret",
+		"profile=locked,localPath=/a,storageNode=n":                                      "needs a Secret",
 		inBucket + name + "keys":                                                         "give both",
 		inBucket + name + "${pvc.name}" + namespace + "kube-system":                      "another tenant's Secret",
 		inBucket + name + "${pvc.annotations['keys']}" + namespace + "kube-system":       "another tenant's Secret",
@@ -97,6 +107,13 @@ func TestAMistakeInAClassNamesItsCause(t *testing.T) {
 		if _, err := Plan(settings, pairs(class), nil, data); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.100q: got %v, want %q", class, err, want)
 		}
+	}
+}
+
+func TestAFolderInAClasssOptionsIsToldWhereItBelongs(t *testing.T) {
+	_, err := Plan(settings, pairs("profile=store,bucket=b"), []string{"only-dir=claims"}, data)
+	if err == nil || !strings.Contains(err.Error(), "move it to the parameter prefix") {
+		t.Errorf("got %v", err)
 	}
 }
 
@@ -162,6 +179,10 @@ func TestAPlaceContainsOnlyWhatIsBelowItInTheSameStore(t *testing.T) {
 		{inBucket + "prefix=a", inBucket + "prefix=ab", false},
 		{inBucket + "prefix=a", "profile=store,bucket=c,prefix=a", false},
 		{"profile=server,endpoint=one,path=a", "profile=server,endpoint=two,path=a", false},
+		{"profile=dav,endpoint=one,path=a", "profile=dav,endpoint=one,path=/a", true},
+		{"profile=dav,endpoint=one/dav,path=é/b", "profile=dav,endpoint=one/dav/%C3%A9/b/c", true},
+		{"profile=dav,endpoint=one/dav,path=a", "profile=dav,endpoint=one/alias,path=a", true},
+		{"profile=dav,endpoint=one/dav,path=a", "profile=dav,endpoint=one/dav/ab", false},
 		{"localPath=/a,storageNode=n1", "localPath=/a/b", true},
 		{"localPath=/a,storageNode=n1", "localPath=/a,storageNode=n2", false},
 	} {
