@@ -11,7 +11,7 @@ mod csi_sidecar;
 mod daemon_images;
 mod daemon_set;
 mod elastic;
-mod readme;
 mod plugin;
+mod readme;
 mod rig;
 pub mod volumes;
