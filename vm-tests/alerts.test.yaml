@@ -101,6 +101,25 @@ tests:
             exp_annotations: {summary: "New mounts on bad will soon be refused. Raise its budget."}
   - interval: 1m
     input_series:
+      - {series: 'mountwarden_memory_requested_bytes{instance="bad"}', values: 95x10}
+      - {series: 'mountwarden_memory_reserved_bytes{instance="bad"}', values: 64x10}
+      - {series: 'mountwarden_memory_requested_bytes{instance="replaced"}', values: 95x10}
+      - {series: 'mountwarden_memory_reserved_bytes{instance="replaced"}', values: 200x8 64 200}
+      - {series: 'mountwarden_call_errors_total{instance="bad", code="ResourceExhausted"}', values: 0+1x10}
+      - {series: 'mountwarden_call_errors_total{instance="mistyped", code="InvalidArgument"}', values: 0+1x10}
+    alert_rule_test:
+      - alertname: MountwardenMemoryNotSetAside
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations: {summary: "Mounts on bad request more than is set aside, so new ones are refused. Its info says why."}
+      - alertname: MountwardenStartsRefused
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {instance: bad, code: ResourceExhausted, severity: warning}
+            exp_annotations: {summary: "bad has no memory for new mounts. Its log says why."}
+  - interval: 1m
+    input_series:
       - {series: 'mountwarden_unit_upload_waiting_seconds{instance="bad", unit="a"}', values: 0+60x70}
       - {series: 'mountwarden_unit_pending_upload_files{instance="bad", unit="b"}', values: 1x70}
       - {series: 'mountwarden_unit_upload_waiting_seconds{instance="busy", unit="a"}', values: 3x70}

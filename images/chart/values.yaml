@@ -23,6 +23,8 @@ agent:
   # Set this for a fixed budget instead, which the pod always requests. Before Kubernetes 1.33, empty means 1Gi.
   memoryBudget: ""
   cpuRequest: 10m
+  # Merged into the agent's container. The values above set its memory.
+  resources: {}
   # Nodes whose poolLabel has one of a pool's values get that pool's budget instead.
   poolLabel: node.kubernetes.io/instance-type
   pools: []
@@ -51,8 +53,8 @@ agent:
 
 # Resizes the agent's pod. It runs beside each agent that has no fixed budget, from the agent's image.
 sizer:
-  resources:
-    requests: {cpu: 5m, memory: 24Mi}
+  # The agent's request covers it. With a request of its own, its arrival on a full node would preempt a pod.
+  resources: {}
   seLinuxOptions: {}
 
 metrics:

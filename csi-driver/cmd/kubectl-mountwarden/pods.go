@@ -13,7 +13,7 @@ type condition struct{ Type, Status string }
 
 type pod struct {
 	Metadata struct {
-		Namespace, Name, UID string
+		Namespace, Name, UID, DeletionTimestamp string
 	}
 	Spec struct {
 		NodeName   string
@@ -53,7 +53,7 @@ func (p pod) node() string {
 }
 
 func (p pod) isReady() bool {
-	return slices.Contains(p.Status.Conditions, condition{"Ready", "True"})
+	return p.Metadata.DeletionTimestamp == "" && slices.Contains(p.Status.Conditions, condition{"Ready", "True"})
 }
 
 func (p pod) claims() (names []string) {

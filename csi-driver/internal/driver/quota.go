@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"sync"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -13,13 +14,16 @@ import (
 	"mountwarden.invalid/csi-driver/internal/volume"
 )
 
+// resizeTimeout is longer than the agent waits for its sizer, so that a refusal arrives with its cause.
+const resizeTimeout = 30 * time.Second
+
 // namespaceQuota limits each namespace to a share of the node's memory budget.
 type namespaceQuota struct {
 	agent   agentClient
 	percent uint64
 
 	mutex sync.Mutex
-	// The admitted starts that the agent may not list yet, by unit name.
+	// The admitted starts and resizes that the agent may not list yet, by unit name.
 	inFlight map[string]reservation
 }
 
@@ -55,28 +59,45 @@ func (q *namespaceQuota) reserve(ctx context.Context, plan *pb.StartRequest) (re
 		return nil, err
 	}
 
-	q.inFlight[plan.Name] = requested
-	return func() {
-		q.mutex.Lock()
-		defer q.mutex.Unlock()
-		delete(q.inFlight, plan.Name)
-	}, nil
+	return q.hold(plan.Name, requested), nil
 }
 
 // resize changes a unit's limits, if its namespace has room for what they add.
 func (q *namespaceQuota) resize(ctx context.Context, unit *pb.Unit, limits *pb.Resources) error {
-	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	ctx, cancel := context.WithTimeout(ctx, resizeTimeout)
 	defer cancel()
+	if requested := reservationOf(unit.Spec, limits); requested.memory > volume.Memory(unit.Spec, unit.Resources) {
+		release, err := q.reserveGrowth(ctx, unit.Name, requested)
+		if err != nil {
+			return err
+		}
+		defer release()
+	}
+	_, err := q.agent.SetLimits(ctx, &pb.SetLimitsRequest{Name: unit.Name, Resources: limits})
+	return err
+}
+
+func (q *namespaceQuota) reserveGrowth(ctx context.Context, name string, requested reservation) (release func(), err error) {
 	q.mutex.Lock()
 	defer q.mutex.Unlock()
 	live, err := q.liveUnits(ctx)
-	if requested := reservationOf(unit.Spec, limits); err == nil && requested.memory > volume.Memory(unit.Spec, unit.Resources) {
-		err = q.checkShare(ctx, live, unit.Name, requested)
-	}
 	if err == nil {
-		_, err = q.agent.SetLimits(ctx, &pb.SetLimitsRequest{Name: unit.Name, Resources: limits})
+		err = q.checkShare(ctx, live, name, requested)
 	}
-	return err
+	if err != nil {
+		return nil, err
+	}
+	return q.hold(name, requested), nil
+}
+
+// hold requires the mutex, which release takes by itself.
+func (q *namespaceQuota) hold(name string, requested reservation) (release func()) {
+	q.inFlight[name] = requested
+	return func() {
+		q.mutex.Lock()
+		defer q.mutex.Unlock()
+		delete(q.inFlight, name)
+	}
 }
 
 func (q *namespaceQuota) liveUnits(ctx context.Context) (map[string]*pb.Unit, error) {
@@ -98,7 +119,9 @@ func (q *namespaceQuota) checkShare(ctx context.Context, live map[string]*pb.Uni
 	}
 	reserved := maps.Clone(q.inFlight)
 	for _, unit := range live {
-		reserved[unit.Name] = reservationOf(unit.Spec, unit.Resources)
+		if listed := reservationOf(unit.Spec, unit.Resources); listed.memory >= reserved[unit.Name].memory {
+			reserved[unit.Name] = listed
+		}
 	}
 	delete(reserved, name)
 	var used config.Bytes

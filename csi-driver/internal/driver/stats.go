@@ -47,7 +47,7 @@ func cacheProblems(unit *pb.Unit) (problems []string) {
 		problems = append(problems, fmt.Sprintf("an upload has been waiting for %s; see `mountwarden logs %s`", waiting, unit.Name))
 	}
 	if size := unit.Cache.GetSizeBytes(); size > 0 && unit.Cache.UsedBytes >= size/20*19 {
-		problems = append(problems, fmt.Sprintf("the cache of %s is full; raise the attribute cacheSize", config.Bytes(size)))
+		problems = append(problems, fmt.Sprintf("the cache of %s is full; see `mountwarden logs %s`, or use a volume with a larger cacheSize", config.Bytes(size), unit.Name))
 	}
 	return problems
 }

@@ -8,7 +8,6 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"math"
 	"net/http"
 	"time"
 
@@ -17,8 +16,8 @@ import (
 )
 
 const (
-	// Shorter than a start waits, so that its refusal has the cause.
-	apiTimeout = 12 * time.Second
+	// A start waits 20 s. It may arrive just after an attempt has begun, and must still learn the cause.
+	apiTimeout = 9 * time.Second
 	// A request that is too large is kept this long, since a pod that has gone is often replaced.
 	firstDelay = 10 * time.Second
 	// A node that stays full asks the API server this often.
@@ -39,7 +38,7 @@ type sizer struct {
 	budget, reserved uint64
 	// isChecked is whether reserved has come from the API server.
 	isChecked bool
-	// cannotResize is the API server's refusal. Once it is set, the budget is fixed.
+	// cannotResize is the API server's refusal. The budget is fixed until a later attempt succeeds.
 	cannotResize error
 	lastProblem  string
 }
@@ -81,7 +80,7 @@ func (s *sizer) follow(ctx context.Context) error {
 		if err := s.answer(ctx, demand, mayShrink); err != nil {
 			return err
 		}
-		if s.cannotResize != nil || s.isChecked && s.reserved == s.ideal(demand) {
+		if s.isChecked && s.reserved == s.ideal(demand) {
 			again = nil
 		} else if again == nil || !mayShrink && s.reserved < s.ideal(demand) {
 			again = time.After(delay)
@@ -108,25 +107,34 @@ func (s *sizer) watch(ctx context.Context, demands chan *pb.WatchDemandResponse)
 	}
 }
 
+// limit is the agent's budget, unless units from before it was lowered exceed that.
+func (s *sizer) limit(demand *pb.WatchDemandResponse) uint64 {
+	return max(s.budget, demand.RequestedBytes)
+}
+
 // ideal is the request on a node with room to spare.
 func (s *sizer) ideal(demand *pb.WatchDemandResponse) uint64 {
-	bytes, _ := need(demand, math.MaxInt64)
+	bytes, _ := need(demand, s.limit(demand))
 	return s.request(bytes, s.budget)
 }
 
 // answer resizes the pod if it should be, and tells the agent the result.
 func (s *sizer) answer(ctx context.Context, demand *pb.WatchDemandResponse, mayShrink bool) error {
 	var obstacle error
-	if s.cannotResize == nil && (!s.isChecked || mayShrink || s.reserved < s.ideal(demand)) {
+	if !s.isChecked || mayShrink || s.reserved < s.ideal(demand) {
 		obstacle = s.resize(ctx, demand, mayShrink)
 	}
 	reply := &pb.ReserveRequest{Serial: demand.Serial, ReservedBytes: s.reserved}
-	if s.cannotResize != nil {
+	_, isAll := need(demand, s.reserved)
+	switch {
+	case s.cannotResize != nil:
 		reply.ReservedBytes = max(s.reserved, min(s.Fixed, s.budget))
 		reply.Problem = fmt.Sprintf("this node cannot resize pods, so its budget is fixed, and the scheduler knows of only %s; "+
 			"set the chart's agent.memoryBudget (%v)", show(s.reserved), s.cannotResize)
-	} else if _, isAll := need(demand, s.reserved); !isAll && obstacle != nil {
-		reply.Problem = obstacle.Error()
+	case !isAll && s.reserved < s.ideal(demand):
+		reply.Problem = fmt.Sprint(obstacle)
+	case !isAll:
+		reply.Problem = fmt.Sprintf("other starts take the rest of the ceiling of %s; raise the chart's agent.memoryCeiling", show(s.budget))
 	}
 	if reply.Problem != "" && reply.Problem != s.lastProblem {
 		slog.Warn("the agent's pod is too small", "problem", reply.Problem)
@@ -145,7 +153,7 @@ func (s *sizer) resize(ctx context.Context, demand *pb.WatchDemandResponse, mayS
 		return unreachable(err)
 	}
 	s.reserved, s.isChecked = room.request, true
-	needed, _ := need(demand, room.most)
+	needed, _ := need(demand, min(room.most, s.limit(demand)))
 	wanted := min(s.request(needed, s.budget), room.most)
 	if wanted < room.request && !mayShrink {
 		wanted = room.request
@@ -170,6 +178,7 @@ func (s *sizer) resize(ctx context.Context, demand *pb.WatchDemandResponse, mayS
 		slog.Info("resized the agent's pod", "from", show(room.request), "to", show(wanted))
 		s.reserved = wanted
 	}
+	s.cannotResize = nil
 	return fmt.Errorf("the node's pods have requested all but %s of its memory, and the agent's pod evicts no one; "+
 		"move a pod to another node, or ask for less", show((room.most-wanted)/mebibyte*mebibyte))
 }

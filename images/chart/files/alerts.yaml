@@ -85,3 +85,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "New mounts on {{ $labels.instance }} will soon be refused. Raise its budget."
+      - alert: MountwardenMemoryNotSetAside
+        expr: mountwarden_memory_requested_bytes > mountwarden_memory_reserved_bytes
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Mounts on {{ $labels.instance }} request more than is set aside, so new ones are refused. Its info says why."
+      - alert: MountwardenStartsRefused
+        expr: increase(mountwarden_call_errors_total{code="ResourceExhausted"}[10m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no memory for new mounts. Its log says why."

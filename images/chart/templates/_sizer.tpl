@@ -6,7 +6,7 @@ fixed: {{ $fixed }}
 {{- /* Empty if the budget is elastic. In-place resize is on by default since 1.33. */}}
 budget: {{ .Values.agent.memoryBudget | default (semverCompare ">=1.33.0-0" .Capabilities.KubeVersion.Version | ternary "" $fixed) | quote }}
 ceiling: {{ .Values.agent.memoryCeiling | default "8Gi" | quote }}
-headroom: {{ .Values.agent.memoryHeadroom | default "128Mi" | quote }}
+headroom: {{ dig "memoryHeadroom" "128Mi" .Values.agent | quote }}
 {{- end }}
 
 {{/* The sizer and its rights. Takes (list ROOT SCHEDULING), where SCHEDULING is that of the agents that it sizes. */}}

@@ -12,6 +12,9 @@
 {{- if ne (len $names) (len (uniq $names)) }}
 {{- fail "agent.pools: a name is used twice, or is \"default\"; give each pool its own" }}
 {{- end }}
+{{- if contains "\"memory\"" (toJson $agent.resources) }}
+{{- fail "agent.resources: the pod's memory is that of all mounts; set agent.memoryCeiling or agent.memoryBudget instead" }}
+{{- end }}
 {{- $sizes := include "mountwarden.sizes" . | fromYaml }}
 {{- range $pool := prepend $agent.pools (dict "name" "default" "memoryBudget" $sizes.budget) }}
 {{- $inPool := dict "key" $agent.poolLabel "operator" (empty $pool.values | ternary "NotIn" "In") "values" ($pool.values | default $pooled) }}
@@ -101,10 +104,9 @@ spec:
               containerPort: {{ $.Values.metrics.port }}
             {{- end }}
           # The daemons run outside the pod. The pod's request reserves their resources on the node.
+          {{- $resources := dict "requests" (dict "memory" ($pool.memoryBudget | default $sizes.idle) "cpu" (toString $agent.cpuRequest)) }}
           resources:
-            requests:
-              memory: {{ $pool.memoryBudget | default $sizes.idle }}
-              cpu: {{ $agent.cpuRequest | quote }}
+            {{- toYaml (mergeOverwrite $resources (deepCopy ($agent.resources | default dict))) | nindent 12 }}
           {{- range $probe, $timing := dict "startup" (list 3 100) "readiness" (list 30 2) "liveness" (list 60 3) }}
           {{ $probe }}Probe:
             exec:

@@ -171,6 +171,14 @@ fn all_that_the_release_started_is_adopted_and_its_pending_upload_arrives() {
     }
     assert_eq!(live.sh("echo after > /data/file; cat /data/file"), "after");
 
+    assert_eq!(agents_request(), "4Gi");
+    let elastic = "--set agent.image.tag=next,csi.image.tag=next,agent.memoryBudget=";
+    helm_with_old_values("upgrade", "/payload/images/chart", elastic);
+    await_that("the request to follow the adopted units", || {
+        let requested = node.cli("info -o json").json()["memory_requested_bytes"].as_u64().unwrap();
+        agents_request() == format!("{}Mi", requested.div_ceil(1 << 20) + 128)
+    });
+
     let pending = apply_with_prefix("pending", &s3).ready();
     await_that("the pending upload", || fs::read(&stored).ok() == Some(noise(1 << 20)));
     let joiner =

@@ -217,7 +217,7 @@ fn create(supervisor: &Supervisor, record: &Record, secrets: &Secrets) -> Result
     if let Err(error) = host::check_static()
         && (record.runtime.is_some() || matches!(record.spec.source, Source::Sidecar(_)))
     {
-        tracing::warn!(unit = %record.key.name, "{error:#}");
+        tracing::warn!(unit = %record.log_name(), "{error:#}");
     }
     logs::start_echo(&unit);
     units.insert(&unit);

@@ -130,6 +130,7 @@ fn the_charts_alerts_fire_when_they_should_and_bad_values_are_refused() {
         (json!({ "agent": { "memoryBugdet": "1Gi" } }), "memoryBugdet"),
         (json!({ "agent": { "pools": pools } }), "two agents on a node"),
         (json!({ "agent": { "env": { "MOUNTWARDEN_MOUNT_ROOT": "/a" } } }), "set agent.mountRoots instead"),
+        (json!({ "agent": { "resources": { "limits": { "memory": "1Gi" } } } }), "set agent.memoryCeiling"),
         (json!({ "metrics": { "address": "localhost" } }), "address"),
         (json!({ "metrics": { "podMonitor": { "enabled": true } } }), "set metrics.enabled too"),
     ] {

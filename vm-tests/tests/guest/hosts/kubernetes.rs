@@ -47,7 +47,7 @@ fn where_the_host_runs_the_agent_the_chart_installs_the_driver_alone_and_its_pod
     cluster.node.serve();
     install("host-agent");
     let (node, driver) = (&cluster.node, Pod::labelled(DRIVER_LABEL));
-    assert_eq!(items("/api/v1/namespaces/kube-system/pods").len(), 1);
+    assert_eq!(items("/apis/apps/v1/namespaces/kube-system/daemonsets").len(), 1);
     let pod = apply_example("node-directory", &[]).ready();
     assert_contains(driver.exec(&["mountwarden", "status", &pod.unit(node).name]).succeeds(), &pod.target());
     assert_eq!(assert_self_test_passes(driver.exec(&["mountwarden", "self-test", "-o", "json"])), "");
