@@ -24,7 +24,7 @@ type loader struct {
 	musl        bool
 	libraryPath []string
 	system      []string
-	// The folder of the loader's own file, which it searches by default.
+	// The folder of the loader's own file, which most loaders search by default.
 	home string
 	// The library names that have been found. A loader searches for each name only once.
 	loaded map[string]bool

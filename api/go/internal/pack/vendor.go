@@ -38,8 +38,11 @@ func CollectFromVendor(root string, programs, files, searchPath, libraryPath []s
 		for _, loader := range finder.loaders {
 			// Link them all. $ORIGIN is now the link's folder, so a library would not find its own libraries.
 			for _, library := range loader.libraries {
-				if err := tree.addLink(path.Join(loader.home, path.Base(library)), library); err != nil {
-					return nil, err
+				// Debian's loader does not search /lib64, where an image may have a plain copy of it.
+				for _, folder := range []string{loader.home, "/usr/lib"} {
+					if err := tree.addLink(path.Join(folder, path.Base(library)), library); err != nil {
+						return nil, err
+					}
 				}
 			}
 		}

@@ -38,7 +38,8 @@ func TestWhatIsPackedFromAVendor(t *testing.T) {
 			"lib64/liba.so": plain, "lib64/libc.so": plain, "opt/more/libb.so": plain,
 			"opt/liba.so": elfFile{needs: "libb.so", runpath: "$ORIGIN/more"}.String(),
 		}}, want: `bin/d lib64/ld.so.2 lib64/liba.so->../opt/liba.so lib64/libb.so->../opt/more/libb.so lib64/libc.so
-			opt/liba.so opt/more/libb.so`},
+			opt/liba.so opt/more/libb.so usr/lib/liba.so->../../opt/liba.so usr/lib/libb.so->../../opt/more/libb.so
+			usr/lib/libc.so->../../lib64/libc.so`},
 
 		"a plug-in is no program": {packing: packing{programs: "d /opt/plugin.so", image: image{
 			musl: plain, "bin/d": elfFile{interpreter: musl}.String(), "opt/plugin.so": elfFile{needs: "libc.so"}.String(),
