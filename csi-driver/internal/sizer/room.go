@@ -52,7 +52,7 @@ func (s *sizer) readRoom(ctx context.Context) (room, error) {
 	if found.pod == "" {
 		return room{}, fmt.Errorf("the DaemonSet %s/%s has no pod on the node %s", s.Namespace, s.DaemonSet, s.Node)
 	}
-	found.most = found.request + uint64(max(free, 0))
+	found.most = found.request + uint64(max(free, 0))/mebibyte*mebibyte
 	return found, nil
 }
 

@@ -180,7 +180,7 @@ func (s *sizer) resize(ctx context.Context, demand *pb.WatchDemandResponse, mayS
 	}
 	s.cannotResize = nil
 	return fmt.Errorf("the node's pods have requested all but %s of its memory, and the agent's pod evicts no one; "+
-		"move a pod to another node, or ask for less", show((room.most-wanted)/mebibyte*mebibyte))
+		"move a pod to another node, or ask for less", show(room.most-wanted))
 }
 
 func unreachable(err error) error {

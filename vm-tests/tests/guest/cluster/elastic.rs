@@ -75,6 +75,9 @@ fn a_sizer_may_resize_no_other_pod() {
         "create token mountwarden-sizer -n kube-system --bound-object-kind Pod --bound-object-name {}",
         sizer.name
     ));
+    // kubectl reads what it patches.
+    sh("kubectl -n kube-system create role look --verb get --resource pods,pods/resize
+        kubectl -n kube-system create rolebinding look --role look --serviceaccount kube-system:mountwarden-sizer");
     let patch = r#"{"spec":{"containers":[{"name":"sizer","resources":{"requests":{"memory":"1Gi"}}}]}}"#;
     let resize = format!("patch pod {} -n kube-system --subresource resize -p {patch}", sizer.name);
     assert_contains(
