@@ -12,6 +12,7 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -94,6 +95,23 @@ func TestADeletionPagesThroughALargePrefixAndResumesAfterAKill(t *testing.T) {
 	team.expectObjects("large/", 0)
 	if left := must(filepath.Glob("work/rclone/run/secrets/*")); len(left) > 0 {
 		t.Errorf("secrets are left in %v", left)
+	}
+}
+
+// It restarts the provisioner too.
+func TestAHealthyProvisionerLogsNoWarning(t *testing.T) {
+	check(provisioner.Process.Kill())
+	provisioner.Wait()
+	before := len(must(os.ReadFile("provisioner.log")))
+	startProvisioner()
+	team := newTeam(t, "healthy", inBucket(), keys, "")
+	volume := team.bind("data")
+	team.deleteClaim("data")
+	team.awaitGone(volume)
+	// Kubernetes' libraries begin a line with its level's letter.
+	logged := must(os.ReadFile("provisioner.log"))[before:]
+	if regexp.MustCompile(`(?m)^[WEF]\d{4} | (WARN|ERROR) `).Match(logged) || !strings.Contains(string(logged), "INFO deleted") {
+		t.Errorf("it logged:\n%s", logged)
 	}
 }
 

@@ -68,7 +68,7 @@ func startControlPlane() {
 	start("apiserver", `kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address 10.99.0.1 --bind-address 127.0.0.1
 		--endpoint-reconciler-type none --tls-cert-file tls.crt --tls-private-key-file tls.key --token-auth-file tokens.csv
 		--authorization-mode RBAC --service-account-key-file tls.key --service-account-signing-key-file tls.key
-		--service-account-issuer https://cluster.invalid --service-cluster-ip-range 10.96.0.0/24`)
+		--service-account-issuer https://cluster.invalid --service-cluster-ip-range 10.96.0.0/24 --allow-privileged`)
 	cluster := must(clientcmd.BuildConfigFromFlags("", "admin.conf"))
 	cluster.QPS = -1
 	api = must(kubernetes.NewForConfig(cluster))
