@@ -46,7 +46,7 @@ func (t team) put(objects ...string) {
 	all.SetLimit(8)
 	for _, key := range objects {
 		all.Go(func() error {
-			if !request(http.MethodPut, "bucket/"+key, "data") {
+			if !eventually(func() bool { return request(http.MethodPut, "bucket/"+key, "data") }) {
 				return fmt.Errorf("cannot put %s", key)
 			}
 			return nil
@@ -92,9 +92,8 @@ func TestADeletionPagesThroughALargePrefixAndResumesAfterAKill(t *testing.T) {
 	startProvisioner()
 	team.awaitGone(volume)
 	team.expectObjects("large/", 0)
-	if left := must(filepath.Glob("work/rclone/run/secrets/*")); len(left) > 0 {
-		t.Errorf("secrets are left in %v", left)
-	}
+	// The library may repeat a deletion after its volume has gone.
+	team.waitUntil("the secrets to go", func() bool { return len(must(filepath.Glob("work/rclone/run/secrets/*"))) == 0 })
 }
 
 func TestDeleteRemovesAClaimsObjectsAndNotThoseOfASiblingWhoseNameBeginsAlike(t *testing.T) {
