@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"slices"
 	"strings"
 	"time"
 
@@ -72,7 +73,7 @@ func (n nodeDirectories) run(ctx context.Context, action directory.Action, of cl
 	if err != nil {
 		return directory.Result{}, err
 	}
-	result, err := n.await(ctx, name)
+	result, err := n.await(ctx, place.Node, name)
 	switch {
 	case err != nil:
 	case result.IsRefused:
@@ -112,18 +113,23 @@ func (n nodeDirectories) start(ctx context.Context, node string, owner *metav1.O
 	return pod.Name, nil
 }
 
-// await removes the pod once it has ended.
-func (n nodeDirectories) await(ctx context.Context, name string) (result directory.Result, err error) {
+// await removes the pod once it has ended. It does not wait for a node that is down, whose tasks would soon hold all
+// workers. The pod stays, and a later attempt gets its result.
+func (n nodeDirectories) await(ctx context.Context, node, name string) (result directory.Result, err error) {
 	pods := n.api.CoreV1().Pods(n.namespace)
 	var status v1.PodStatus
-	err = wait.PollUntilContextCancel(ctx, time.Second, false, func(ctx context.Context) (bool, error) {
+	err = wait.PollUntilContextCancel(ctx, time.Second, true, func(ctx context.Context) (bool, error) {
 		pod, err := pods.Get(ctx, name, metav1.GetOptions{})
 		if apierrors.IsNotFound(err) {
 			return false, err
 		} else if err == nil {
 			status = pod.Status
 		}
-		return status.Phase == v1.PodSucceeded || status.Phase == v1.PodFailed, nil
+		hasEnded := status.Phase == v1.PodSucceeded || status.Phase == v1.PodFailed
+		if !hasEnded && n.isDown(ctx, node) {
+			return false, fmt.Errorf("the pod %s/%s %w, because the node is not ready", n.namespace, name, errNodeIsSilent)
+		}
+		return hasEnded, nil
 	})
 	if ctx.Err() != nil {
 		return result, fmt.Errorf("the pod %s/%s %w; check that pod and the node", n.namespace, name, errNodeIsSilent)
@@ -141,4 +147,12 @@ func (n nodeDirectories) await(ctx context.Context, name string) (result directo
 		return result, fmt.Errorf("the pod %s/%s gave no result: %s", n.namespace, name, cmp.Or(message, status.Message, "it was killed"))
 	}
 	return result, nil
+}
+
+// isDown is false if the API does not say.
+func (n nodeDirectories) isDown(ctx context.Context, name string) bool {
+	node, err := n.api.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
+	return err == nil && slices.ContainsFunc(node.Status.Conditions, func(condition v1.NodeCondition) bool {
+		return condition.Type == v1.NodeReady && condition.Status != v1.ConditionTrue
+	})
 }

@@ -1,11 +1,16 @@
 package provisioner
 
 import (
+	"cmp"
+	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -17,14 +22,25 @@ import (
 	"mountwarden.invalid/csi-driver/internal/volume"
 )
 
+const (
+	nodeRoute = "/api/v1/nodes/n1"
+	podRoute  = "/api/v1/namespaces/own/pods/"
+)
+
 // newTestProvisioner has an API server on which each pod succeeds. onPod sees the pod first.
 func newTestProvisioner(t *testing.T, onPod func(v1.Pod)) *provisioner {
+	return newProvisionerWith(t, onPod, func(string) string { return "" })
+}
+
+// newProvisionerWith lets answer replace the reply to any route.
+func newProvisionerWith(t *testing.T, onPod func(v1.Pod), answer func(route string) string) *provisioner {
 	routes := http.NewServeMux()
 	for route, body := range map[string]string{
-		"/api/v1/nodes/n1":                          `{}`,
 		"/api/v1/namespaces/own/podtemplates/tasks": `{"template": {"spec": {"containers": [{}]}}}`,
 		"/api/v1/namespaces/own/pods":               `{}`,
-		"/api/v1/namespaces/own/pods/":              `{"status": {"phase": "Succeeded", "containerStatuses": [{"state": {"terminated": {"message": "{}"}}}]}}`,
+
+		nodeRoute: `{}`,
+		podRoute:  `{"status": {"phase": "Succeeded", "containerStatuses": [{"state": {"terminated": {"message": "{}"}}}]}}`,
 	} {
 		routes.HandleFunc(route, func(reply http.ResponseWriter, request *http.Request) {
 			var pod v1.Pod
@@ -32,7 +48,7 @@ func newTestProvisioner(t *testing.T, onPod func(v1.Pod)) *provisioner {
 				onPod(pod)
 			}
 			reply.Header().Set("Content-Type", "application/json")
-			fmt.Fprint(reply, body)
+			fmt.Fprint(reply, cmp.Or(answer(route), body))
 		})
 	}
 	server := httptest.NewServer(routes)
@@ -95,5 +111,34 @@ func TestNoClaimGetsAFolderWhileItIsBeingDeleted(t *testing.T) {
 	}
 	if err := reserve(); err != nil {
 		t.Errorf("after the deletion: %v", err)
+	}
+}
+
+func TestADeletionFreesItsWorkerWhenItsNodeGoesDownAndEndsOnceThePodHas(t *testing.T) {
+	t.Parallel()
+	var looks atomic.Int32
+	var podHasEnded atomic.Bool
+	p := newProvisionerWith(t, func(v1.Pod) {}, func(route string) string {
+		const node = `{"status": {"conditions": [{"type": "DiskPressure", "status": "False"}, {"type": "Ready", "status": %q}]}}`
+		switch {
+		case route == podRoute && !podHasEnded.Load():
+			looks.Add(1)
+			return `{"status": {"phase": "Running"}}`
+		case route == nodeRoute && looks.Load() < 2:
+			return fmt.Sprintf(node, v1.ConditionTrue)
+		case route == nodeRoute:
+			return fmt.Sprintf(node, v1.ConditionUnknown)
+		}
+		return ""
+	})
+	// Only a failing test reaches this timeout.
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	defer cancel()
+	if err := p.Delete(ctx, localVolume("data")); !errors.Is(err, errNodeIsSilent) || looks.Load() != 2 {
+		t.Fatalf("the node was down from the second look at the pod; after %d looks: %v", looks.Load(), err)
+	}
+	podHasEnded.Store(true)
+	if err := p.Delete(ctx, localVolume("data")); err != nil {
+		t.Error(err)
 	}
 }
