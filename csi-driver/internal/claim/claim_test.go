@@ -11,6 +11,8 @@ import (
 var settings = must(config.Parse([]byte(`profiles:
   store: {program: daemon, memory: {default: 8Mi}, claims: {attribute: prefix}, mountOptions: {only-dir: prefix},
     attributes: {bucket: {kind: bucket}, prefix: {kind: prefix, optional: true}, endpoint: {schemes: [https], optional: true}}}
+  blobs: {program: daemon, memory: {default: 8Mi}, claims: {attribute: prefix},
+    attributes: {container: {kind: container}, prefix: {kind: prefix, optional: true}}}
   server: {program: daemon, memory: {default: 8Mi}, claims: {attribute: path},
     attributes: {endpoint: {schemes: [ssh]}, path: {kind: path, optional: true}}}
   dav: {program: daemon, memory: {default: 8Mi}, claims: {attribute: path},
@@ -178,6 +180,8 @@ func TestAPlaceContainsOnlyWhatIsBelowItInTheSameStore(t *testing.T) {
 		{inBucket + "prefix=", inBucket + "prefix=a", true},
 		{inBucket + "prefix=a", inBucket + "prefix=ab", false},
 		{inBucket + "prefix=a", "profile=store,bucket=c,prefix=a", false},
+		{"profile=blobs,container=$web,prefix=a", "profile=blobs,container=$web,prefix=a/b", true},
+		{"profile=blobs,container=$web,prefix=a", "profile=blobs,container=c,prefix=a", false},
 		{"profile=server,endpoint=one,path=a", "profile=server,endpoint=two,path=a", false},
 		{"profile=dav,endpoint=one,path=a", "profile=dav,endpoint=one,path=/a", true},
 		{"profile=dav,endpoint=one/dav,path=é/b", "profile=dav,endpoint=one/dav/%C3%A9/b/c", true},

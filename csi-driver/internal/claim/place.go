@@ -63,7 +63,7 @@ func (v Volume) OwnPlace(settings *config.Config) (Place, error) {
 func storeOf(daemon source.Daemon) string {
 	var buckets []string
 	for name, attribute := range daemon.Profile.Attributes {
-		if attribute.Kind == "bucket" {
+		if attribute.IsBucket() {
 			buckets = append(buckets, fmt.Sprint(daemon.Values[name]))
 		}
 	}

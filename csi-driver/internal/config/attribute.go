@@ -38,6 +38,11 @@ var (
 
 const maxValueBytes = 1024
 
+// IsBucket reports whether the value names a bucket or a container.
+func (a Attribute) IsBucket() bool {
+	return a.Kind == "bucket" || a.Kind == "container"
+}
+
 func (a Attribute) isEndpoint() bool {
 	return len(a.Schemes) > 0
 }

@@ -91,7 +91,7 @@ func TestErrorsNameTheInvalidKeyOrLine(t *testing.T) {
 		profile("report: ['{{.fsGroup}}']"):                 "report: the first word",
 		profile("cacheSize: {max: 1Gi}"):                    "cacheSize: has no default",
 		profile("destination: '{{.memoryMiB}}'"):            "profiles.p.destination",
-		profile("attributes: {a: {kind: url}}"):             "must be one of: bucket, duration, folder, mode, path, prefix",
+		profile("attributes: {a: {kind: url}}"):             "must be one of: bucket, container, duration, folder, mode, path, prefix",
 		profile("cpu: {limit: 1Gi}"):                        "not an amount of CPU",
 		profile("clusterDNS: true"):                         "runtime: is missing",
 		profile("caBundle: /etc/ca.crt"):                    "give PEM text",

@@ -19,10 +19,11 @@ import (
 // kinds maps each kind to the function that normalizes its values. An inline value comes from a pod's author,
 // and so has stricter rules.
 var kinds = map[string]func(value string, inline bool) (string, error){
-	"bucket": cleanBucket,
-	"prefix": cleanPrefix,
-	"path":   cleanPath,
-	"folder": cleanFolder,
+	"bucket":    cleanBucket,
+	"container": cleanContainer,
+	"prefix":    cleanPrefix,
+	"path":      cleanPath,
+	"folder":    cleanFolder,
 
 	"switch":     anywhere(CleanSwitch),
 	"mode":       anywhere(cleanMode),
@@ -43,13 +44,25 @@ var (
 	safePath = regexp.MustCompile(`^([\pL\pN_/][\pL\pM\pN _/.:@+=-]*)?$`)
 )
 
+func trimBucket(value string) string {
+	return strings.Trim(bucketURL.ReplaceAllString(value, ""), "/")
+}
+
 func cleanBucket(value string, _ bool) (string, error) {
-	value = strings.Trim(bucketURL.ReplaceAllString(value, ""), "/")
+	value = trimBucket(value)
 	if !bucketName.MatchString(value) {
 		return "", errors.New("give the bucket's name alone, in letters, digits, dots, dashes and underscores; " +
 			"its server goes in endpoint, and a folder of it in prefix")
 	}
 	return value, nil
+}
+
+// cleanContainer is cleanBucket for Azure, which keeps an account's website and logs under names of its own.
+func cleanContainer(value string, inline bool) (string, error) {
+	if name := trimBucket(value); name == "$web" || name == "$logs" {
+		return name, nil
+	}
+	return cleanBucket(value, inline)
 }
 
 func cleanPrefix(value string, inline bool) (string, error) {

@@ -67,6 +67,18 @@ func TestMistakesInAStoresVolumeNameTheirCause(t *testing.T) {
 	r.isEmpty()
 }
 
+func TestAzuresOwnContainersAreTheOnlyNamesWithADollar(t *testing.T) {
+	r := newRig(t, "")
+	container := func(pod, name string) request {
+		return persistent(pod, stringMap{"profile": "azure-blob", "account": "abc", "container": name, "anonymous": "true"})
+	}
+	r.has(r.published(container("a", "$web")).Spec.GetProgram().Argv, "mount store:$web/ ")
+	r.has(r.published(container("b", "az://$logs/")).Spec.GetProgram().Argv, "mount store:$logs/ ")
+	for _, q := range []request{container("c", "$website"), container("c", "$(MOUNTWARDEN_SECRETS)"), s3Bucket("c", "bucket", "$web")} {
+		r.fails(r.publish(q), codes.InvalidArgument, "give the bucket's name alone")
+	}
+}
+
 func TestADaemonGetsAndRotatesOnlyTheSecretsThatItsVolumeNeeds(t *testing.T) {
 	r := newRig(t, "")
 	const tokens = "@serviceAccount.tokens"

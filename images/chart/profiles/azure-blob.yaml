@@ -20,7 +20,7 @@ env:
 destination: "{{.endpoint}} {{.account}} {{.container}} {{.prefix}}"
 attributes:
   account: {pattern: "[a-z0-9]{3,24}", hint: "the storage account's name, in lower-case letters and digits"}
-  container: {kind: bucket}
+  container: {kind: container}
   prefix: {kind: prefix, optional: true}
   endpoint: {schemes: [https, http], allowPath: true, optional: true, implied: "https://{{.account}}.blob.core.windows.net"}
   anonymous: {kind: switch, default: "false"}
