@@ -117,7 +117,7 @@ csi:
   nodeDirectorySize: {default: 64Mi, min: 1Mi, max: 256Mi}
   # Lets any pod serve a volume with a FUSE daemon in its own sidecar; see docs/unprivileged.md.
   sidecars: false
-  # As in a CSIDriver, for profiles with a tokenAudience.
+  # As in a CSIDriver. The chart adds each profile's tokenAudience that is not listed here.
   tokenRequests: []
   # The next three values give the driver API access: to create Events, to get claims and volumes, and to patch nodes.
   events: true

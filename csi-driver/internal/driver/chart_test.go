@@ -4,10 +4,12 @@ package driver
 
 import (
 	"bytes"
+	"fmt"
 	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -36,6 +38,11 @@ type manifest struct {
 		CSI          *csiSource
 		MountOptions []string `yaml:"mountOptions"`
 		Volumes      []struct{ CSI *csiSource }
+		// This is a CSIDriver's.
+		TokenRequests []struct {
+			Audience string
+			Seconds  int `yaml:"expirationSeconds"`
+		} `yaml:"tokenRequests"`
 	}
 }
 
@@ -69,6 +76,25 @@ func renderedConfig(t *testing.T, flags ...string) *config.Config {
 	}
 	t.Fatal("the chart has no ConfigMap")
 	return nil
+}
+
+func tokenRequests(t *testing.T, flags ...string) string {
+	all := manifests([]byte(render(t, flags...)))
+	return fmt.Sprint(all[slices.IndexFunc(all, func(object manifest) bool { return object.Kind == "CSIDriver" })].Spec.TokenRequests)
+}
+
+func TestKubeletIsAskedOnceForEachAudienceThatAProfileNeeds(t *testing.T) {
+	r := &rig{T: t}
+	r.equal(tokenRequests(t), "[{sts.amazonaws.com 0}]")
+	for values, want := range (stringMap{
+		"csi.shippedProfiles={rclone-s3}":                  "[]",
+		"csi.profiles.s3.tokenAudience=":                   "[]",
+		"csi.profiles.s3.tokenAudience=a":                  "[{a 0}]",
+		"csi.tokenRequests[0].audience=a":                  "[{a 0} {sts.amazonaws.com 0}]",
+		"csi.profiles.gcs.tokenAudience=sts.amazonaws.com": "[{sts.amazonaws.com 0}]",
+	}) {
+		r.equal(values+tokenRequests(t, "--set", values), values+want)
+	}
 }
 
 func TestEachExampleIsPublished(t *testing.T) {
@@ -106,7 +132,7 @@ func TestEachExampleIsPublished(t *testing.T) {
 func TestTheExampleProfilesAreAddedToTheShippedOnes(t *testing.T) {
 	r := newRig(t, "")
 	flags := []string{"-f", "examples/values/mount-s3.yaml", "-f", "examples/values/web-identity.yaml", "--set", "csi.shippedProfiles={s3fs,s3}"}
-	r.has([]string{render(t, flags...)}, `tokenRequests: [{"audience":"sts.amazonaws.com"`)
+	r.equal(tokenRequests(t, flags...), "[{sts.amazonaws.com 3600}]")
 	r.rerunWith(renderedConfig(t, flags...))
 	r.equal(len(r.options.Config.Profiles), 3)
 	unit := r.published(persistent("a", stringMap{"profile": "mount-s3", "bucket": "photos", "region": "eu-west-1"}))

@@ -38,8 +38,17 @@ spec:
   # kubelet still passes the fsGroup to the driver.
   fsGroupPolicy: None
   volumeLifecycleModes: [Persistent, Ephemeral]
-  {{- with $csi.tokenRequests }}
-  tokenRequests: {{ toJson . }}
+  {{- /* The API refuses an audience that is listed twice. */}}
+  {{- $tokens := dict }}
+  {{- range $config.profiles }}
+  {{- with .tokenAudience }}{{ $_ := set $tokens . (dict "audience" .) }}{{ end }}
+  {{- end }}
+  {{- range $csi.tokenRequests }}{{ $_ := set $tokens .audience . }}{{ end }}
+  {{- with $tokens }}
+  tokenRequests:
+    {{- range . }}
+    - {{ toJson . }}
+    {{- end }}
   {{- end }}
 ---
 apiVersion: v1
