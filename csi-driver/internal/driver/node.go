@@ -155,7 +155,7 @@ func (n *nodeService) start(ctx context.Context, r *volume.Request, known *recei
 		// Only a new run of the same unit repairs the pods that hold its dead mount.
 		plan.Name = existing.Name
 	}
-	return n.starter.start(ctx, plan)
+	return n.starter.start(ctx, plan, info)
 }
 
 // republish does not plan the volume again, so a changed profile cannot fail a live volume.

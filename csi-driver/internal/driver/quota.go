@@ -42,7 +42,7 @@ func reservationOf(spec *pb.Spec, limits *pb.Resources) reservation {
 
 // reserve holds memory for a start until release is called. A plan that joins a live unit needs no memory, and is
 // adjusted to match that unit.
-func (q *namespaceQuota) reserve(ctx context.Context, plan *pb.StartRequest) (release func(), err error) {
+func (q *namespaceQuota) reserve(ctx context.Context, plan *pb.StartRequest, info *pb.InfoResponse) (release func(), err error) {
 	// Lock before listing. Otherwise a start that finishes meanwhile would be neither listed nor in flight.
 	q.mutex.Lock()
 	defer q.mutex.Unlock()
@@ -55,7 +55,7 @@ func (q *namespaceQuota) reserve(ctx context.Context, plan *pb.StartRequest) (re
 		if err := volume.Join(plan, unit); err != nil {
 			return nil, status.Error(codes.FailedPrecondition, err.Error())
 		}
-	} else if err := q.checkShare(ctx, live, plan.Name, requested); err != nil {
+	} else if err := q.checkShare(info, live, plan.Name, requested); err != nil {
 		return nil, err
 	}
 
@@ -78,11 +78,15 @@ func (q *namespaceQuota) resize(ctx context.Context, unit *pb.Unit, limits *pb.R
 }
 
 func (q *namespaceQuota) reserveGrowth(ctx context.Context, name string, requested reservation) (release func(), err error) {
+	info, err := q.agent.info(ctx)
+	if err != nil {
+		return nil, err
+	}
 	q.mutex.Lock()
 	defer q.mutex.Unlock()
 	live, err := q.liveUnits(ctx)
 	if err == nil {
-		err = q.checkShare(ctx, live, name, requested)
+		err = q.checkShare(info, live, name, requested)
 	}
 	if err != nil {
 		return nil, err
@@ -112,11 +116,7 @@ func (q *namespaceQuota) liveUnits(ctx context.Context) (map[string]*pb.Unit, er
 }
 
 // checkShare checks that the named unit fits beside the other units of its namespace. It requires the mutex.
-func (q *namespaceQuota) checkShare(ctx context.Context, live map[string]*pb.Unit, name string, requested reservation) error {
-	info, err := q.agent.info(ctx)
-	if err != nil {
-		return err
-	}
+func (q *namespaceQuota) checkShare(info *pb.InfoResponse, live map[string]*pb.Unit, name string, requested reservation) error {
 	reserved := maps.Clone(q.inFlight)
 	for _, unit := range live {
 		if listed := reservationOf(unit.Spec, unit.Resources); listed.memory >= reserved[unit.Name].memory {

@@ -28,7 +28,7 @@ func newUnitStarter(agent agentClient, runtimes *runtimeImporter, quota *namespa
 }
 
 // start starts or joins a unit. The plan has exactly one bind.
-func (s *unitStarter) start(ctx context.Context, plan *pb.StartRequest) error {
+func (s *unitStarter) start(ctx context.Context, plan *pb.StartRequest, info *pb.InfoResponse) error {
 	if !s.runtimes.hasImported() {
 		return status.Error(codes.Unavailable, "the driver is still sending its runtimes to the agent; kubelet will retry")
 	}
@@ -37,7 +37,7 @@ func (s *unitStarter) start(ctx context.Context, plan *pb.StartRequest) error {
 		return err
 	}
 	defer unlock()
-	release, err := s.quota.reserve(ctx, plan)
+	release, err := s.quota.reserve(ctx, plan, info)
 	if err != nil {
 		return err
 	}
