@@ -36,7 +36,7 @@ func main() {
 	}
 }
 
-// write makes one image from each ARCHITECTURE.tar in the folder layers.
+// write makes one image from each ARCHITECTURE.tar or ARCHITECTURE.tar.zst in the folder layers.
 func write(repository, tag, layers, output string, entrypoint []string) error {
 	files, err := os.ReadDir(layers)
 	if err != nil {
@@ -49,7 +49,8 @@ func write(repository, tag, layers, output string, entrypoint []string) error {
 	var platforms []v1.Platform
 	var index v1.ImageIndex = empty.Index
 	for _, file := range files {
-		platform := v1.Platform{OS: "linux", Architecture: strings.TrimSuffix(file.Name(), ".tar")}
+		architecture, _, _ := strings.Cut(file.Name(), ".")
+		platform := v1.Platform{OS: "linux", Architecture: architecture}
 		image, err := newImage(filepath.Join(layers, file.Name()), platform, entrypoint)
 		if err != nil {
 			return err
@@ -78,8 +79,17 @@ func write(repository, tag, layers, output string, entrypoint []string) error {
 	return writeDockerManifest(folder, name, images[0])
 }
 
+// readLayer keeps the file's bytes. The library's own reader would gzip a plain tar.
+func readLayer(file string) (v1.Layer, error) {
+	if path.Ext(file) == ".zst" {
+		return tarball.LayerFromFile(file, tarball.WithMediaType(types.OCILayerZStd))
+	}
+	data, err := os.ReadFile(file)
+	return static.NewLayer(data, types.OCIUncompressedLayer), err
+}
+
 func newImage(layerFile string, platform v1.Platform, entrypoint []string) (v1.Image, error) {
-	layer, err := os.ReadFile(layerFile)
+	layer, err := readLayer(layerFile)
 	if err != nil {
 		return nil, err
 	}
@@ -96,11 +106,7 @@ func newImage(layerFile string, platform v1.Platform, entrypoint []string) (v1.I
 	if err != nil {
 		return nil, err
 	}
-	// The layer is not compressed, so its digest does not depend on a compressor's version.
-	return mutate.Append(base, mutate.Addendum{
-		Layer:   static.NewLayer(layer, types.OCIUncompressedLayer),
-		History: v1.History{Created: epoch},
-	})
+	return mutate.Append(base, mutate.Addendum{Layer: layer, History: v1.History{Created: epoch}})
 }
 
 // writeDockerManifest adds the file that older versions of `docker load` read. It can name only one architecture.
