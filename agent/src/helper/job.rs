@@ -17,6 +17,8 @@ pub trait Job {
     const IS_KILLABLE: bool = matches!(Self::LOCK, LockClass::Resolve | LockClass::Survey);
     /// Whether a tenant chooses how much the helper reads. If memory runs out, it is killed before any daemon.
     const READS_TENANT_INPUT: bool = matches!(Self::LOCK, LockClass::Survey | LockClass::Files);
+    /// Whether the job only asks about mounts, and leaves its process fit for another such job.
+    const IS_PROBE: bool = matches!(Self::LOCK, LockClass::Probe);
 
     fn run(self, io: JobIo<'_>) -> Result<Self::Output>;
 }

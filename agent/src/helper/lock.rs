@@ -1,6 +1,6 @@
 //! The locks that allow one helper at a time for each subject and class. Each is one byte of a shared file.
 //!
-//! A helper inherits its lock and holds it until it exits. So a helper that hangs is never joined by a second one,
+//! A lock travels with its job, and the helper holds it until the job is done. So a helper that hangs is never joined by a second one,
 //! even after the agent has restarted.
 
 use anyhow::{Context, Result};

@@ -1,5 +1,6 @@
 //! Helpers: forks of the keeper that each do one job that could block for long, or for ever.
-//! The supervisor can abandon a helper, which it could not do with a thread of its own.
+//! The supervisor can abandon a helper, which it could not do with a thread of its own. A helper that has finished a
+//! probe waits for another, and is then called a prober.
 //!
 //! `jobs` lists the jobs. The other modules do the work.
 
@@ -48,23 +49,43 @@ pub use sidecar::{ServeUntil, SidecarMount, mount_fuse};
 pub use stale::{Consumers, NewMount, Review};
 pub use target::{BlockOutcome, ClearOutcome, CreatedDirs, TargetPaths};
 
+use crate::linux::{descriptors, namespace};
 use crate::protocol::keeper::{read_work, reply};
+use anyhow::Result;
 use job::JobIo;
 use jobs::AnyJob;
 use std::io::BufReader;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 /// A helper's `main`. The helper has closed every mount by the time that it replies.
-pub fn run(channel: &UnixStream, passed: Option<BorrowedFd<'_>>) -> i32 {
-    let work = || {
-        // The keeper's standard input is its listening socket, which must close when the keeper dies.
-        rustix::stdio::dup2_stdin(channel)?;
-        crate::linux::namespace::work_from_proc()?;
-        let mut input = BufReader::new(channel);
-        let job: AnyJob = read_work(&mut input)?;
-        job.execute(JobIo::new(input, passed))
-    };
-    reply(channel, work());
+pub fn run(channel: &UnixStream) -> i32 {
+    // The keeper's standard input is its listening socket, which must close when the keeper dies.
+    let detached = rustix::stdio::dup2_stdin(channel).map_err(anyhow::Error::from);
+    if let Err(error) = detached.and_then(|()| namespace::work_from_proc()) {
+        reply::<()>(channel, Err(error));
+        return 1;
+    }
+    while let Ok((1, descriptors)) = descriptors::receive(channel, &mut [0]) {
+        match work(channel, &descriptors) {
+            Ok((output, true)) => {
+                // The lock must be free before the supervisor hears that the job is done.
+                drop(descriptors);
+                reply(channel, Ok(output));
+            }
+            last => {
+                reply(channel, last.map(|(output, _)| output));
+                break;
+            }
+        }
+    }
     0
+}
+
+/// Does one job. Returns its output, and whether it was a probe.
+fn work(channel: &UnixStream, descriptors: &[OwnedFd]) -> Result<(serde_json::Value, bool)> {
+    let mut input = BufReader::new(channel);
+    let job: AnyJob = read_work(&mut input)?;
+    let is_probe = job.is_probe();
+    Ok((job.execute(JobIo::new(input, descriptors.get(1).map(AsFd::as_fd)))?, is_probe))
 }

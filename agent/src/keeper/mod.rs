@@ -134,11 +134,8 @@ fn handle_order(
         (Ok(Order::Spawn { run }), Some(cgroup)) => exits::record_spawn(&dir.runs().join(run), || {
             sys::fork(Some(cgroup.as_fd()), &kept, || launch::run(&channel, passed)).context("cannot fork")
         }),
-        (Ok(Order::Helper), Some(lock)) => {
-            let helper = || crate::helper::run(&channel, passed);
-            sys::fork(None, &[&kept[..], &[lock.as_fd()]].concat(), helper)
-                .map(drop)
-                .context(protocol::CANNOT_FORK)
+        (Ok(Order::Helper), None) => {
+            sys::fork(None, &kept, || crate::helper::run(&channel)).map(drop).context(protocol::CANNOT_FORK)
         }
         (Ok(Order::Become), Some(program)) => {
             if !*bequeaths {

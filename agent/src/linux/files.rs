@@ -13,16 +13,18 @@ pub fn read(path: impl AsRef<Path>) -> Result<String> {
     read_short(path).with_context(|| format!("cannot read {path:?}"))
 }
 
-/// Reads a procfs or cgroup file. These report no size, so `fs::read` would take twice the system calls. Each start
+/// Reads a procfs or cgroup file with short lines. These report no size, so `fs::read` would take twice the system calls. Each start
 /// reads dozens.
 pub fn read_short(path: &Path) -> io::Result<String> {
     let file = rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())?;
     let mut text = Vec::new();
     let mut buffer = [0; 512];
     loop {
-        match rustix::io::retry_on_intr(|| rustix::io::read(&file, &mut buffer))? {
-            0 => return String::from_utf8(text).map_err(io::Error::other),
-            length => text.extend(&buffer[..length]),
+        let length = rustix::io::retry_on_intr(|| rustix::io::read(&file, &mut buffer))?;
+        text.extend(&buffer[..length]);
+        // The kernel fills the buffer unless the file ends, or has a line of several kibibytes.
+        if length < buffer.len() {
+            return String::from_utf8(text).map_err(io::Error::other);
         }
     }
 }
@@ -79,10 +81,14 @@ pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<Option<T
 
 /// Makes a folder with exactly this mode, whatever the umask. Missing parents get 0755.
 pub fn make_folder(path: &Path, mode: u32) -> Result<()> {
-    if let Some(parent) = path.parent().filter(|parent| !parent.exists()) {
-        make_folder(parent, 0o755)?;
-    }
-    match DirBuilder::new().mode(mode).create(path) {
+    let make = || DirBuilder::new().mode(mode).create(path);
+    let made = match (make(), path.parent()) {
+        (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound => {
+            make_folder(parent, 0o755).map(|()| make())?
+        }
+        (made, _) => made,
+    };
+    match made {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
         made => made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode))),
     }

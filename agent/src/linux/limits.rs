@@ -22,6 +22,10 @@ pub fn set_memory_limit(cgroup: &Cgroup, bytes: u64) -> Result<()> {
     confirm(cgroup, "memory.max", bytes, memory(cgroup).set_limit(bytes.try_into()?))
 }
 
+pub fn has_memory_limit(cgroup: &Cgroup, bytes: u64) -> bool {
+    cgroup.number("memory.max") == Some(whole_pages(bytes))
+}
+
 /// Under pressure, the kernel takes memory from the cgroups that are above this amount first.
 pub fn set_memory_request(cgroup: &Cgroup, bytes: u64) -> Result<()> {
     let bytes = whole_pages(bytes);

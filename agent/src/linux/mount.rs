@@ -196,6 +196,14 @@ impl PathFd {
         Ok(rustix::fs::FileType::from_raw_mode(found.stx_mode.into()))
     }
 
+    /// Whether this is surely a directory with no mount on it.
+    pub fn is_bare_directory(&self) -> bool {
+        statx(self, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).is_ok_and(|found| {
+            rustix::fs::FileType::from_raw_mode(found.stx_mode.into()).is_dir()
+                && !found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)
+        })
+    }
+
     /// The current path, with no symbolic link or `..`.
     pub fn path(&self) -> Result<PathBuf> {
         std::fs::read_link(self.proc_link()).context("cannot read /proc/self/fd")

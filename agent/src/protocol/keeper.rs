@@ -31,8 +31,7 @@ pub enum Order {
     Spawn {
         run: String,
     },
-    /// Fork a helper, which holds the lock of the second descriptor. The work is a `Job`, which may need a third
-    /// descriptor.
+    /// Fork a helper. Its work is a `Job`, after one byte that carries the job's lock and any descriptor that it needs.
     Helper,
     Ping,
     /// Keep copies of a run's FUSE descriptors. They wait on the socket that is the second descriptor.

@@ -66,6 +66,7 @@ fn a_keeper_that_does_not_answer_gets_no_daemon_killed() {
     let volume = node.mount("a", STRICT, "");
     let (daemon, keeper) = (node.pid("a"), node.keeper_pid());
     signal(keeper, Signal::STOP);
+    node.kill_helpers();
     assert_contains(node.cli("stats a").fails(Code::Unavailable), "gives no statistics");
     assert_eq!(node.unit("a").health(), v1::Health::Ok);
     signal(keeper, Signal::CONT);
@@ -97,6 +98,7 @@ fn a_helper_that_keeps_crashing_is_reported_and_not_sent_for_ever() {
     let volume = node.mount("a", STRICT, "");
     let daemon = node.pid("a");
     let tracer = trace(node.keeper_pid(), "-f -e trace=fstatfs -e inject=fstatfs:signal=KILL");
+    node.kill_helpers();
     let unit = node.wait("a", "to say so", |unit| unit.health() != v1::Health::Ok);
     assert_contains(unit.problem, "the agent's helper for Probe failed 5 times");
     assert_contains(read(Node::LOG), "a helper failed");

@@ -153,7 +153,7 @@ fn a_bind_that_cannot_be_made_is_refused_and_leaves_nothing() {
     signal(node.pid("a"), Signal::STOP);
     node.cli(&format!("bind a --target {target}")).fails(Code::Unavailable);
     signal(node.pid("a"), Signal::CONT);
-    wait_until("the abandoned helper to end", || node.keeper_family().len() == 1);
+    wait_until("the abandoned helper to end", || node.helpers_at_work() == 0);
     assert_eq!((mounts_at(&target), names(&target), node.unit("a").binds), (vec![], vec![], vec![]));
     node.cli(&format!("unbind --target {taken}")).succeeds();
     assert_eq!(the_mount_at(&taken).kind, "tmpfs");
@@ -211,6 +211,6 @@ fn a_bind_that_was_refused_as_unresponsive_is_not_made_when_the_daemon_wakes() {
     signal(daemon, Signal::STOP);
     node.cli(&format!("bind a --target {target}")).fails(Code::Unavailable);
     signal(daemon, Signal::CONT);
-    wait_until("the helper to end", || node.keeper_family().len() == 1);
+    wait_until("the helper to end", || node.helpers_at_work() == 0);
     assert_eq!(mounts_at(&target), []);
 }

@@ -7,15 +7,15 @@ fn agent(node: &Node) -> [u32; 2] {
 }
 
 #[test]
-fn sixty_mounts_cost_at_most_six_mebibytes() {
+fn sixty_mounts_cost_at_most_seven_mebibytes() {
     let node = Node::new();
     for index in 0..60 {
-        node.mount(&format!("v{index}"), "", "");
+        node.mount(&format!("v{index}"), "--keep-open-files", "");
     }
     node.cli("list").succeeds();
     let kibibytes: u64 = node.pss_kibibytes().iter().sum();
-    println!("supervisor and keeper: {kibibytes} KiB");
-    assert!(kibibytes <= 6 << 10, "{kibibytes} KiB");
+    println!("supervisor, keeper and prober: {kibibytes} KiB");
+    assert!(kibibytes <= 7 << 10, "{kibibytes} KiB");
 }
 
 #[test]

@@ -58,7 +58,7 @@ fn ten_frozen_mounts_cost_one_helper_each_through_calls_and_restarts() {
         node.crash("healthy");
         node.stop_cleanly("healthy");
 
-        wait_until("one helper for each", || node.keeper_family().len() == 1 + frozen.len());
+        wait_until("one helper for each", || node.helpers_at_work() == frozen.len());
         assert_eq!(names(&format!("/proc/{}/task", node.supervisor_pid())).len(), 1);
         assert!(
             frozen.iter().all(|volume| read(format!("{}/waiting", connection_of(&volume.target))) == "1")
@@ -143,7 +143,7 @@ fn a_target_or_a_program_behind_a_frozen_mount_blocks_only_its_own_start() {
         format!("run b -- {}", theirs.path("program")),
     ]
     .map(|words| node.begin(&words));
-    wait_until("both to hang", || node.keeper_family().len() == 2 && node.run_cgroups().len() == 1);
+    wait_until("both to hang", || node.helpers_at_work() == 1 && node.run_cgroups().len() == 1);
 
     node.mount("healthy", "", "").assert_works();
     node.stop_cleanly("healthy");
@@ -159,26 +159,62 @@ fn among_many_mounts_a_frozen_one_is_found_by_the_patrol_and_costs_one_helper() 
     // With more than 16 units, each unit gets its own health check only every few rounds.
     let node = Node::with("--probe-interval 1s --probe-timeout 1s");
     let volumes: Vec<Volume> = (0..33).map(|index| node.mount(&format!("v{index}"), "", "")).collect();
-    let tracer = trace(node.keeper_pid(), "-f -e trace=fstatfs");
-    wait_until("one helper to probe many mounts", || {
-        let trace = read(TRACE);
-        let pids: Vec<&str> = trace
-            .lines()
-            .filter(|line| line.contains("FUSE"))
-            .filter_map(|line| line.split(' ').next())
-            .collect();
-        pids.iter().any(|pid| pids.iter().filter(|other| *other == pid).count() > 8)
+    let tracer = trace(node.keeper_pid(), "-f -e trace=fstatfs,recvmsg");
+    node.kill_helpers();
+    wait_until("one job to probe many mounts", || {
+        read(TRACE).split("recvmsg").any(|job| job.matches("FUSE").count() > 8)
     });
     signal(tracer.pid(), Signal::TERM);
     tracer.finish();
 
     volumes[20].tell("freeze");
     node.wait("v20", "to be unresponsive", is_unresponsive);
-    wait_until("one helper", || node.keeper_family().len() == 2);
+    wait_until("one helper", || node.helpers_at_work() == 1);
     mount_tmpfs(&volumes[21].target, c"");
     assert_contains(
         node.wait("v21", "to be degraded", |unit| !unit.problem.is_empty()).problem,
         "another mount hides it",
     );
     assert_eq!(node.unit("v22").health(), v1::Health::Ok);
+}
+
+#[test]
+fn one_prober_serves_until_it_hangs_and_ends_with_the_last_unit() {
+    let node = Node::with("--probe-interval 24h --probe-timeout 1s");
+    let the_prober = || {
+        wait_until("one idle prober", || node.helpers().len() == 1 && node.helpers_at_work() == 0);
+        node.helpers()[0]
+    };
+    let frozen = node.mount("frozen", "", "");
+    let first = the_prober();
+    node.mount("a", "", "");
+    node.cli("stats a").succeeds();
+    assert_eq!(node.helpers(), [first]);
+    // An idle prober must keep no mount busy, and no lock.
+    assert_eq!(names(&format!("/proc/{first}/fd")).len(), 4);
+
+    frozen.tell("freeze");
+    node.cli("stats frozen").fails(Code::Unavailable);
+    node.cli("stats a").succeeds();
+    wait_until("a second prober", || node.helpers().len() == 2 && node.helpers_at_work() == 1);
+    node.cli("stop frozen --grace 1s");
+    assert_ne!(the_prober(), first);
+
+    node.kill_helpers();
+    wait_until("its end", || node.helpers().is_empty());
+    node.cli("stats a").succeeds();
+    assert!(!read(Node::LOG).contains("a helper failed"));
+    node.stop_cleanly("a");
+    node.assert_empty();
+}
+
+#[test]
+fn a_daemon_that_has_not_mounted_yet_holds_no_helper() {
+    let node = Node::new();
+    let slow = node.volume("slow");
+    let _start = node.begin(&slow.words("", "--mount-after GATE"));
+    node.mount("a", "", "");
+    wait_until("both daemons", || node.run_cgroups().len() == 2);
+    wait_until("no helper at work", || node.helpers_at_work() == 0);
+    assert_eq!(node.unit("slow").state(), v1::State::Starting);
 }

@@ -200,5 +200,5 @@ fn a_repair_that_hangs_ends_with_its_unit() {
     signal(node.pid("outer"), Signal::STOP);
     assert_eq!(counts(&node.crash("a")), (0, 1));
     node.stop_cleanly("a");
-    wait_until("the helper to end", || node.keeper_family().len() == 1);
+    wait_until("the helper to end", || node.helpers_at_work() == 0);
 }

@@ -118,7 +118,7 @@ fn a_mount_that_a_service_did_not_serve_is_left_alone() {
     Ran::of(systemd_run("--unit holder sh -c").args(["exec sleep 1000 3<>/dev/fuse", &named])).succeeds();
     wait_until("the device", || exists(&format!("/proc/{}/fd/3", node.pid("holder.service"))));
     node.cli(&format!("bind theirs --target {named}")).succeeds();
-    wait_until("its helper to end", || node.keeper_family().len() == 1);
+    wait_until("its helper to end", || node.helpers_at_work() == 0);
     node.stop_cleanly("holder.service");
     assert_eq!(read(format!("{named}/name")), "theirs");
 }

@@ -57,6 +57,7 @@ pub struct AwaitMount {
 impl Job for AwaitMount {
     type Output = MountOutcome;
     const LOCK: LockClass = LockClass::Await;
+    const IS_PROBE: bool = true;
 
     fn run(self, io: JobIo<'_>) -> Result<Self::Output> {
         probe::await_mount(
@@ -82,6 +83,7 @@ pub struct DiscoverMount {
 impl Job for DiscoverMount {
     type Output = Option<DiscoveredMount>;
     const LOCK: LockClass = LockClass::Await;
+    const IS_PROBE: bool = true;
 
     fn run(self, io: JobIo<'_>) -> Result<Self::Output> {
         discovery::discover(

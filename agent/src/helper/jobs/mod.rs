@@ -7,7 +7,7 @@ mod pause;
 mod resources;
 mod restart;
 
-use super::job::{JobIo, execute};
+use super::job::{Job, JobIo, execute};
 use serde::{Deserialize, Serialize};
 
 macro_rules! register {
@@ -30,6 +30,12 @@ macro_rules! register {
             pub fn name(&self) -> &'static str {
                 match self {
                     $($(Self::$job(_) => stringify!($job),)*)*
+                }
+            }
+
+            pub fn is_probe(&self) -> bool {
+                match self {
+                    $($(Self::$job(_) => $job::IS_PROBE,)*)*
                 }
             }
 

@@ -66,6 +66,15 @@ impl CgroupTree {
         limits::set_memory_limit(subtree, self.budget)
     }
 
+    /// Prepares a subtree that is new, or that another program has changed.
+    fn mend(&self, subtree: &Cgroup) -> Result<()> {
+        if limits::has_memory_limit(subtree, self.budget) {
+            subtree.make_parent()
+        } else {
+            self.prepare(subtree)
+        }
+    }
+
     /// Makes the subtree weigh as much as a pod that requests `millis`.
     pub fn set_cpu_request(&self, millis: u64) {
         if self.cpu_request.swap(millis, Relaxed) != millis {
@@ -84,7 +93,7 @@ impl CgroupTree {
                 ensure!(pod.exists(), "its pod has left the node");
                 pod.child(CGROUP).make_parent()?;
             }
-            None => cgroup.ancestors().nth(1).iter().try_for_each(|subtree| self.prepare(subtree))?,
+            None => cgroup.ancestors().nth(1).iter().try_for_each(|subtree| self.mend(subtree))?,
         }
         cgroup.make()?;
         limits::kill_whole_on_oom(cgroup)?;

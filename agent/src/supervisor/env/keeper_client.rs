@@ -2,6 +2,7 @@
 
 use super::cgroup_tree::CgroupTree;
 use super::keeper_connection::{Channel, Connection, Passed, establish, is_hangup, parse, send};
+use super::probers::Probers;
 use super::shortage::{self, retry_in_shortage};
 use crate::helper::jobs::{self, AnyJob};
 use crate::helper::{HelperLock, Job};
@@ -40,6 +41,7 @@ const OUTPUT_CHUNK_BYTES: usize = 64 << 10;
 pub struct KeeperClient {
     dir: RunDir,
     connection: watch::Sender<Arc<Connection>>,
+    probers: Arc<Probers>,
 }
 
 /// The bytes that a helper writes, and then its result. Dropping this ends the helper.
@@ -64,9 +66,14 @@ impl<T: DeserializeOwned> JobOutput<T> {
 impl KeeperClient {
     pub async fn open(dir: RunDir, cgroups: CgroupTree) -> Result<Arc<Self>> {
         let connection = watch::Sender::new(Arc::new(establish(&dir, &cgroups).await?));
-        let client = Arc::new(Self { dir, connection });
+        let client = Arc::new(Self { dir, connection, probers: Arc::default() });
         tokio::spawn(Arc::clone(&client).replace_when_dead(cgroups));
         Ok(client)
+    }
+
+    /// Says whether more probes are to come, so that a prober is worth keeping.
+    pub fn expect_probes(&self, are_expected: bool) {
+        self.probers.set_wanted(are_expected);
     }
 
     /// Returns true once the program is executing, or false if its process died before that.
@@ -181,10 +188,18 @@ impl KeeperClient {
     ) -> Result<String> {
         let mut attempts = 0;
         loop {
-            let line = self.begin(lock, &job, passed).await?.read_line().await;
+            let keepers = self.connection.subscribe();
+            let mut channel = self.begin(lock, &job, passed).await?;
+            let line = channel.read_line().await;
             let answer = line.map(|line| parse::<IgnoredAny>(&line).map(|_| line)).transpose();
             let error = match answer {
-                Ok(Some(result)) => return Ok(result),
+                Ok(Some(result)) => {
+                    // The prober of a dead keeper would keep that keeper's cgroup from being removed.
+                    if job.is_probe() && !keepers.has_changed()? {
+                        self.probers.put(channel);
+                    }
+                    return Ok(result);
+                }
                 Ok(None) => anyhow!("it died"),
                 Err(error) if !is_shortage(&error) => return Err(error),
                 Err(error) if error.to_string().starts_with(CANNOT_FORK) => {
@@ -206,8 +221,23 @@ impl KeeperClient {
 
     async fn begin(&self, lock: HelperLock, job: &AnyJob, passed: Option<BorrowedFd<'_>>) -> Result<Channel> {
         let lock = self.take_lock(lock).await?;
-        let mut channel = self.order(&Order::Helper, [Some(lock.as_fd()), passed]).await?;
-        channel.write(job).await.map(|()| channel)
+        let passed: Vec<_> = [lock.as_fd()].into_iter().chain(passed).collect();
+        while let Some(mut prober) = job.is_probe().then(|| self.probers.take()).flatten() {
+            if prober.write_job(job, &passed).await.is_ok() {
+                return Ok(prober);
+            }
+        }
+        loop {
+            let mut channel = self.order(&Order::Helper, [None; 2]).await?;
+            match channel.write_job(job, &passed).await {
+                // The next read shows why the helper has gone.
+                Err(error) if is_hangup(&error) => return Ok(channel),
+                sent => match sent.context("cannot reach a helper") {
+                    Err(error) if is_shortage(&error) => shortage::pause(&error).await,
+                    sent => return sent.map(|()| channel),
+                },
+            }
+        }
     }
 
     /// Gives the keeper the FUSE descriptors that wait on `socket`.
@@ -283,6 +313,7 @@ impl KeeperClient {
                 sleep(delay).await;
                 delay = (delay * 2).min(Duration::from_secs(5));
             };
+            self.probers.dismiss();
             self.connection.send_replace(Arc::new(connection));
         }
     }

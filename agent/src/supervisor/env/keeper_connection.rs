@@ -1,6 +1,7 @@
 //! Connects to the keeper: takes over the one that is running, or starts one.
 
 use super::cgroup_tree::CgroupTree;
+use crate::helper::jobs::AnyJob;
 use crate::layout::RunDir;
 use crate::linux::host::OWN_BINARY;
 use crate::linux::{descriptors, packets, sys};
@@ -32,6 +33,13 @@ impl Channel {
     pub async fn write(&mut self, work: &impl Serialize) -> Result<()> {
         let _ = self.0.write_all((serde_json::to_string(work)? + "\n").as_bytes()).await;
         Ok(())
+    }
+
+    /// Fails with a hang-up if the helper has gone.
+    pub async fn write_job(&mut self, job: &AnyJob, passed: &[BorrowedFd<'_>]) -> std::io::Result<()> {
+        // A channel that waits for work is empty, so this never blocks.
+        descriptors::send(self.0.get_ref(), &[0], passed)?;
+        self.0.write_all((serde_json::to_string(job)? + "\n").as_bytes()).await
     }
 
     pub async fn write_input(&mut self, data: &[u8]) -> std::io::Result<()> {

@@ -8,7 +8,9 @@ mod keeper_client;
 mod keeper_connection;
 mod kubepods;
 mod mount_watcher;
+mod probers;
 pub mod shortage;
+mod table_scanner;
 
 pub use cgroup_tree::CgroupTree;
 pub use file_watcher::Subscription;
@@ -45,7 +47,7 @@ pub struct Env {
     cgroups: CgroupTree,
     keeper: Arc<KeeperClient>,
     file_watcher: Arc<FileWatcher>,
-    mount_watcher: Arc<MountWatcher>,
+    mount_watcher: MountWatcher,
     /// Makes this the only supervisor of the run folder.
     node_lock: File,
     warnings: Mutex<Vec<String>>,

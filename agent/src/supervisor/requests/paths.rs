@@ -5,7 +5,6 @@ use crate::linux::mount::PathFd;
 use crate::supervisor::env::Env;
 use crate::unit::paths::is_plainly_inside;
 use crate::unit::{Code, Grant, Key, MountId, Refusal};
-use rustix::fs::FileType;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -61,7 +60,5 @@ pub fn resolve_cached(env: &Env, roots: &[PathBuf], path: &Path) -> Option<Resol
     if !real_roots.any(|root| *root != path && is_plainly_inside(std::slice::from_ref(root), &path)) {
         return None;
     }
-    let opened = PathFd::open_cached(&path).ok()?;
-    let is_bare_directory = opened.kind().ok()? == FileType::Directory && !opened.stat().ok()?.is_mount_root;
-    is_bare_directory.then_some(ResolvedPath { path, mount: None })
+    PathFd::open_cached(&path).ok()?.is_bare_directory().then_some(ResolvedPath { path, mount: None })
 }

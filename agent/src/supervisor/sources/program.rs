@@ -35,6 +35,9 @@ pub async fn spawn(unit: &Unit, run: &Run<'_>, stdio: Option<OwnedFd>) -> Result
 pub async fn await_mount(unit: &Unit, record: &Record, run: &Run<'_>, target: PathBuf) -> Result<Event> {
     let is_helper = program(record)?.mount_helper;
     let mounted = async {
+        if !is_helper {
+            unit.env().mount_watcher().while_bare(vec![target.clone()]).await;
+        }
         let job = jobs::AwaitMount { target, finished: is_helper, flags: record.forced_flags };
         Ok(match unit.ask(job).await? {
             MountOutcome::Alive(mount) => Event::Ready(Some(mount)),

@@ -70,6 +70,7 @@ impl ServiceSource {
         };
         let discovered = async {
             while !record.candidates.is_empty() {
+                unit.env().mount_watcher().while_bare(record.candidates.clone()).await;
                 match self.discover(unit, record, run, true).await {
                     Some(event) => return event,
                     None => sleep(unit.env().settings().probe_interval).await,

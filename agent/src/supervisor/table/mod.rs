@@ -149,11 +149,12 @@ impl UnitTable {
             .fold(Admitted::default(), Admitted::plus)
     }
 
-    /// Tells the kernel and the sizer what the units request. A transition does this by itself; `insert` and
+    /// Tells the kernel, the keeper and the sizer what the units request. A transition does this by itself; `insert` and
     /// `Unit::edit` do not.
     pub(super) fn publish_requests(&self) {
         let all = self.admitted(|_| true);
         self.env.cgroups().set_cpu_request(all.cpu);
+        self.env.keeper().expect_probes(all.units > 0);
         self.reservation.iter().for_each(|reservation| reservation.set_requested(all.memory));
     }
 

@@ -42,10 +42,43 @@ fn start_transient_unit(mut bus: &UnixStream, name: &str, target: &str) {
     bus.write_all(call.build(&(name, "fail", properties, others)).unwrap().data()).unwrap();
 }
 
+/// Starts the rest of systemd's usual units. getty would take over the console.
+fn finish_boot() {
+    sh("systemctl mask --runtime getty.target containerd.service && systemctl start multi-user.target");
+}
+
+/// Each launcher starts 60 mounts through D-Bus, two a second, and then looks after them until a minute has passed.
+#[test]
+fn sixty_mounts_for_a_minute() {
+    finish_boot();
+    let node = node(&format!("--systemd-socket {AGENTS_BUS}"));
+    let agent = agents_cpu(&node);
+    let cost = |socket: &str, name: &str, cpu: &dyn Fn() -> f64| {
+        let (bus, before, began) = (connect(socket), cpu(), Instant::now());
+        let sleep_until = |time: Duration| std::thread::sleep(time.saturating_sub(began.elapsed()));
+        let targets: Vec<String> = (0..60).map(|index| node.directory(&format!("{name}{index}"))).collect();
+        for (count, target) in (1..).zip(&targets) {
+            start_transient_unit(&bus, &format!("{name}{count}.service"), target);
+            await_mount(target);
+            sleep_until(Duration::from_millis(500) * count);
+        }
+        let starts = cpu() - before;
+        sleep_until(Duration::from_secs(60));
+        let all = cpu() - before;
+        println!(
+            "CPU of {name} for 60 mounts: {starts:.0} ms until all have started, {all:.0} ms in a minute"
+        );
+        targets.iter().for_each(|target| unmount(target));
+        settle(|| cpu_of("1") + cpu());
+        all
+    };
+    let systemd = cost("/run/systemd/private", "systemd", &|| cpu_of("1"));
+    println!("ratio {:.2}", cost(AGENTS_BUS, "agent", &|| agent().iter().sum()) / systemd);
+}
+
 #[test]
 fn beside_systemd() {
-    // Start the rest of systemd's usual units. Mask getty, which would take over the console.
-    sh("systemctl mask --runtime getty.target containerd.service && systemctl start multi-user.target");
+    finish_boot();
     // A probe's cost would be added to whichever start it overlapped.
     let node = node(&format!("--systemd-socket {AGENTS_BUS} --probe-interval 1h"));
     // Each turn removes its own mount, so these mounts are the constant background.

@@ -117,7 +117,7 @@ fn settle(cpu: impl Fn() -> f64) {
 fn print_memory(node: &Node, mounts: usize) {
     let [supervisor, keeper] = node.pss_kibibytes().map(|size| size as f64 / 1024.0);
     println!(
-        "PSS with {mounts} mounts: {:.1} MiB (supervisor {supervisor:.1}, keeper {keeper:.1})",
+        "PSS with {mounts} mounts: {:.1} MiB (supervisor {supervisor:.1}, keeper and prober {keeper:.1})",
         supervisor + keeper
     );
 }

@@ -166,13 +166,31 @@ impl Node {
         wait_for("the keeper", || self.keeper_family().into_iter().find(leads))
     }
 
-    /// The PSS of the supervisor and the keeper. A running helper would share their pages and lower the figures.
+    pub fn helpers(&self) -> Vec<u32> {
+        let keeper = self.keeper_pid();
+        self.keeper_family().into_iter().filter(|pid| *pid != keeper).collect()
+    }
+
+    /// Counts all helpers but one idle prober.
+    pub fn helpers_at_work(&self) -> usize {
+        const RECVMSG: &str = "47 ";
+        let is_idle = |pid: &u32| {
+            fs::read_to_string(format!("/proc/{pid}/syscall")).is_ok_and(|call| call.starts_with(RECVMSG))
+        };
+        let helpers = self.helpers();
+        helpers.len() - usize::from(helpers.iter().any(is_idle))
+    }
+
+    /// Makes the next probe need a fork.
+    pub fn kill_helpers(&self) {
+        self.helpers().into_iter().for_each(|pid| signal(pid, Signal::KILL));
+    }
+
+    /// The PSS of the supervisor, and of the keeper with its prober. Another helper would share their pages.
     pub fn pss_kibibytes(&self) -> [u64; 2] {
-        wait_for("a moment with no helper", || {
-            let sizes = [self.supervisor_pid(), self.keeper_pid()]
-                .map(|pid| number(&format!("/proc/{pid}/smaps_rollup"), "Pss:"));
-            (self.keeper_family().len() == 1).then_some(sizes)
-        })
+        let size = |pid| number(&format!("/proc/{pid}/smaps_rollup"), "Pss:");
+        wait_until("a moment with no helper at work", || self.helpers_at_work() == 0);
+        [size(self.supervisor_pid()), self.keeper_family().into_iter().map(size).sum()]
     }
 
     /// Builds an agent command. `words` is split at spaces, so no argument may contain one.

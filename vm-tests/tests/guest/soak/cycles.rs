@@ -152,7 +152,7 @@ fn census(node: &Node) -> Vec<(&'static str, String)> {
         ("descriptors", count("fd")),
         ("threads", count("task")),
         ("zombies", sh("ps -e -o stat= | grep -c Z || true")),
-        ("helpers", node.keeper_family().len().to_string()),
+        ("helpers", node.helpers_at_work().to_string()),
         ("cgroups", sh("find /sys/fs/cgroup -type d | wc -l")),
         ("mounts", mounts().len().to_string()),
         ("connections", names("/var/scratch/fusectl").join(" ")),
@@ -171,7 +171,7 @@ fn no_acknowledged_write_is_lost_and_nothing_is_left_behind() {
     node.crash("kept");
     let writer = Writer::begin(&kept.path("records"));
     let baseline = wait_for("the agent to rest", || {
-        Some(census(&node)).filter(|census| census[3].1 == "1" && *census == self::census(&node))
+        Some(census(&node)).filter(|census| census[3].1 == "0" && *census == self::census(&node))
     });
 
     let worker = |index| Worker {
