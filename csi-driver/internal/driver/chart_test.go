@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -72,7 +73,8 @@ func renderedConfig(t *testing.T, flags ...string) *config.Config {
 }
 
 func TestEachExampleIsPublished(t *testing.T) {
-	files := must(filepath.Glob(repo + "/examples/*.yaml"))
+	// The StatefulSet only claims from the class of bucket.yaml.
+	files := slices.DeleteFunc(must(filepath.Glob(repo+"/examples/*.yaml")), func(file string) bool { return filepath.Base(file) == "stateful-set.yaml" })
 	r := newRig(t, "")
 	r.rerunWith(renderedConfig(t, "-f", "examples/values/private-store.yaml", "--set", "csi.sidecars=true"))
 	for _, file := range files {

@@ -219,7 +219,7 @@ func TestTheStartUpTaintGoesOnceKubeletHasAccepted(t *testing.T) {
 	r.register(true)
 	var patches []string
 	r.waitUntil("the patch", func() bool { patches = api.take(); return len(patches) > 0 })
-	r.equal(patches[0], `application/merge-patch+json {"metadata":{"resourceVersion":"7"},"spec":{"taints":[{"key":"other","value":"v"}]}}`)
+	r.equal(patches[0], `application/strategic-merge-patch+json {"metadata":{"resourceVersion":"7"},"spec":{"taints":[{"key":"other","value":"v"}]}}`)
 }
 
 func TestPodsGetOneEventForEachIncident(t *testing.T) {
