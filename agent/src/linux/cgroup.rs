@@ -6,8 +6,10 @@ use anyhow::{Context, Result, ensure};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, pidfd_open, pidfd_send_signal, prlimit};
 use serde::{Deserialize, Serialize};
+use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::{OwnedFd, RawFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 pub const ROOT: &str = "/sys/fs/cgroup";
@@ -68,11 +70,14 @@ impl Cgroup {
     }
 
     pub fn folder(&self) -> PathBuf {
-        Path::new(ROOT).join(self.0.strip_prefix("/").unwrap_or(&self.0))
+        self.file("")
     }
 
+    /// Each start calls this dozens of times, so it joins bytes and parses nothing.
     pub fn file(&self, name: &str) -> PathBuf {
-        self.folder().join(name)
+        let own = self.0.as_os_str().as_bytes();
+        let slash: &[u8] = if name.is_empty() || own.ends_with(b"/") { b"" } else { b"/" };
+        OsString::from_vec([ROOT.as_bytes(), own, slash, name.as_bytes()].concat()).into()
     }
 
     pub fn exists(&self) -> bool {
