@@ -78,10 +78,16 @@ fn a_sizer_may_resize_no_other_pod() {
     // kubectl reads what it patches.
     sh("kubectl -n kube-system create role look --verb get --resource pods,pods/resize
         kubectl -n kube-system create rolebinding look --role look --serviceaccount kube-system:mountwarden-sizer");
-    let patch = r#"{"spec":{"containers":[{"name":"sizer","resources":{"requests":{"memory":"1Gi"}}}]}}"#;
-    let resize = format!("patch pod {} -n kube-system --subresource resize -p {patch}", sizer.name);
+    // Kubernetes itself refuses to resize a pod that requests nothing.
+    let mut spec = Pod::spec("sleep 100000");
+    spec["containers"][0]["resources"] = json!({ "requests": { "memory": "16Mi" } });
+    let other = json!({ "metadata": { "name": "other" }, "spec": spec });
+    let other = Pod::of(&api("POST", "/api/v1/namespaces/kube-system/pods", other)).ready();
+    let patch = r#"{"spec":{"containers":[{"name":"main","resources":{"requests":{"memory":"1Gi"}}}]}}"#;
+    let resize = format!("patch pod other -n kube-system --subresource resize -p {patch}");
     assert_contains(
         kubectl(&format!("--token {} {resize}", token.succeeds())).stderr,
         "only the agent's pod",
     );
+    other.delete();
 }
