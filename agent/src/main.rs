@@ -20,10 +20,6 @@ mod unit;
 use std::path::Path;
 use std::process::ExitCode;
 
-/// musl's allocator maps and unmaps memory in every start.
-#[global_allocator]
-static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
-
 fn main() -> ExitCode {
     // The tests' build unwinds. A panic must end its process too, and not only one task.
     #[cfg(panic = "unwind")]

@@ -11,7 +11,6 @@ use crate::linux::file_locks;
 use crate::linux::mount::PathFd;
 use crate::protocol::stand_in::Successor;
 use crate::sync::lock;
-use rustix::buffer::spare_capacity;
 use rustix::fs::{self, Access, AtFlags, CWD, FileType, Statx};
 use rustix::io::{Errno, Result, pread, retry_on_intr};
 use std::collections::HashMap;
@@ -35,6 +34,8 @@ pub struct Server {
     mount: Mutex<Option<Arc<NewMount>>>,
     /// For the listings that began on a new mount.
     listings: Mutex<HashMap<FileKey, Start>>,
+    /// The buffers of earlier reads. A new one would be mapped, faulted in and unmapped for each read.
+    spare_buffers: Mutex<Vec<Vec<u8>>>,
     locks_checked_at: Mutex<Instant>,
     old_daemon_ready: Time,
     paused_at: Time,
@@ -55,6 +56,7 @@ impl Server {
             queue: (sender, Mutex::new(receiver)),
             mount: Mutex::default(),
             listings: Mutex::default(),
+            spare_buffers: Mutex::default(),
             locks_checked_at: Mutex::new(paused_at),
             old_daemon_ready: time(ready_at),
             paused_at: time(SystemTime::now() - paused_at.elapsed()),
@@ -106,6 +108,9 @@ impl Server {
                 self.redirects.note_retry(&request);
             }
             self.connection.reply(request.unique, &answer);
+            if let (Operation::Read(_), Ok(buffer)) = (&request.operation, answer) {
+                lock(&self.spare_buffers).push(buffer);
+            }
         }
     }
 
@@ -197,15 +202,17 @@ impl Server {
 
     fn read(&self, mount: &NewMount, request: &Request, node: &Node, range: Range) -> Answer {
         let file = self.file(mount, request, node, range.handle)?;
+        let mut data = lock(&self.spare_buffers).pop().unwrap_or_default();
+        data.resize(range.size as usize, 0);
         // The kernel takes a short reply for the end of the file.
-        let mut data = Vec::with_capacity(range.size as usize);
-        while data.len() < range.size as usize {
-            let offset = range.offset.saturating_add(data.len() as u64);
-            if retry_on_intr(|| pread(&file.descriptor, spare_capacity(&mut data), offset))? == 0 {
-                break;
+        let mut filled = 0;
+        while filled < data.len() {
+            let offset = range.offset.saturating_add(filled as u64);
+            match retry_on_intr(|| pread(&file.descriptor, &mut data[filled..], offset))? {
+                0 => data.truncate(filled),
+                length => filled += length,
             }
         }
-        data.truncate(range.size as usize);
         // The check comes after the read, so that no byte of a later version gets through.
         self.verify(request.node, node, &file.descriptor).map(|_| data)
     }
