@@ -36,7 +36,8 @@ fn a_cache_is_private_measured_and_removed_only_after_a_flush_or_if_disposable()
     }
 
     let listed = node.cli("cache list -o json").json();
-    let expected = serde_json::json!({ "name": "failed", "owner": "root", "path": folders[2], "used_bytes": 1 << 20, "left_over": true, "set_aside_files": 0, "labels": {}, "problem": null });
+    let since = listed[0]["since"].as_str().unwrap();
+    let expected = serde_json::json!({ "since": since, "name": "failed", "owner": "root", "path": folders[2], "used_bytes": 1 << 20, "left_over": true, "set_aside_files": 0, "labels": {}, "problem": null });
     assert_eq!((listed.as_array().unwrap().len(), &listed[0]), (2, &expected));
     for name in ["failed", "unflushed", "unflushed"] {
         node.cli(&format!("cache prune {name}")).succeeds();
