@@ -78,7 +78,11 @@ func (h *handle) Release(ctx context.Context, request *fuse.ReleaseRequest) erro
 	}
 	defer h.file.system.locks.lockShared(h.file.Path)()
 	defer h.file.system.handles.Delete(h)
-	return h.FileHandle.Release(ctx, request)
+	err := h.FileHandle.Release(ctx, request)
+	if h.mayWrite {
+		hastenLargeUpload(h.item.GetName(), h.file.Size())
+	}
+	return err
 }
 
 // prepareUpload downloads the missing parts of a changed file, or sets the file aside. Only the last writer

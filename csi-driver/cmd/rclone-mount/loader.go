@@ -46,6 +46,9 @@ func newLoader(ctx context.Context, path string) (*loader, error) {
 	} else {
 		l.Fs = newFileServer(ctx, remote)
 	}
+	if fs.Type(remote) == "s3" {
+		l.Fs = newBucket(remote)
+	}
 	// rclone forgets an Azure blob's hash when it reads a part, and would then drop the cached copy as stale.
 	if fs.Type(remote) == "azureblob" && vfscommon.Opt.FastFingerprint {
 		remote.Features().SlowHash = true

@@ -9,6 +9,7 @@ import (
 	"context"
 	"fmt"
 	"log"
+	"math"
 	"path/filepath"
 	"time"
 
@@ -88,6 +89,8 @@ func serve(tree *vfs.VFS, remote *loader, target string, options *mountlib.Optio
 		return nil, nil, err
 	}
 	chosen := []fuse.MountOption{fuse.Subtype("rclone"), fuse.FSName(options.DeviceName), fuse.MaxReadahead(uint32(options.MaxReadAhead))}
+	// From 9 pending reads on, the kernel would count us as congested, and ask for one page at a time.
+	chosen = append(chosen, fuse.CongestionThreshold(math.MaxUint16))
 	for _, flag := range []struct {
 		isSet  bool
 		option fuse.MountOption

@@ -9,11 +9,15 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/rclone/rclone/fs"
+	"github.com/rclone/rclone/fs/config/flags"
 	"github.com/rclone/rclone/fs/rc"
 	"github.com/rclone/rclone/vfs/vfscache/writeback"
 )
 
 const pollInterval = 10 * time.Millisecond
+
+var largeWriteBack = flags.DurationP("vfs-write-back-large", "", 0, "If set, --vfs-write-back for files from --multi-thread-cutoff on", "")
 
 func queuedUploads() []writeback.QueueInfo {
 	// Without a cache there is no queue.
@@ -35,6 +39,15 @@ func isAtOrBelow(name, path string) bool {
 // schedule has no effect on an upload that has already begun.
 func schedule(upload writeback.QueueInfo, after time.Duration) {
 	rc.Calls.Get("vfs/queue-set-expiry").Fn(context.Background(), rc.Params{"id": int64(upload.ID), "expiry": after.Seconds()})
+}
+
+// hastenLargeUpload is for a file that was just closed.
+func hastenLargeUpload(path string, size int64) {
+	if *largeWriteBack > 0 && size >= int64(fs.GetConfig(context.Background()).MultiThreadCutoff) {
+		for _, upload := range uploadsAtOrBelow(path) {
+			schedule(upload, *largeWriteBack)
+		}
+	}
 }
 
 // finishUploads moves the uploads at or below the paths to the front of the queue, and waits for them. It

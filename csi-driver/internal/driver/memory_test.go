@@ -57,7 +57,7 @@ func TestAClaimsAnnotationResizesItsDaemonAndLasts(t *testing.T) {
 
 	// A new daemon sizes its buffers from the annotation, and still has the old one's name and cache.
 	later := r.hasMemory(bucket("c"), "512Mi")
-	r.has(later.Spec.GetProgram().Argv, "--transfers=8")
+	r.has(later.Spec.GetProgram().Argv, "--transfers=64")
 	r.equal(later.Name+later.Spec.GetProgram().Cache.String(), first.Name+first.Spec.GetProgram().Cache.String())
 	api.annotate("")
 	r.hasMemory(bucket("c"), "128Mi")

@@ -31,7 +31,7 @@ func TestShippedProfilesFollowTheVolume(t *testing.T) {
 	r := newRig(t, "")
 	unit := r.published(with(bucket("a"), "memory", "256Mi", "prefix", "in/here", "endpoint", store+"/"))
 	rclone := unit.Spec.GetProgram()
-	r.has(rclone.Argv, "rclone-helper mount store:photos/in/here $(MOUNTWARDEN_TARGET) --allow-other --umask=000", "--transfers=4")
+	r.has(rclone.Argv, "rclone-helper mount store:photos/in/here $(MOUNTWARDEN_TARGET) --allow-other --umask=000", "--transfers=32")
 	r.equal(fmt.Sprint(unit.Resources.GetMemoryLimitBytes()>>20, " ", rclone.Env["GOMEMLIMIT"], " ", rclone.Cache.Disposable), "256 128MiB false")
 	r.equal(rclone.Env["RCLONE_CONFIG_STORE_ENDPOINT"]+" "+rclone.Env["AWS_EC2_METADATA_DISABLED"], store+" true")
 

@@ -18,11 +18,15 @@ args:
   - --vfs-write-back=2s
   - --dir-cache-time=10s
   - "--s3-directory-markers={{.directoryMarkers}}"
-  - "--transfers={{div .memoryMiB 64}}"
+  - "--transfers={{if lt .memoryMiB 512}}{{div .memoryMiB 8}}{{else}}64{{end}}"
   # Otherwise each open file would have its own buffer.
   - --buffer-size=0
   - --s3-upload-concurrency=2
   - --multi-thread-streams=2
+  # From this size on, rclone uploads in parts. This flag has them sent straight from the cache, with no buffers.
+  - --multi-thread-cutoff=200M
+  # Speed comes from many connections, and HTTP/2 would use one.
+  - --s3-disable-http2
 env:
   GOMEMLIMIT: "{{div .memoryMiB 2}}MiB"
   RCLONE_CONFIG: /dev/null

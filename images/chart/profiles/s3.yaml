@@ -13,7 +13,21 @@ env:
   RCLONE_CONFIG_STORE_REGION: "{{.region}}"
   RCLONE_CONFIG_STORE_DIRECTORY_MARKERS: "{{.directoryMarkers}}"
   RCLONE_CONFIG_STORE_NO_CHECK_BUCKET: "true"
+  # Speed comes from many connections, and HTTP/2 would use one. The daemon sizes its read-ahead from GOMEMLIMIT.
+  RCLONE_CONFIG_STORE_DISABLE_HTTP2: "true"
+  RCLONE_UPLOAD_TIMES: '{{ne .keepTimes "true"}}'
+  # Long enough for a temporary file to be renamed first.
+  RCLONE_VFS_WRITE_BACK: 1s
+  RCLONE_VFS_WRITE_BACK_LARGE: 100ms
+  RCLONE_TRANSFERS: "{{if lt .memoryMiB 512}}{{div .memoryMiB 8}}{{else}}64{{end}}"
+  RCLONE_CONFIG_STORE_NO_HEAD: "true"
+  # With equal cutoffs, parts are sent straight from the cache. Otherwise each would have a buffer.
+  RCLONE_MULTI_THREAD_CUTOFF: &cutoff 16M
+  RCLONE_CONFIG_STORE_UPLOAD_CUTOFF: *cutoff
+  RCLONE_CONFIG_STORE_CHUNK_SIZE: 8M
   RCLONE_CONFIG_STORE_UPLOAD_CONCURRENCY: "2"
+  # The store checks each part. A checksum of the whole file would only delay the first.
+  RCLONE_CONFIG_STORE_DISABLE_CHECKSUM: "true"
   # The provider AWS sends checksums after the data, which its SDK does only over TLS.
   RCLONE_CONFIG_STORE_USE_DATA_INTEGRITY_PROTECTIONS: '{{if eq (printf "%.5s" .endpoint) "http:"}}false{{end}}'
   RCLONE_CONFIG_STORE_USE_UNSIGNED_PAYLOAD: '{{if eq (printf "%.5s" .endpoint) "http:"}}true{{end}}'
@@ -42,6 +56,8 @@ attributes:
   stsEndpoint: {schemes: [https, http], allowPath: true, optional: true}
   # Off, because some servers store the marker of a folder as a file.
   directoryMarkers: {kind: switch, default: "false"}
+  # Off, because it costs a request for each file that is listed.
+  keepTimes: {kind: switch, default: "false"}
 mountOptions:
   region: region
   prefix: prefix

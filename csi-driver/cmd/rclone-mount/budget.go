@@ -1,0 +1,60 @@
+// One memory budget for all transfers of an S3 daemon. It follows from GOMEMLIMIT, which the profiles set to half
+// of the volume's memory. The other half is for the kernel's sockets and the cache's pages.
+
+package main
+
+import (
+	"context"
+	"math"
+	"runtime/debug"
+	"runtime/metrics"
+	"sync/atomic"
+
+	"golang.org/x/sync/semaphore"
+
+	"mountwarden.invalid/csi-driver/internal/readahead"
+)
+
+const (
+	defaultHeap = 64 << 20
+	// What the daemon needs for itself.
+	ownHeap = 16 << 20
+	// The receive buffer that Linux gives to a new socket.
+	leastSocketBuffer = 128 << 10
+	// This many streams may have the buffers that the kernel chooses.
+	freeStreams = 4
+)
+
+type budget struct {
+	heap    int64
+	blocks  *readahead.Pool
+	parts   *semaphore.Weighted
+	streams atomic.Int64
+}
+
+func newBudget() *budget {
+	b := &budget{heap: debug.SetMemoryLimit(-1)}
+	if b.heap == math.MaxInt64 {
+		b.heap = defaultHeap
+	}
+	// A third is left for garbage.
+	blocks := int(max(0, b.heap-ownHeap) * 2 / 3 / readahead.BlockSize)
+	b.blocks, b.parts = readahead.NewPool(blocks, b.hasRoom), semaphore.NewWeighted(int64(max(2, blocks)))
+	return b
+}
+
+// hasRoom is false while something else fills the heap, such as the listing of a large folder.
+func (b *budget) hasRoom() bool {
+	live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
+	metrics.Read(live)
+	return int64(live[0].Value.Uint64()) < b.heap*3/4
+}
+
+// forStream limits the socket of a reply that waits for its reader. The kernel would let each grow to megabytes,
+// and charge them to the daemon.
+func (b *budget) forStream(ctx context.Context) context.Context {
+	if streams := b.streams.Load(); streams > freeStreams {
+		return withReceiveBuffer(ctx, int(max(leastSocketBuffer, b.heap/8/streams)))
+	}
+	return withGrowingReceiveBuffer(ctx)
+}

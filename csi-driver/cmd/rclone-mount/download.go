@@ -1,0 +1,78 @@
+// Downloads from a bucket, with read-ahead. Both plain reads and the read cache begin theirs here.
+
+package main
+
+import (
+	"context"
+	"io"
+	"sync"
+
+	"github.com/rclone/rclone/backend/s3"
+	"github.com/rclone/rclone/fs"
+)
+
+func (o bucketObject) Open(ctx context.Context, options ...fs.OpenOption) (io.ReadCloser, error) {
+	o.budget.streams.Add(1)
+	ended := sync.OnceFunc(func() { o.budget.streams.Add(-1) })
+	source := &objectVersion{object: *o.Object, budget: o.budget}
+	stream, err := source.object.Open(o.budget.forStream(ctx), options...)
+	if err != nil {
+		ended()
+		return nil, err
+	}
+	source.fingerprint = fs.Fingerprint(ctx, &source.object, false)
+	// rclone expects an object to learn from its download.
+	*o.Object = source.object
+	source.start, source.end = rangeOf(options, source.object.Size())
+	return closeHook{o.budget.blocks.SpeedUp(ctx, stream, source.end-source.start, source), ended}, nil
+}
+
+func rangeOf(options []fs.OpenOption, size int64) (start, end int64) {
+	for _, option := range options {
+		if part, isRange := option.(*fs.RangeOption); isRange {
+			start, length := part.Decode(size)
+			if length < 0 {
+				return start, size
+			}
+			return start, min(start+length, size)
+		}
+	}
+	return 0, size
+}
+
+// objectVersion is what a download's first reply has described.
+type objectVersion struct {
+	object      s3.Object
+	fingerprint string
+	budget      *budget
+	start, end  int64
+}
+
+func (v *objectVersion) Part(ctx context.Context, offset, end int64) (io.ReadCloser, error) {
+	return v.open(withGrowingReceiveBuffer(ctx), v.start+offset, v.start+end)
+}
+
+func (v *objectVersion) Rest(ctx context.Context, offset int64) (io.ReadCloser, error) {
+	return v.open(v.budget.forStream(ctx), v.start+offset, v.end)
+}
+
+// open works on a copy of the object, which rclone updates from the reply.
+func (v *objectVersion) open(ctx context.Context, start, end int64) (io.ReadCloser, error) {
+	found := v.object
+	body, err := found.Open(ctx, &fs.RangeOption{Start: start, End: end - 1})
+	if err == nil && fs.Fingerprint(ctx, &found, false) != v.fingerprint {
+		body.Close()
+		return nil, errObjectChanged
+	}
+	return body, err
+}
+
+type closeHook struct {
+	io.ReadCloser
+	closed func()
+}
+
+func (c closeHook) Close() error {
+	defer c.closed()
+	return c.ReadCloser.Close()
+}

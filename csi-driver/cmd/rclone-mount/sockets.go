@@ -1,0 +1,51 @@
+// Options for the socket that will carry a request. They only save memory, so a failure is ignored.
+
+package main
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"net/http/httptrace"
+	"reflect"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// withReceiveBuffer halves the size, because the kernel doubles it.
+func withReceiveBuffer(ctx context.Context, size int) context.Context {
+	return withSocketOption(ctx, unix.SOL_SOCKET, unix.SO_RCVBUF, size/2)
+}
+
+// withGrowingReceiveBuffer undoes withReceiveBuffer on a connection that is reused. It needs Linux 5.14.
+func withGrowingReceiveBuffer(ctx context.Context) context.Context {
+	return withSocketOption(ctx, unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0)
+}
+
+// withShortSendQueue limits the data that waits to be sent. Data in flight is not limited, and so neither is the speed.
+func withShortSendQueue(ctx context.Context) context.Context {
+	return withSocketOption(ctx, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, 128<<10)
+}
+
+func withSocketOption(ctx context.Context, level, name, value int) context.Context {
+	return httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) {
+		if socket, err := socketOf(got.Conn); err == nil {
+			socket.Control(func(descriptor uintptr) { unix.SetsockoptInt(int(descriptor), level, name, value) })
+		}
+	}})
+}
+
+// socketOf uses reflection, because rclone wraps each connection in a private type.
+func socketOf(connection net.Conn) (syscall.RawConn, error) {
+	switch outer := connection.(type) {
+	case *net.TCPConn:
+		return outer.SyscallConn()
+	case *tls.Conn:
+		return socketOf(outer.NetConn())
+	}
+	if inner := reflect.Indirect(reflect.ValueOf(connection)).FieldByName("Conn"); inner.IsValid() {
+		return socketOf(inner.Interface().(net.Conn))
+	}
+	return nil, syscall.ENOTSOCK
+}
