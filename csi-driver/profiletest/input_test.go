@@ -105,20 +105,7 @@ func TestTwoHundredOpenFilesFitTheDefaultMemory(t *testing.T) {
 				}
 			})
 		}
-		done, peak := make(chan bool), 0
-		go func() { readers.Wait(); close(done) }()
-		for isReading := true; isReading; {
-			select {
-			case _, isReading = <-done:
-			case <-time.After(10 * time.Millisecond):
-			}
-			peak = max(peak, m.memory("RssAnon"))
-		}
-		limit := int(m.plan.Spec.Resources.GetMemoryLimitBytes())
-		// The rest of the limit is for the kernel's buffers and the program's own pages.
-		if t.Logf("%d MiB", peak>>20); peak > limit*3/4 {
-			t.Errorf("the daemon took %d MiB of its %d", peak>>20, limit>>20)
-		}
+		m.fitsItsMemory(peakDuring(m.ownMemory, readers.Wait))
 	})
 }
 

@@ -104,13 +104,16 @@ func TestAFileThatIsRenamedDuringItsUploadLeavesNoObjectBehind(t *testing.T) {
 			close(arrived)
 			time.Sleep(time.Second)
 		})
-		m.store.intercept.Store(new(func(_ http.ResponseWriter, request *http.Request) bool {
-			// On S3, the upload's last request.
-			isS3 := m.store.upstream == admin.Endpoint
-			if isS3 && request.Method == http.MethodHead && m.store.count(http.MethodPut) > 0 || !isS3 && isUpload(request) {
+		m.store.intercept.Store(new(func(reply http.ResponseWriter, request *http.Request) bool {
+			// On S3, the object has arrived and the daemon does not know it yet.
+			isStored := m.store.upstream == admin.Endpoint && isUpload(request)
+			if isStored {
+				m.store.forward(reply, request)
+			}
+			if isUpload(request) {
 				announce()
 			}
-			return false
+			return isStored
 		}))
 		m.write("temporary", "new")
 		<-arrived

@@ -45,15 +45,22 @@ type mount struct {
 	root, folder string
 	daemon       *exec.Cmd
 	ended        chan error
+	// If set, the daemon starts in it.
+	cgroup *os.File
 }
 
 func shipped() *config.Config {
 	text := "profiles:\n"
 	for _, file := range must(filepath.Glob("../../images/chart/profiles/*.yaml")) {
-		profile := strings.ReplaceAll("\n"+string(must(os.ReadFile(file))), "\n", "\n    ")
-		text += "  " + strings.TrimSuffix(filepath.Base(file), ".yaml") + ":" + profile + "\n"
+		text += profileText(file)
 	}
 	return must(config.Parse([]byte(text)))
+}
+
+// profileText returns a profile's file as an entry of the driver's settings.
+func profileText(file string) string {
+	profile := strings.ReplaceAll("\n"+string(must(os.ReadFile(file))), "\n", "\n    ")
+	return "  " + strings.TrimSuffix(filepath.Base(file), ".yaml") + ":" + profile + "\n"
 }
 
 func literal(text string) (template config.Template) {
@@ -186,6 +193,9 @@ func (m *mount) begin() error {
 	}
 	daemon, ended := m.command(m.plan.Spec.GetProgram().Argv), make(chan error, 1)
 	daemon.Stdout = daemon.Stderr
+	if m.cgroup != nil {
+		daemon.SysProcAttr.UseCgroupFD, daemon.SysProcAttr.CgroupFD = true, int(m.cgroup.Fd())
+	}
 	check(daemon.Start())
 	go func() { ended <- daemon.Wait(); close(ended) }()
 	m.daemon, m.ended = daemon, ended

@@ -1,0 +1,121 @@
+//go:build guest
+
+// The benchmark of many readers and writers at once. In a guest, the daemon has its real memory limit.
+
+package profiletest
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+var isInGuest = os.Getenv("MOUNTWARDEN_GUEST") != ""
+
+// confine makes the cgroup that the agent would make. Call it only in a guest.
+func (m *mount) confine() {
+	check(m.replan())
+	m.cgroup = must(os.Open(must(os.MkdirTemp("/sys/fs/cgroup", "daemon"))))
+	check(os.WriteFile(m.cgroup.Name()+"/memory.max", fmt.Append(nil, m.memoryLimit()), 0))
+	check(os.WriteFile(m.cgroup.Name()+"/memory.oom.group", []byte("1"), 0))
+}
+
+func (m *mount) cgroupCounter(file, name string) (value int) {
+	_, rest, _ := strings.Cut("\n"+string(must(os.ReadFile(m.cgroup.Name()+"/"+file))), "\n"+name+" ")
+	must(fmt.Sscan(rest, &value))
+	return value
+}
+
+// swallowUploads makes the proxy accept uploads in parts by itself. SeaweedFS would take the daemon's CPU for them.
+func (s *store) swallowUploads() {
+	next := *s.intercept.Load()
+	s.intercept.Store(new(func(reply http.ResponseWriter, request *http.Request) bool {
+		if request.Method == http.MethodGet || !strings.Contains(request.URL.Path, "/written") {
+			return next(reply, request)
+		}
+		io.Copy(io.Discard, request.Body)
+		reply.Header().Set("ETag", `"part"`)
+		reply.Header().Set("Last-Modified", time.Now().UTC().Format(http.TimeFormat))
+		reply.WriteHeader(http.StatusOK)
+		if request.Method == http.MethodPost {
+			io.WriteString(reply, "<Result><UploadId>upload</UploadId></Result>")
+		}
+		return true
+	}))
+}
+
+// crowd reads until the uploads have arrived, and for at least this long. It returns the total speed in MiB/s.
+func (s *distantStore) crowd(m *mount, content string, readers, writers int, length time.Duration) float64 {
+	const step, written = 128 << 10, 16 << 20
+	var read atomic.Int64
+	data, began := []byte(content[:written]), time.Now()
+	goesOn := func() bool { return time.Since(began) < length || s.arrivals.Load() < int64(writers) }
+	readOnce := func(name string) error {
+		file, err := os.Open(m.path(name))
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		got := make([]byte, step)
+		for offset := 0; offset < len(content) && goesOn(); offset += step {
+			if _, err := io.ReadFull(file, got); err != nil || string(got) != content[offset:offset+step] {
+				return fmt.Errorf("%s was misread at %d: %v", name, offset, err)
+			}
+			read.Add(step)
+			// The readers' page cache would grow to gigabytes.
+			if offset%(1<<20) == 0 && offset > 0 {
+				unix.Fadvise(int(file.Fd()), 0, int64(offset), unix.FADV_DONTNEED)
+			}
+		}
+		return nil
+	}
+	ok(m.T, together(readers+writers, func(number int) (err error) {
+		if number >= readers {
+			return os.WriteFile(m.path(fmt.Sprint("written", number)), data, 0o666)
+		}
+		for err == nil && goesOn() {
+			err = readOnce(numbered("copies", number))
+		}
+		return err
+	}))
+	return float64((read.Load()+s.arrivals.Load()*written)>>20) / time.Since(began).Seconds()
+}
+
+func TestBenchCrowd(t *testing.T) {
+	content := noise(256 << 20)
+	length := map[bool]time.Duration{false: 10 * time.Second, true: 20 * time.Second}[isInGuest]
+	table := "\n| at once | readers | writers | MiB/s | requests | peak MiB with sockets | OOM kills |\n|---|---|---|---|---|---|---|\n"
+	for _, c := range []contender{ours, doubled} {
+		for _, count := range []struct{ readers, writers int }{{1, 0}, {crowdReaders, 0}, {crowdReaders, crowdWriters}} {
+			t.Run(fmt.Sprint(c.name, "/", count.readers, "-", count.writers), func(t *testing.T) {
+				s := newDistantStore(t)
+				s.serveCopies("copies", count.readers, content)
+				s.swallowUploads()
+				m := c.volume(s.store)
+				sample, kills := m.memoryWithSockets, ""
+				if isInGuest {
+					m.confine()
+					sample = func() int { return m.cgroupCounter("memory.stat", "anon") + m.cgroupCounter("memory.stat", "sock") }
+				}
+				m.start()
+				prepareMachine()
+				var speed float64
+				peak := peakDuring(sample, func() { speed = s.crowd(m, content, count.readers, count.writers, length) })
+				if isInGuest {
+					kills = fmt.Sprint(m.cgroupCounter("memory.events", "oom_kill"))
+				}
+				table += fmt.Sprintf("| %s | %d | %d | %.1f | %d | %d | %s |\n", c.name, count.readers, count.writers,
+					speed, s.requests.Load(), peak>>20, cmp.Or(kills, "no limit"))
+			})
+		}
+	}
+	fmt.Println(table)
+}
