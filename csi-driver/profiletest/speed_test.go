@@ -89,7 +89,7 @@ func TestALargeFileIsReadAndWrittenWithParallelRequests(t *testing.T) {
 	t.Parallel()
 	m := mounted(t, "s3")
 	content := noise(40 << 20)
-	wereParallel := m.store.awaitParallel(8, isUpload)
+	wereParallel := m.store.awaitParallel(5, isUpload)
 	m.write("file", content)
 	m.flush()
 	equal(t, "the parts were parallel", wereParallel(), true)

@@ -39,7 +39,9 @@ func newBudget() *budget {
 	}
 	// A third is left for garbage.
 	blocks := int(max(0, b.heap-ownHeap) * 2 / 3 / readahead.BlockSize)
-	b.blocks, b.parts = readahead.NewPool(blocks, b.hasRoom), semaphore.NewWeighted(int64(max(2, blocks)))
+	b.blocks = readahead.NewPool(blocks, b.hasRoom)
+	// A part needs no buffer but that of its connection.
+	b.parts = semaphore.NewWeighted(int64(max(4, 2*blocks)))
 	return b
 }
 
@@ -54,7 +56,7 @@ func (b *budget) hasRoom() bool {
 // and charge them to the daemon.
 func (b *budget) forStream(ctx context.Context) context.Context {
 	if streams := b.streams.Load(); streams > freeStreams {
-		return withReceiveBuffer(ctx, int(max(leastSocketBuffer, b.heap/8/streams)))
+		return withReceiveBuffer(ctx, int(max(leastSocketBuffer, b.heap/16/streams)))
 	}
 	return withGrowingReceiveBuffer(ctx)
 }
