@@ -105,18 +105,30 @@ func TestALargeFileIsReadAndWrittenWithParallelRequests(t *testing.T) {
 }
 
 func TestAReaderKeepsItsVersionOfAnObjectThatIsReplacedOrDeleted(t *testing.T) {
-	each(t, "replaced deleted", func(t *testing.T, how string) {
+	each(t, "replaced deleted replaced-in-parts", func(t *testing.T, how string) {
 		m := volumeOf(t, "rclone-s3")
 		// The blocks that are read ahead at the change cannot reach the end.
 		content := noise(24 << 20)
 		m.put("file", content)
+		var version atomic.Int32
+		if how == "replaced-in-parts" {
+			// Only the ETag tells two such uploads of the same second apart, and it is no MD5.
+			m.store.intercept.Store(new(func(reply http.ResponseWriter, request *http.Request) bool {
+				if !strings.HasSuffix(request.URL.Path, "/file") {
+					return false
+				}
+				reply.Header().Set("ETag", fmt.Sprintf(`"%032x-3"`, version.Load()))
+				http.ServeContent(reply, request, "", time.Unix(1, 0), strings.NewReader(m.store.get("file")))
+				return true
+			}))
+		}
 		file := must(os.Open(m.start().path("file")))
 		defer file.Close()
 		ok(t, readsAs(file, content[:3<<20]))
-		if how == "replaced" {
-			m.put("file", repeat('n', len(content)))
-		} else {
+		if version.Add(1); how == "deleted" {
 			m.store.remove("file")
+		} else {
+			m.put("file", repeat('n', len(content)))
 		}
 		ok(t, readsAs(file, content[3<<20:]))
 	})
@@ -137,7 +149,9 @@ func TestTheStoreChecksEachPartOfAnUpload(t *testing.T) {
 	equal(t, "the object", m.stored("file"), missing)
 }
 
-func TestAFileShowsTheTimeOfItsUploadUnlessTimesAreKept(t *testing.T) {
+func (m *mount) modified(name string) time.Time { return must(os.Stat(m.path(name))).ModTime() }
+
+func TestAnotherNodesFileShowsTheTimeOfItsUploadUnlessTimesAreKept(t *testing.T) {
 	t.Parallel()
 	m := mounted(t, "s3")
 	began, set := time.Now().Truncate(time.Second), time.Unix(1e9, 0)
@@ -145,19 +159,45 @@ func TestAFileShowsTheTimeOfItsUploadUnlessTimesAreKept(t *testing.T) {
 	ok(t, os.Chtimes(m.path("file"), set, set))
 	ok(t, file.Close())
 	m.flush()
-	shown := func(m *mount) time.Time { return must(os.Stat(m.path("file"))).ModTime() }
-	uploaded := shown(m.otherNode())
+	other := m.otherNode()
+	uploaded := other.modified("file")
 	equal(t, "it is the time of the upload", !uploaded.Before(began) && !uploaded.After(time.Now()), true)
-	// An open file outlasts a crash only if its time stays the same.
-	m.restart()
-	equal(t, "the file", m.read("file"), "new")
-	equal(t, "the time after a restart", shown(m), uploaded)
+	other.restart()
+	equal(t, "the file", other.read("file"), "new")
+	equal(t, "the time after a restart", other.modified("file"), uploaded)
 	for _, profile := range []string{"s3", "rclone-s3"} {
 		keeper := newVolume(m.store, profile)
 		if profile == "s3" {
 			keeper.attributes["keepTimes"] = "true"
 		}
-		equal(t, "the time that "+profile+" keeps", shown(keeper.start()), set)
+		equal(t, "the time that "+profile+" keeps", keeper.start().modified("file"), set)
+	}
+}
+
+// An open file outlasts a crash only if its time stays the same.
+func TestAFileKeepsItsTimeOnTheNodeThatWroteIt(t *testing.T) {
+	t.Parallel()
+	m := volumeOf(t, "s3")
+	m.put("overwritten", "old")
+	m.start()
+	times := map[string]time.Time{}
+	for name, content := range (stringMap{"small": "new", "overwritten": "new", "large": noise(17 << 20),
+		"touched": "new", "large and touched": noise(17 << 20), "old name": "new", "replaced": "new"}) {
+		m.write(name, content)
+		times[name] = m.modified(name)
+	}
+	m.flush()
+	for _, name := range []string{"touched", "large and touched"} {
+		times[name] = time.Unix(1e9, 123)
+		ok(t, os.Chtimes(m.path(name), times[name], times[name]))
+	}
+	ok(t, os.Rename(m.path("old name"), m.path("renamed")))
+	times["renamed"] = times["old name"]
+	delete(times, "old name")
+	m.put("replaced", "NEW")
+	m.restart()
+	for name, before := range times {
+		equal(t, "the time of "+name+" is the same", m.modified(name).Equal(before), name != "replaced")
 	}
 }
 

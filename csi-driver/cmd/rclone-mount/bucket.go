@@ -17,21 +17,29 @@ import (
 type bucket struct {
 	fs.Fs
 	budget *budget
+	times  *writtenTimes
 }
 
 type bucketObject struct {
 	*s3.Object
 	budget *budget
+	times  *writtenTimes
 }
 
 func newBucket(remote fs.Fs) bucket {
-	b, features := bucket{remote, newBudget()}, remote.Features()
+	revealETags(remote)
+	b, features := bucket{remote, newBudget(), newWrittenTimes()}, remote.Features()
 	if copyObject := features.Copy; copyObject != nil {
 		features.Copy = func(ctx context.Context, from fs.Object, to string) (fs.Object, error) {
-			if wrapped, isWrapped := from.(bucketObject); isWrapped {
-				from = wrapped.Object
+			// The objects of a recursive listing are not wrapped yet.
+			from, _ = b.wrap(from, nil)
+			original, isWrapped := from.(bucketObject)
+			if !isWrapped {
+				return nil, fs.ErrorCantCopy
 			}
-			return b.wrap(copyObject(ctx, from, to))
+			modified := original.shownTime()
+			copied, err := b.wrap(copyObject(ctx, original.Object, to))
+			return copied, b.times.record(copied, modified, err)
 		}
 	}
 	if begin := features.OpenChunkWriter; begin != nil {
@@ -39,7 +47,7 @@ func newBucket(remote fs.Fs) bucket {
 			info, writer, err := begin(ctx, name, from, options...)
 			// On this path, rclone sends each part straight from the cached file.
 			info.Concurrency = readahead.MostRequests
-			return info, partWriter{writer, b.budget}, err
+			return info, partWriter{writer, b.budget, func() { b.times.expect(name, from.ModTime(ctx)) }}, err
 		}
 	}
 	return b
@@ -47,7 +55,7 @@ func newBucket(remote fs.Fs) bucket {
 
 func (b bucket) wrap(object fs.Object, err error) (fs.Object, error) {
 	if inner, isObject := object.(*s3.Object); isObject {
-		return bucketObject{inner, b.budget}, err
+		return bucketObject{inner, b.budget, b.times}, err
 	}
 	return object, err
 }
@@ -63,21 +71,32 @@ func (b bucket) List(ctx context.Context, folder string) (fs.DirEntries, error) 
 }
 
 func (b bucket) NewObject(ctx context.Context, name string) (fs.Object, error) {
-	return b.wrap(b.Fs.NewObject(ctx, name))
+	object, err := b.wrap(b.Fs.NewObject(ctx, name))
+	return object, b.times.recordExpected(name, object, err)
 }
 
 func (b bucket) Put(ctx context.Context, data io.Reader, from fs.ObjectInfo, options ...fs.OpenOption) (fs.Object, error) {
-	return b.wrap(b.Fs.Put(withShortSendQueue(ctx), data, from, options...))
+	object, err := b.wrap(b.Fs.Put(withShortSendQueue(ctx), data, from, options...))
+	return object, b.times.record(object, from.ModTime(ctx), err)
 }
 
 func (o bucketObject) Update(ctx context.Context, data io.Reader, from fs.ObjectInfo, options ...fs.OpenOption) error {
-	return o.Object.Update(withShortSendQueue(ctx), data, from, options...)
+	return o.times.record(o, from.ModTime(ctx), o.Object.Update(withShortSendQueue(ctx), data, from, options...))
 }
 
 // partWriter makes the parts of all uploads take turns.
 type partWriter struct {
 	fs.ChunkWriter
-	budget *budget
+	budget    *budget
+	completed func()
+}
+
+func (w partWriter) Close(ctx context.Context) error {
+	err := w.ChunkWriter.Close(ctx)
+	if err == nil {
+		w.completed()
+	}
+	return err
 }
 
 func (w partWriter) WriteChunk(ctx context.Context, number int, data io.ReadSeeker) (int64, error) {

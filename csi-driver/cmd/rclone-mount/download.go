@@ -15,16 +15,26 @@ func (o bucketObject) Open(ctx context.Context, options ...fs.OpenOption) (io.Re
 	o.budget.streams.Add(1)
 	ended := sync.OnceFunc(func() { o.budget.streams.Add(-1) })
 	source := &objectVersion{object: *o.Object, budget: o.budget}
-	stream, err := source.object.Open(o.budget.forStream(ctx), options...)
+	stream, version, err := openVersion(o.budget.forStream(ctx), &source.object, options...)
 	if err != nil {
 		ended()
 		return nil, err
 	}
-	source.fingerprint = fs.Fingerprint(ctx, &source.object, false)
+	source.version = version
 	// rclone expects an object to learn from its download.
 	*o.Object = source.object
 	source.start, source.end = rangeOf(options, source.object.Size())
 	return closeHook{o.budget.blocks.SpeedUp(ctx, stream, source.end-source.start, source), ended}, nil
+}
+
+// openVersion also returns a text that tells the object's versions apart.
+func openVersion(ctx context.Context, object *s3.Object, options ...fs.OpenOption) (io.ReadCloser, string, error) {
+	var etag string
+	body, err := object.Open(withETag(ctx, &etag), options...)
+	if err != nil {
+		return nil, "", err
+	}
+	return body, etag + fs.Fingerprint(ctx, object, false), nil
 }
 
 func rangeOf(options []fs.OpenOption, size int64) (start, end int64) {
@@ -42,10 +52,10 @@ func rangeOf(options []fs.OpenOption, size int64) (start, end int64) {
 
 // objectVersion is what a download's first reply has described.
 type objectVersion struct {
-	object      s3.Object
-	fingerprint string
-	budget      *budget
-	start, end  int64
+	object     s3.Object
+	version    string
+	budget     *budget
+	start, end int64
 }
 
 func (v *objectVersion) Part(ctx context.Context, offset, end int64) (io.ReadCloser, error) {
@@ -59,8 +69,8 @@ func (v *objectVersion) Rest(ctx context.Context, offset int64) (io.ReadCloser, 
 // open works on a copy of the object, which rclone updates from the reply.
 func (v *objectVersion) open(ctx context.Context, start, end int64) (io.ReadCloser, error) {
 	found := v.object
-	body, err := found.Open(ctx, &fs.RangeOption{Start: start, End: end - 1})
-	if err == nil && fs.Fingerprint(ctx, &found, false) != v.fingerprint {
+	body, version, err := openVersion(ctx, &found, &fs.RangeOption{Start: start, End: end - 1})
+	if err == nil && version != v.version {
 		body.Close()
 		return nil, errObjectChanged
 	}

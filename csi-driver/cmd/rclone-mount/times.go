@@ -1,5 +1,5 @@
-// Showing the time of an object's upload as its modification time. An S3 listing has that time, but the time that
-// rclone stores costs a request for each file.
+// Modification times that cost no request. An S3 listing has only the time of an object's upload, so that is
+// shown. But a file that this node has stored keeps its own time, since its users have already seen it.
 //
 // rclone's --use-server-modtime would also change how the cache tells versions apart, and it would then mistake its
 // own uploads for another node's.
@@ -7,29 +7,90 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"os"
-	"reflect"
+	"path/filepath"
+	"sync"
 	"time"
 
 	"bazil.org/fuse"
+	"github.com/rclone/rclone/backend/s3"
+	"github.com/rclone/rclone/fs"
 	"github.com/rclone/rclone/fs/config/flags"
 )
 
-var showsUploadTimes = flags.BoolP("upload-times", "", false, "Show when an S3 object was uploaded, not its stored modification time", "")
+var showsUploadTimes = flags.BoolP("upload-times", "", false, "Show when another node's S3 object was uploaded, not its stored modification time", "")
 
-// uploaded uses reflection, because rclone makes a request before it tells.
-func (o bucketObject) uploaded() *time.Time {
-	return (*time.Time)(reflect.ValueOf(o.Object).Elem().FieldByName("lastModified").Addr().UnsafePointer())
+// writtenTimes has the times of the files that this node has stored. It is nil if stored times are shown.
+type writtenTimes struct {
+	table *timeTable
+	// The times of completed uploads in parts, by name. rclone looks each object up next.
+	expected sync.Map
 }
 
-// SetModTime copies the object onto itself, which counts as an upload.
-func (o bucketObject) SetModTime(ctx context.Context, modified time.Time) error {
-	err := o.Object.SetModTime(ctx, modified)
-	if err == nil {
-		*o.uploaded() = time.Now()
+func newWrittenTimes() *writtenTimes {
+	if !*showsUploadTimes {
+		return nil
+	}
+	return &writtenTimes{table: openTimeTable(filepath.Join(string(cache()), "times"))}
+}
+
+// record passes on the error of the request that has stored the object.
+func (w *writtenTimes) record(object fs.Object, modified time.Time, err error) error {
+	if stored, isStored := object.(bucketObject); w != nil && isStored && err == nil {
+		w.table.put(stored.versionKey(), modified)
 	}
 	return err
+}
+
+func (w *writtenTimes) expect(name string, modified time.Time) {
+	if w != nil {
+		w.expected.Store(name, modified)
+	}
+}
+
+func (w *writtenTimes) recordExpected(name string, object fs.Object, err error) error {
+	if w == nil {
+		return err
+	}
+	if modified, isExpected := w.expected.LoadAndDelete(name); isExpected {
+		return w.record(object, modified.(time.Time), err)
+	}
+	return err
+}
+
+// uploaded drops the fraction of a second, which only listings have.
+func (o bucketObject) uploaded() time.Time {
+	return privateField[time.Time](o.Object, "lastModified").Truncate(time.Second)
+}
+
+// versionKey prefers the hash, because after a simple upload rclone only guesses the store's time.
+func (o bucketObject) versionKey() string {
+	version := cmp.Or(*privateField[string](o.Object, "md5"), fmt.Sprint(o.uploaded().Unix()))
+	return fmt.Sprint(version, " ", o.Size(), " ", o.Remote())
+}
+
+func (o bucketObject) shownTime() time.Time {
+	if o.times != nil {
+		if modified, isKnown := o.times.table.get(o.versionKey()); isKnown {
+			return modified
+		}
+	}
+	return o.uploaded()
+}
+
+// SetModTime copies the object onto itself, which makes a new version.
+func (o bucketObject) SetModTime(ctx context.Context, modified time.Time) error {
+	if err := o.Object.SetModTime(ctx, modified); err != nil || o.times == nil {
+		return err
+	}
+	copied, err := o.Fs().NewObject(ctx, o.Remote())
+	if err == nil {
+		*o.Object = *copied.(*s3.Object)
+	}
+	return o.times.record(o, modified, err)
 }
 
 func (f file) Attr(ctx context.Context, attributes *fuse.Attr) error {
@@ -37,11 +98,10 @@ func (f file) Attr(ctx context.Context, attributes *fuse.Attr) error {
 	if !*showsUploadTimes || !isInBucket || f.system.items != nil && f.system.items.DirtyItem(f.CachePath()) != nil {
 		return f.File.Attr(ctx, attributes)
 	}
-	// Only listings have fractions of a second, and the time must not depend on how the object was found.
-	uploaded, size, options := object.uploaded().Truncate(time.Second), uint64(f.Size()), &f.VFS().Opt
+	shown, size, options := object.shownTime(), uint64(f.Size()), &f.VFS().Opt
 	*attributes = fuse.Attr{
 		Valid: f.system.entryTime, Nlink: 1, Uid: options.UID, Gid: options.GID, Mode: f.Mode() &^ os.ModeAppend,
-		Size: size, Blocks: (size + 511) / 512, Atime: uploaded, Mtime: uploaded, Ctime: uploaded,
+		Size: size, Blocks: (size + 511) / 512, Atime: shown, Mtime: shown, Ctime: shown,
 	}
 	return nil
 }

@@ -1,0 +1,40 @@
+// Access to what rclone's S3 backend knows, but tells only after a request, or never.
+
+package main
+
+import (
+	"context"
+	"net/http"
+	"reflect"
+
+	"github.com/rclone/rclone/fs"
+)
+
+// privateField returns a field of the struct that owner points to.
+func privateField[T any](owner any, name string) *T {
+	field := reflect.ValueOf(owner).Elem().FieldByName(name)
+	return reflect.NewAt(field.Type(), field.Addr().UnsafePointer()).Interface().(*T)
+}
+
+type etagKey struct{}
+
+// withETag makes a request store the ETag of its reply. rclone drops an ETag that is no MD5.
+func withETag(ctx context.Context, etag *string) context.Context {
+	return context.WithValue(ctx, etagKey{}, etag)
+}
+
+// revealETags makes withETag work for an S3 remote.
+func revealETags(remote fs.Fs) {
+	client := *privateField[*http.Client](remote, "srv")
+	client.Transport = etagTransport{client.Transport}
+}
+
+type etagTransport struct{ inner http.RoundTripper }
+
+func (t etagTransport) RoundTrip(request *http.Request) (*http.Response, error) {
+	reply, err := t.inner.RoundTrip(request)
+	if etag, isWanted := request.Context().Value(etagKey{}).(*string); isWanted && err == nil {
+		*etag = reply.Header.Get("ETag")
+	}
+	return reply, err
+}
