@@ -1,5 +1,6 @@
 # Helm values for a token service that expects another audience than sts.amazonaws.com, or another lifetime than an
-# hour. Workload identity itself needs no values: give a volume of the profile s3 the attribute `role`.
+# hour. These are the defaults; put your audience in both places.
+# Workload identity itself needs no values: give a volume of the profile s3 the attribute `role`.
 csi:
   profiles:
     s3:
