@@ -148,7 +148,7 @@ csi:
     - operator: Exists
   affinity: {}
   podAnnotations: {}
-  # On how many nodes at once a new pod starts beside the old one, which keeps the driver's absence to about a second.
+  # On how many nodes at once a new pod starts beside the old one, which keeps the driver's absence to a second or two.
   # If empty it is 10%, or 0 if resources or maxUnavailable is set.
   maxSurge: ""
   # On how many nodes at once a pod is replaced with no surge. If empty it is 10%.

@@ -1,7 +1,7 @@
 //! The locks that allow one helper at a time for each subject and class. Each is one byte of a shared file.
 //!
-//! A lock travels with its job, and the helper holds it until the job is done. So a helper that hangs is never joined by a second one,
-//! even after the agent has restarted.
+//! A lock travels with its job, and the helper holds it until the job is done. So a helper that hangs is never
+//! joined by a second one, even after the agent has restarted.
 
 use anyhow::{Context, Result};
 use nix::fcntl::{FcntlArg, fcntl};

@@ -13,8 +13,8 @@ pub fn read(path: impl AsRef<Path>) -> Result<String> {
     read_short(path).with_context(|| format!("cannot read {path:?}"))
 }
 
-/// Reads a procfs or cgroup file with short lines. These report no size, so `fs::read` would take twice the system calls. Each start
-/// reads dozens.
+/// Reads a procfs or cgroup file with short lines. These report no size, so `fs::read` would take twice the system
+/// calls. Each start reads dozens.
 pub fn read_short(path: &Path) -> io::Result<String> {
     let file = rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())?;
     let mut text = Vec::new();

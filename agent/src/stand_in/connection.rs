@@ -90,7 +90,8 @@ impl Connection {
         slow.into_iter().for_each(|(unique, _)| self.reply(unique, &Err(Errno::INTR)));
     }
 
-    /// Any thread may call this. It fails every caller first, because a thread that waits for the new mount delays the closing of the device.
+    /// Any thread may call this. It fails every caller first, because a thread that waits for the new mount delays the
+    /// closing of the device.
     pub fn exit(&self, result: Result<()>) -> ! {
         // The abort makes the main thread exit too, with a result of its own.
         static FIRST: Mutex<()> = Mutex::new(());

@@ -1,7 +1,7 @@
 // Package fake is an in-memory mountwarden agent, for drivers' unit tests.
 //
-// It implements Start, Stop, Bind, Unbind, Get, List, Stats, SetSecrets, SetLimits, Info, ImportRuntime and
-// ListRuntimes with the real agent's codes. Other calls return UNIMPLEMENTED.
+// It implements Start, Stop, Restart, Bind, Unbind, Get, List, Stats, SetSecrets, SetLimits, Info, ImportRuntime
+// and ListRuntimes with the real agent's codes. Other calls return UNIMPLEMENTED.
 //
 // It runs no program and mounts nothing. It assumes that every program, source, target and subpath exists. It
 // validates only the fields that a driver is likely to get wrong.

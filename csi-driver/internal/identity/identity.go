@@ -1,4 +1,4 @@
-// Package identity is CSI's identity service, which a node plugin and a controller must both serve.
+// Package identity is CSI's identity service.
 package identity
 
 import (

@@ -1,6 +1,6 @@
 // Package source reads and validates a volume's attributes, and says what is to be mounted.
 //
-// It needs no pod and no target path, and does no I/O. So a controller can validate a StorageClass's
+// It needs no pod and no target path, and does no I/O. So the provisioner validates a StorageClass's
 // parameters with the code that the node plugin uses.
 package source
 
