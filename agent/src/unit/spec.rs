@@ -176,6 +176,11 @@ impl Spec {
         !self.stop.flush.is_empty()
     }
 
+    /// Whether a planned restart runs the flush command. A service's is its `ExecStop`, which would end the mount.
+    pub fn flushes_for_restart(&self) -> bool {
+        self.flushes() && !self.is_service()
+    }
+
     pub fn grace(&self) -> Duration {
         self.stop.grace.unwrap_or(DEFAULT_GRACE)
     }

@@ -22,7 +22,7 @@ pub async fn replace(unit: &Unit, record: &Record, signal: Signal) -> Result<Eve
     let run = Run::of(unit.env(), record)?;
     let (paths, mount) = (unit.target_paths()?, record.status.mount.context("the unit has no mount")?);
     pause::keep_connection(unit, record).await?;
-    let is_flushed = record.spec.flushes() && !record.spec.is_service();
+    let is_flushed = record.spec.flushes_for_restart();
     // Such a daemon loses nothing in a kill. A signalled one may fail the reads that it is serving.
     if is_flushed && record.spec.cache().is_some_and(|cache| !cache.disposable) {
         return Ok(Event::Done);

@@ -152,8 +152,7 @@ async fn prepare(unit: &Unit, record: &Record, request: &RestartRequest) -> Resu
     rehearse(unit, record).await.map_err(|error| refuse(format!("{error:#}")))?;
     let wait = request.wait.unwrap_or(if request.force { Duration::ZERO } else { DEFAULT_WAIT });
     let deadline = Instant::now() + wait;
-    // A service's flush command is its `ExecStop`, which would end the mount.
-    let flushes = record.spec.flushes() && !record.spec.is_service();
+    let flushes = record.spec.flushes_for_restart();
     loop {
         let is_last_try = Instant::now() >= deadline;
         let is_forced = is_last_try && request.force;
