@@ -136,4 +136,11 @@ released_source() {
 archive() { tar --create --format=gnu --sort=name --mtime=@0 --owner=0 --group=0 --numeric-owner --mode=u+w,go-w,a+rX "$@"; }
 
 # require_go_test: passes the output of `go test -v` on, and fails if no test ran.
-require_go_test() { awk '{ print; fflush() } /^--- / { ran = 1 } END { if (!ran) print "error: no test ran"; exit !ran }'; }
+require_go_test() {
+  local line ran=
+  while IFS= read -r line; do
+    printf '%s\n' "$line"
+    [[ $line != '--- '* ]] || ran=1
+  done
+  [ -n "$ran" ] || die "no test ran"
+}

@@ -313,7 +313,7 @@ func TestAMistakeShowsOnTheClaim(t *testing.T) {
 		"no-pod-yet":  {inBucket("memory", "1"), keys, waits, plain, "attribute memory"},
 		"option":      {inBucket(), keys, `"mountOptions": ["nonesuch"],`, plain, "nonesuch"},
 		"no-secret":   {inBucket(), nil, "", plain, "node-publish-secret-name"},
-		"no-key":      {inBucket(), stringMap{"accessKeyID": "a"}, "", plain, "the key secretAccessKey is missing"},
+		"no-key":      {inBucket(), stringMap{"accessKeyID": "a"}, "", plain, "the key secretAccessKey is missing; give the class a Secret"},
 		"wrong-key":   {inBucket(), stringMap{"accessKeyID": store.KeyID, "secretAccessKey": "made-up-wrong"}, "", plain, "SignatureDoesNotMatch"},
 		"no-bucket":   {inBucket("bucket", "nonesuch"), keys, "", plain, "nonesuch"},
 		"clone":       {inBucket(), keys, "", cloned, "dataSource"},

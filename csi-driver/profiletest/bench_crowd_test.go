@@ -52,12 +52,12 @@ func (s *store) swallowUploads() {
 	}))
 }
 
-// crowd reads until the uploads have arrived, and for at least this long. It returns the total speed in MiB/s.
+// crowd returns the total speed in MiB/s. It reads for this long, and outside a guest also until the uploads have arrived.
 func (s *distantStore) crowd(m *mount, content string, readers, writers int, length time.Duration) float64 {
 	const step, written = 128 << 10, 16 << 20
 	var read atomic.Int64
 	data, began := []byte(content[:written]), time.Now()
-	goesOn := func() bool { return time.Since(began) < length || s.arrivals.Load() < int64(writers) }
+	goesOn := func() bool { return time.Since(began) < length || !isInGuest && s.arrivals.Load() < int64(writers) }
 	readOnce := func(name string) error {
 		file, err := os.Open(m.path(name))
 		if err != nil {
@@ -86,13 +86,14 @@ func (s *distantStore) crowd(m *mount, content string, readers, writers int, len
 		}
 		return err
 	}))
+	s.awaitArrivals(int64(writers))
 	return float64((read.Load()+s.arrivals.Load()*written)>>20) / time.Since(began).Seconds()
 }
 
 func TestBenchCrowd(t *testing.T) {
 	content := noise(256 << 20)
 	length := map[bool]time.Duration{false: 10 * time.Second, true: 20 * time.Second}[isInGuest]
-	table := "\n| at once | readers | writers | MiB/s | requests | peak MiB with sockets | OOM kills |\n|---|---|---|---|---|---|---|\n"
+	fmt.Println("\n| at once | readers | writers | MiB/s | requests | peak MiB with sockets | OOM kills |\n|---|---|---|---|---|---|---|")
 	for _, c := range []contender{ours, doubled} {
 		for _, count := range []struct{ readers, writers int }{{1, 0}, {crowdReaders, 0}, {crowdReaders, crowdWriters}} {
 			t.Run(fmt.Sprint(c.name, "/", count.readers, "-", count.writers), func(t *testing.T) {
@@ -106,16 +107,17 @@ func TestBenchCrowd(t *testing.T) {
 					sample = func() int { return m.cgroupCounter("memory.stat", "anon") + m.cgroupCounter("memory.stat", "sock") }
 				}
 				m.start()
-				prepareMachine()
+				if !isInGuest {
+					prepareMachine()
+				}
 				var speed float64
 				peak := peakDuring(sample, func() { speed = s.crowd(m, content, count.readers, count.writers, length) })
 				if isInGuest {
 					kills = fmt.Sprint(m.cgroupCounter("memory.events", "oom_kill"))
 				}
-				table += fmt.Sprintf("| %s | %d | %d | %.1f | %d | %d | %s |\n", c.name, count.readers, count.writers,
+				fmt.Printf("| %s | %d | %d | %.1f | %d | %d | %s |\n", c.name, count.readers, count.writers,
 					speed, s.requests.Load(), peak>>20, cmp.Or(kills, "no limit"))
 			})
 		}
 	}
-	fmt.Println(table)
 }

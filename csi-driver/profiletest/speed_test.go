@@ -184,6 +184,7 @@ func TestAFileKeepsItsTimeOnTheNodeThatWroteIt(t *testing.T) {
 	for name, content := range (stringMap{"small": "new", "overwritten": "new", "large": noise(17 << 20),
 		"touched": "new", "large and touched": noise(17 << 20), "old name": "new", "replaced": "new"}) {
 		m.write(name, content)
+		m.awaitClose(name)
 		times[name] = m.modified(name)
 	}
 	m.flush()
@@ -199,6 +200,39 @@ func TestAFileKeepsItsTimeOnTheNodeThatWroteIt(t *testing.T) {
 	for name, before := range times {
 		equal(t, "the time of "+name+" is the same", m.modified(name).Equal(before), name != "replaced")
 	}
+}
+
+func TestATimeThatIsSetOnAnOpenFileShowsAtOnce(t *testing.T) {
+	t.Parallel()
+	m, set := volumeOf(t, "s3"), time.Unix(1e9, 0)
+	m.put("file", "old")
+	defer must(os.OpenFile(m.start().path("file"), os.O_WRONLY, 0)).Close()
+	ok(t, os.Chtimes(m.path("file"), set, set))
+	equal(t, "the time", m.modified("file"), set)
+}
+
+// The store copies an object to set its time. A large object takes long, and so could end after a newer upload.
+func TestSettingATimeDoesNotUndoAnOverwrite(t *testing.T) {
+	each(t, "s3 rclone-s3", func(t *testing.T, profile string) {
+		m := volumeOf(t, profile)
+		m.put("file", "old")
+		m.store.intercept.Store(new(func(reply http.ResponseWriter, request *http.Request) bool {
+			if !isRename(request) {
+				return false
+			}
+			copied := m.store.get("file")
+			// This outlasts the delay of an upload.
+			time.Sleep(4 * time.Second)
+			m.put("file", copied)
+			io.WriteString(reply, "<CopyObjectResult/>")
+			return true
+		}))
+		m.start().write("file", "new")
+		m.awaitClose("file")
+		ok(t, os.Chtimes(m.path("file"), time.Unix(1e9, 0), time.Unix(1e9, 0)))
+		m.flush()
+		equal(t, "the object", m.stored("file"), "new")
+	})
 }
 
 func TestACrowdOfReadersAndWritersFitsTheDefaultMemory(t *testing.T) {

@@ -1,7 +1,7 @@
 //! The file locks that the kernel keeps. A lock that a FUSE daemon keeps by itself does not show here.
 
 use super::{files, process};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use std::path::Path;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -19,7 +19,8 @@ impl FileLock {
 
 /// Every lock on a device, held or awaited. The kernel takes milliseconds to answer.
 pub fn on_device(device: u64) -> Result<Vec<FileLock>> {
-    Ok(parse(&files::read("/proc/locks")?, device))
+    // A lock and all its waiters are one record, which is too long for `files::read`.
+    Ok(parse(&std::fs::read_to_string("/proc/locks").context("cannot read /proc/locks")?, device))
 }
 
 /// The locks on a device that were taken through one descriptor, given by its file in /proc/PID/fdinfo.

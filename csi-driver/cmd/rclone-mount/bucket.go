@@ -5,12 +5,10 @@ package main
 
 import (
 	"context"
-	"io"
+	"sync"
 
 	"github.com/rclone/rclone/backend/s3"
 	"github.com/rclone/rclone/fs"
-
-	"mountwarden.invalid/csi-driver/internal/readahead"
 )
 
 // bucket wraps an S3 remote, and each object that it returns.
@@ -18,49 +16,37 @@ type bucket struct {
 	fs.Fs
 	budget *budget
 	times  *writtenTimes
+	// An upload shares the lock of its name.
+	uploads *pathLocks
+	// It guards the replacement of an object's fields against a stat.
+	fields sync.RWMutex
 }
 
 type bucketObject struct {
 	*s3.Object
-	budget *budget
-	times  *writtenTimes
+	bucket *bucket
 }
 
-func newBucket(remote fs.Fs) bucket {
+func newBucket(remote fs.Fs) *bucket {
 	revealETags(remote)
-	b, features := bucket{remote, newBudget(), newWrittenTimes()}, remote.Features()
-	if copyObject := features.Copy; copyObject != nil {
-		features.Copy = func(ctx context.Context, from fs.Object, to string) (fs.Object, error) {
-			// The objects of a recursive listing are not wrapped yet.
-			from, _ = b.wrap(from, nil)
-			original, isWrapped := from.(bucketObject)
-			if !isWrapped {
-				return nil, fs.ErrorCantCopy
-			}
-			modified := original.shownTime()
-			copied, err := b.wrap(copyObject(ctx, original.Object, to))
-			return copied, b.times.record(copied, modified, err)
-		}
+	b, features := &bucket{Fs: remote, budget: newBudget(), times: newWrittenTimes(), uploads: newPathLocks()}, remote.Features()
+	if features.Copy != nil {
+		features.Copy = b.copy
 	}
-	if begin := features.OpenChunkWriter; begin != nil {
-		features.OpenChunkWriter = func(ctx context.Context, name string, from fs.ObjectInfo, options ...fs.OpenOption) (fs.ChunkWriterInfo, fs.ChunkWriter, error) {
-			info, writer, err := begin(ctx, name, from, options...)
-			// On this path, rclone sends each part straight from the cached file.
-			info.Concurrency = readahead.MostRequests
-			return info, partWriter{writer, b.budget, func() { b.times.expect(name, from.ModTime(ctx)) }}, err
-		}
+	if features.OpenChunkWriter != nil {
+		features.OpenChunkWriter = b.uploadInParts
 	}
 	return b
 }
 
-func (b bucket) wrap(object fs.Object, err error) (fs.Object, error) {
+func (b *bucket) wrap(object fs.Object, err error) (fs.Object, error) {
 	if inner, isObject := object.(*s3.Object); isObject {
-		return bucketObject{inner, b.budget, b.times}, err
+		return bucketObject{inner, b}, err
 	}
 	return object, err
 }
 
-func (b bucket) List(ctx context.Context, folder string) (fs.DirEntries, error) {
+func (b *bucket) List(ctx context.Context, folder string) (fs.DirEntries, error) {
 	entries, err := b.Fs.List(ctx, folder)
 	for i, entry := range entries {
 		if object, isObject := entry.(fs.Object); isObject {
@@ -70,39 +56,26 @@ func (b bucket) List(ctx context.Context, folder string) (fs.DirEntries, error) 
 	return entries, err
 }
 
-func (b bucket) NewObject(ctx context.Context, name string) (fs.Object, error) {
+func (b *bucket) NewObject(ctx context.Context, name string) (fs.Object, error) {
 	object, err := b.wrap(b.Fs.NewObject(ctx, name))
 	return object, b.times.recordExpected(name, object, err)
 }
 
-func (b bucket) Put(ctx context.Context, data io.Reader, from fs.ObjectInfo, options ...fs.OpenOption) (fs.Object, error) {
-	object, err := b.wrap(b.Fs.Put(withShortSendQueue(ctx), data, from, options...))
-	return object, b.times.record(object, from.ModTime(ctx), err)
-}
-
-func (o bucketObject) Update(ctx context.Context, data io.Reader, from fs.ObjectInfo, options ...fs.OpenOption) error {
-	return o.times.record(o, from.ModTime(ctx), o.Object.Update(withShortSendQueue(ctx), data, from, options...))
-}
-
-// partWriter makes the parts of all uploads take turns.
-type partWriter struct {
-	fs.ChunkWriter
-	budget    *budget
-	completed func()
-}
-
-func (w partWriter) Close(ctx context.Context) error {
-	err := w.ChunkWriter.Close(ctx)
-	if err == nil {
-		w.completed()
+func (b *bucket) copy(ctx context.Context, from fs.Object, to string) (fs.Object, error) {
+	// The objects of a recursive listing are not wrapped yet.
+	from, _ = b.wrap(from, nil)
+	original, isWrapped := from.(bucketObject)
+	if !isWrapped {
+		return nil, fs.ErrorCantCopy
 	}
-	return err
+	modified := original.shownTime()
+	copied, err := b.wrap(b.Fs.(fs.Copier).Copy(ctx, original.Object, to))
+	return copied, b.times.record(copied, modified, err)
 }
 
-func (w partWriter) WriteChunk(ctx context.Context, number int, data io.ReadSeeker) (int64, error) {
-	if err := w.budget.parts.Acquire(ctx, 1); err != nil {
-		return 0, err
-	}
-	defer w.budget.parts.Release(1)
-	return w.ChunkWriter.WriteChunk(withShortSendQueue(ctx), number, data)
+// become takes over what a later request has found.
+func (o bucketObject) become(found *s3.Object) {
+	o.bucket.fields.Lock()
+	defer o.bucket.fields.Unlock()
+	*o.Object = *found
 }

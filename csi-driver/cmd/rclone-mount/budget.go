@@ -23,6 +23,8 @@ const (
 	leastSocketBuffer = 128 << 10
 	// This many streams may have the buffers that the kernel chooses.
 	freeStreams = 4
+	// A small heap lowers the least buffer, so that this many take half as much as the heap.
+	crowd = 256
 )
 
 type budget struct {
@@ -55,8 +57,8 @@ func (b *budget) hasRoom() bool {
 // forStream limits the socket of a reply that waits for its reader. The kernel would let each grow to megabytes,
 // and charge them to the daemon.
 func (b *budget) forStream(ctx context.Context) context.Context {
-	if streams := b.streams.Load(); streams > freeStreams {
-		return withReceiveBuffer(ctx, int(max(leastSocketBuffer, b.heap/16/streams)))
+	if streams := b.streams.Load(); streams > min(freeStreams, b.heap/ownHeap) {
+		return withReceiveBuffer(ctx, int(max(min(leastSocketBuffer, b.heap/2/crowd), b.heap/16/streams)))
 	}
 	return withGrowingReceiveBuffer(ctx)
 }

@@ -12,19 +12,24 @@ import (
 )
 
 func (o bucketObject) Open(ctx context.Context, options ...fs.OpenOption) (io.ReadCloser, error) {
-	o.budget.streams.Add(1)
-	ended := sync.OnceFunc(func() { o.budget.streams.Add(-1) })
-	source := &objectVersion{object: *o.Object, budget: o.budget}
-	stream, version, err := openVersion(o.budget.forStream(ctx), &source.object, options...)
+	budget := o.bucket.budget
+	budget.streams.Add(1)
+	ended := sync.OnceFunc(func() { budget.streams.Add(-1) })
+	source := &objectVersion{object: *o.Object, budget: budget}
+	stream, version, err := openVersion(budget.forStream(ctx), &source.object, options...)
 	if err != nil {
 		ended()
 		return nil, err
 	}
-	source.version = version
 	// rclone expects an object to learn from its download.
-	*o.Object = source.object
+	o.become(&source.object)
+	source.version = version
 	source.start, source.end = rangeOf(options, source.object.Size())
-	return closeHook{o.budget.blocks.SpeedUp(ctx, stream, source.end-source.start, source), ended}, nil
+	if source.end-source.start <= leastSocketBuffer {
+		// So small a reply cannot make its socket grow.
+		ended()
+	}
+	return closeHook{budget.blocks.SpeedUp(ctx, stream, source.end-source.start, source), ended}, nil
 }
 
 // openVersion also returns a text that tells the object's versions apart.

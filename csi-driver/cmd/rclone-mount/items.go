@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"reflect"
 
 	"github.com/rclone/rclone/fs"
 	"github.com/rclone/rclone/fs/operations"
@@ -17,10 +16,9 @@ import (
 
 var errObjectChanged = errors.New("the object has changed")
 
-// itemsOf returns nil if there is no cache. It uses reflection, because rclone exports the type but not the
-// field.
+// itemsOf returns nil if there is no cache.
 func itemsOf(tree *vfs.VFS) *rclonecache.Cache {
-	return (*rclonecache.Cache)(reflect.ValueOf(tree).Elem().FieldByName("cache").UnsafePointer())
+	return *privateField[*rclonecache.Cache](tree, "cache")
 }
 
 func download(object fs.Object, part ranges.Range, item *rclonecache.Item) error {

@@ -1,4 +1,4 @@
-// Access to what rclone's S3 backend knows, but tells only after a request, or never.
+// Access to what rclone knows, but tells only after a request, or never.
 
 package main
 

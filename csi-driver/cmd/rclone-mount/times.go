@@ -73,29 +73,48 @@ func (o bucketObject) versionKey() string {
 }
 
 func (o bucketObject) shownTime() time.Time {
-	if o.times != nil {
-		if modified, isKnown := o.times.table.get(o.versionKey()); isKnown {
+	o.bucket.fields.RLock()
+	defer o.bucket.fields.RUnlock()
+	if times := o.bucket.times; times != nil {
+		if modified, isKnown := times.table.get(o.versionKey()); isKnown {
 			return modified
 		}
 	}
 	return o.uploaded()
 }
 
-// SetModTime copies the object onto itself, which makes a new version.
+// SetModTime copies the object onto itself. Beside an upload, that could bring the older content back.
 func (o bucketObject) SetModTime(ctx context.Context, modified time.Time) error {
-	if err := o.Object.SetModTime(ctx, modified); err != nil || o.times == nil {
-		return err
-	}
-	copied, err := o.Fs().NewObject(ctx, o.Remote())
+	b, name := o.bucket, o.Remote()
+	defer b.uploads.lockExclusive(func() (string, string) { return name, name })()
+	current, err := b.Fs.NewObject(ctx, name)
 	if err == nil {
-		*o.Object = *copied.(*s3.Object)
+		err = current.SetModTime(ctx, modified)
 	}
-	return o.times.record(o, modified, err)
+	if err == nil && b.times != nil {
+		// The copy may have another hash.
+		current, err = b.Fs.NewObject(ctx, name)
+	}
+	if err == nil {
+		o.become(current.(*s3.Object))
+	}
+	return b.times.record(o, modified, err)
+}
+
+// hasUnstoredTime reports whether rclone has a time that it will store with an upload, or at the last close.
+func (f file) hasUnstoredTime() bool {
+	if f.system.items != nil && f.system.items.DirtyItem(f.CachePath()) != nil {
+		return true
+	}
+	mutex := privateField[sync.RWMutex](f.File.File, "mu")
+	mutex.RLock()
+	defer mutex.RUnlock()
+	return !privateField[time.Time](f.File.File, "pendingModTime").IsZero()
 }
 
 func (f file) Attr(ctx context.Context, attributes *fuse.Attr) error {
 	object, isInBucket := f.DirEntry().(bucketObject)
-	if !*showsUploadTimes || !isInBucket || f.system.items != nil && f.system.items.DirtyItem(f.CachePath()) != nil {
+	if !*showsUploadTimes || !isInBucket || f.hasUnstoredTime() {
 		return f.File.Attr(ctx, attributes)
 	}
 	shown, size, options := object.shownTime(), uint64(f.Size()), &f.VFS().Opt

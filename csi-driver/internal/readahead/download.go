@@ -63,6 +63,7 @@ func (d *download) Read(into []byte) (count int, err error) {
 	defer d.mutex.Unlock()
 	d.idle.Stop()
 	defer d.idle.Reset(d.pool.idleTime)
+	d.keepStreamAlive()
 	d.fetchAhead()
 	if d.awaitBlock() {
 		count = d.readBlock(into)
@@ -72,6 +73,20 @@ func (d *download) Read(into []byte) (count int, err error) {
 	d.offset += int64(count)
 	d.run += int64(count)
 	return count, err
+}
+
+// keepStreamAlive renews an overtaken stream, or else returns to it. A server drops a stream that is not read.
+func (d *download) keepStreamAlive() {
+	if len(d.blocks) > 0 && d.streamOffset < d.offset && time.Since(d.streamUsed) > d.pool.idleTime {
+		if d.renewStream(); d.streamOffset < d.offset {
+			d.giveUp()
+		}
+	}
+}
+
+func (d *download) giveUp() {
+	d.hasGivenUp = true
+	d.leavePool()
 }
 
 func (d *download) fetchAhead() {
@@ -105,17 +120,12 @@ func (d *download) awaitBlock() bool {
 		return false
 	}
 	if <-d.blocks[0].done; d.blocks[0].err != nil {
-		d.hasGivenUp = true
-		d.leavePool()
+		d.giveUp()
 	}
 	return !d.hasGivenUp
 }
 
 func (d *download) readBlock(into []byte) int {
-	// A server drops a stream that is not read.
-	if d.streamOffset < d.offset && time.Since(d.streamUsed) > d.pool.idleTime {
-		d.renewStream()
-	}
 	first := d.blocks[0]
 	count := copy(into, first.data[d.offset-first.offset:first.end-first.offset])
 	if d.offset+int64(count) == first.end {

@@ -159,6 +159,20 @@ func TestAnOvertakenStreamIsRenewedAndOutlastsAChange(t *testing.T) {
 	})
 }
 
+func TestASlowReaderOfAChangedObjectReturnsToItsStreamBeforeTheServerDropsIt(t *testing.T) {
+	withPool(t, func(t *testing.T, pool *Pool) {
+		r := open(t, pool)
+		r.read(3 * BlockSize)
+		r.hasChanged.Store(true)
+		for range 3 {
+			time.Sleep(pool.idleTime / 2)
+			r.read(1)
+		}
+		expect(t, "the stream's offset", int(r.download.(*download).streamOffset), r.offset)
+		r.finish()
+	})
+}
+
 func TestAServerThatIgnoresRangesIsReadThroughTheStream(t *testing.T) {
 	withPool(t, func(t *testing.T, pool *Pool) {
 		r := open(t, pool)
