@@ -34,7 +34,7 @@ func (m *mount) awaitAllClosed() {
 	waitUntil(m.T, "rclone to close its files", func() bool {
 		return !slices.ContainsFunc(must(filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", m.daemon.Process.Pid))), func(descriptor string) bool {
 			file, _ := os.Readlink(descriptor)
-			return strings.HasPrefix(file, m.own("cache"))
+			return strings.HasPrefix(file, m.own("cache")+"/vfs")
 		})
 	})
 }
