@@ -1,6 +1,6 @@
 # Each target installs what it needs, given Rust and Go. Each step prints its time, and adds it to target/times.
 
-.PHONY: bench check demo dist guests lint profiles push soak test test-all unit
+.PHONY: bench check demo dist guests lint lint-go lint-rust profiles push soak test test-all unit
 # Some tests have deadlines.
 .NOTPARALLEL:
 
@@ -28,8 +28,13 @@ test: unit profiles guests
 # These two test an agent that is quick to build. test-all tests the release build.
 check test: export MOUNTWARDEN_QUICK_BUILD = 1
 
-lint:
+lint: lint-rust lint-go
+
+# With the scripts, the API and the chart.
+lint-rust:
 	$(step) scripts/lint
+
+lint-go:
 	$(step) scripts/lint-go
 
 # lint-go has run vet.
