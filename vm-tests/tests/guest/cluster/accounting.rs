@@ -31,7 +31,9 @@ fn daemons_are_paid_from_what_the_scheduler_set_aside_and_never_by_the_system() 
     let subtree = format!("{}/mountwarden", kubepods());
     assert_eq!(read(format!("{subtree}/memory.max")), (8192 * MIB).to_string());
     let volume = node.mount("a", "--memory 640Mi", "");
-    assert_eq!(agents_request(), "768Mi");
+    // A start waits only for its own memory, which an earlier test may have left reserved.
+    assert!(agents_request().trim_end_matches("Mi").parse::<u64>().unwrap() >= 640);
+    await_that("the headroom", || agents_request() == "768Mi");
     volume.tell("hold=600");
     await_that("the charge", || number(&format!("{subtree}/memory.stat"), "anon ") >= 600 * MIB);
     for pid in [node.pid("a"), node.keeper_pid()] {
