@@ -58,7 +58,10 @@ fn a_store_with_a_private_ca_and_a_cluster_name_serves_persistent_and_inline_vol
     );
     let bundles =
         ["rclone-s3", "s3"].map(|profile| format!("--set-file csi.profiles.{profile}.caBundle={}", S3::CA));
-    let values = json!({ "csi": { "inlineEndpoints": [s3.url()], "namespaceSharePercent": 25 } });
+    let values = json!({
+        "agent": { "memoryCeiling": "1Gi" },
+        "csi": { "inlineEndpoints": [s3.url()], "namespaceSharePercent": 25 },
+    });
     let Cluster { node } = &install(
         values,
         &format!("--values /payload/examples/values/private-store.yaml {}", bundles.join(" ")),
