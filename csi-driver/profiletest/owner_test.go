@@ -103,6 +103,31 @@ func TestLinksAndFilesReplaceEachOtherAndOutlastACrash(t *testing.T) {
 	})
 }
 
+// Each file's two versions have the same size, and mostly the same second.
+func TestAReadCacheOfABucketTellsVersionsApartByTheirHash(t *testing.T) {
+	each(t, quickOr("s3", "gcs azure-blob"), func(t *testing.T, profile string) {
+		m := volumeOf(t, profile)
+		m.attributes["readCache"], m.attributes["dirCacheTime"] = "4Mi", "1s"
+		// A folder is listed at its first use, so the first version shows at once.
+		files := []string{"a/file", "b/file", "c/file", "d/file"}
+		for _, file := range files {
+			m.put(file, "")
+		}
+		m.start()
+		for _, file := range files {
+			m.put(file, "old")
+			equal(t, "the first read", m.read(file), "old")
+			m.put(file, "new")
+		}
+		for _, file := range files {
+			waitUntil(t, "the change to show", func() bool {
+				m.awaitAllClosed()
+				return m.read(file) == "new"
+			})
+		}
+	})
+}
+
 func TestAReadCacheSparesTheStoreAndSeesChanges(t *testing.T) {
 	each(t, byStore, func(t *testing.T, profile string) {
 		m := volumeOf(t, profile)

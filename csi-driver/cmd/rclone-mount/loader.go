@@ -18,7 +18,6 @@ import (
 	remotes "github.com/rclone/rclone/fs/cache"
 	"github.com/rclone/rclone/vfs"
 	"github.com/rclone/rclone/vfs/vfscache/writeback"
-	"github.com/rclone/rclone/vfs/vfscommon"
 )
 
 // openLinkItself is rclone's private flag o_SYMLINK.
@@ -49,9 +48,8 @@ func newLoader(ctx context.Context, path string) (*loader, error) {
 	if fs.Type(remote) == "s3" {
 		l.Fs = newBucket(remote)
 	}
-	// rclone forgets an Azure blob's hash when it reads a part, and would then drop the cached copy as stale.
-	if fs.Type(remote) == "azureblob" && vfscommon.Opt.FastFingerprint {
-		remote.Features().SlowHash = true
+	if fs.Type(remote) == "azureblob" {
+		keepBlobHashes(ctx)
 	}
 	remotes.Put(path, l)
 	return l, nil

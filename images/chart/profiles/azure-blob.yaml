@@ -13,8 +13,6 @@ env:
   RCLONE_CONFIG_STORE_DIRECTORY_MARKERS: "{{.directoryMarkers}}"
   RCLONE_CONFIG_STORE_NO_CHECK_CONTAINER: "true"
   RCLONE_CONFIG_STORE_UPLOAD_CONCURRENCY: "2"
-  # Leaves the hash out when a cached file is compared with its blob.
-  RCLONE_VFS_FAST_FINGERPRINT: "{{if .readCacheMiB}}true{{end}}"
   # Nobody could upload what a pod writes to a public container.
   RCLONE_READ_ONLY: "{{or .readOnly .anonymous}}"
 destination: "{{.endpoint}} {{.account}} {{.container}} {{.prefix}}"
