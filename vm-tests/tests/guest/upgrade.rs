@@ -137,7 +137,10 @@ fn all_that_the_release_started_is_adopted_and_its_pending_upload_arrives() {
 
     let running = || -> Vec<_> {
         let describe = |unit: v1::Unit| {
-            (unit.state(), unit.name, unit.run, unit.binds, unit.usage.map(|usage| usage.pids))
+            // The release has no field for a bind's pod. The new driver fills it in at the next republish.
+            let binds: Vec<_> =
+                unit.binds.iter().map(|bind| v1::Bind { pod: String::new(), ..bind.clone() }).collect();
+            (unit.state(), unit.name, unit.run, binds, unit.usage.map(|usage| usage.pids))
         };
         units(node).into_iter().map(describe).collect()
     };

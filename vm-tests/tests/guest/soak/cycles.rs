@@ -147,10 +147,10 @@ impl Worker {
 /// Lists everything that must be unchanged after the cycles.
 fn census(node: &Node) -> Vec<(&'static str, String)> {
     let agent = [node.supervisor_pid(), node.keeper_pid()];
-    let count = |folder| format!("{:?}", agent.map(|pid| names(&format!("/proc/{pid}/{folder}")).len()));
+    let kinds = |pid| sh(&format!("find /proc/{pid}/fd -type l -printf '%l\\n' | tr -d 0-9 | sort"));
     vec![
-        ("descriptors", count("fd")),
-        ("threads", count("task")),
+        ("descriptors", format!("{:?}", agent.map(kinds))),
+        ("threads", format!("{:?}", agent.map(|pid| names(&format!("/proc/{pid}/task")).len()))),
         ("zombies", sh("ps -e -o stat= | grep -c Z || true")),
         ("helpers", node.helpers_at_work().to_string()),
         ("cgroups", sh("find /sys/fs/cgroup -type d | wc -l")),
