@@ -7,7 +7,11 @@ pub fn end_daemon(node: &Node, readers: &mut Readers, end: impl FnOnce(u32)) -> 
     let run = node.unit("a").run;
     readers.evict();
     let idle = is_old_kernel().then(|| readers.freeze());
-    end(daemon_pid(node));
+    let daemon = daemon_pid(node);
+    end(daemon);
+    if idle.is_some() {
+        await_reaped(daemon);
+    }
     drop(idle);
     let unit = node.wait_ready("a", run + 1);
     readers.assert_advance();

@@ -105,7 +105,9 @@ fn readers_wait_through_starts_that_fail_and_fail_when_the_unit_does() {
     let volume = node.mount("a", &format!("{KEEP}=10m --max-restarts 5"), "--fail-while GATE");
     let mut old = reader(&volume);
     volume.open_gate();
-    signal(node.pid("a"), Signal::KILL);
+    let daemon = node.pid("a");
+    signal(daemon, Signal::KILL);
+    await_reaped(daemon);
     old.begin_to_wait("read");
     node.wait("a", "to fail twice", |unit| unit.run > 3);
     volume.close_gate();
