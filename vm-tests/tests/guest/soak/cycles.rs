@@ -147,7 +147,11 @@ impl Worker {
 /// Lists everything that must be unchanged after the cycles.
 fn census(node: &Node) -> Vec<(&'static str, String)> {
     let agent = [node.supervisor_pid(), node.keeper_pid()];
-    let kinds = |pid| sh(&format!("find /proc/{pid}/fd -type l -printf '%l\\n' | tr -d 0-9 | sort"));
+    // A supervisor has a pidfd of the keeper only if it has started that keeper, which depends on the last kill.
+    let kinds = |pid| {
+        let others = format!("cd /proc/{pid}/fdinfo; grep -sLP '^Pid:\\t{}$' *", agent[1]);
+        sh(&format!("for fd in $({others}); do readlink /proc/{pid}/fd/$fd; done | tr -d 0-9 | sort"))
+    };
     vec![
         ("descriptors", format!("{:?}", agent.map(kinds))),
         ("threads", format!("{:?}", agent.map(|pid| names(&format!("/proc/{pid}/task")).len()))),
