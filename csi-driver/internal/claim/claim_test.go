@@ -86,7 +86,7 @@ func TestAMistakeInAClassNamesItsCause(t *testing.T) {
 		"localPath=disk":                                        "absolute path",
 		"localPath=${pv.name}":                                  "absolute path",
 		"localPath=/a/../b":                                     "has a ..",
-		"profile=server,endpoint=host,path=../shared":           "has a ..",
+		"profile=server,endpoint=host,path=../others":           "has a ..",
 		inBucket + "prefix=${pvc.metadata.name}":                "parameter prefix or pathTemplate",
 		inBucket + "pathTemplate=/":                             "two claims could get the same folder",
 		inBucket + "pathTemplate=${pvc.name}":                   "two claims could get the same folder",
