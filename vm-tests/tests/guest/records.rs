@@ -70,7 +70,7 @@ fn a_stranger_that_has_a_dead_daemons_pid_is_never_signalled() {
     let daemon = node.pid("a");
     node.kill_agent();
     signal(daemon, Signal::KILL);
-    wait_until("the pid to be free", || !exists(&format!("/proc/{daemon}")));
+    await_reaped(daemon);
     let mut stranger = wait_for("a process with that pid", || {
         fs::write("/proc/sys/kernel/ns_last_pid", (daemon - 1).to_string()).unwrap();
         Some(Process::spawn(Command::new("sleep").arg("1000"))).filter(|process| process.pid() == daemon)

@@ -46,7 +46,7 @@ fn explain(error: anyhow::Error, socket: &Path) -> anyhow::Error {
             "cannot reach the agent at {socket:?}: {fault}; check that `mountwarden serve` is running, and that you are root"
         ))
         .into(),
-None => error,
+        None => error,
     }
 }
 

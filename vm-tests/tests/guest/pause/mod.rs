@@ -91,8 +91,3 @@ fn assert_nothing_is_left_of_pauses(node: &Node, volume: &Volume) {
 fn reader(volume: &Volume) -> Caller {
     Caller::after(&[&format!("open {}", volume.path("name")), "read"])
 }
-
-/// A killed thread can still take a request on its way out, and Linux 6.1 then fails that call.
-fn await_reaped(daemon: u32) {
-    wait_until("the daemon to be reaped", || !exists(&format!("/proc/{daemon}")));
-}

@@ -180,6 +180,11 @@ pub fn is_alive(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|status| !status.contains("State:\tZ"))
 }
 
+/// Until then its pid is taken, and a killed thread can still take a FUSE request, which Linux 6.1 then fails.
+pub fn await_reaped(pid: u32) {
+    wait_until("the process to be reaped", || !exists(&format!("/proc/{pid}")));
+}
+
 pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid.try_into().unwrap()).unwrap(), signal).unwrap();
 }
