@@ -31,7 +31,7 @@ var (
 	namespace  = flag.String("namespace", "kube-system", "the provisioner's namespace")
 	name       = flag.String("name", "mountwarden-provisioner", "the name of its ServiceAccount and PodTemplate")
 	runtimeDir = flag.String("runtime-dir", "/usr/share/mountwarden/runtimes", "the folder with each runtime as NAME.tar")
-	workDir    = flag.String("work-dir", "/work", "where to unpack runtimes")
+	workDir    = flag.String("work-dir", "/scratch", "where to unpack runtimes")
 	task       = flag.String("task", "", "do this task of a local claim with the node's agent, and exit")
 )
 

@@ -190,7 +190,7 @@ func TestTheProvisionerGivesNodesNoAccessAndMakesPodsOnlyForSourceRoots(t *testi
 	r := &rig{T: t}
 	r.has([]string{render(t, "--show-only", "templates/csi-driver.yaml", "--set", "csi.events=false")}, "automountServiceAccountToken: false")
 	plain := render(t, "--show-only", "templates/csi-provisioner.yaml", "--set", "agent.enabled=true")
-	r.has([]string{plain}, "kind: Deployment", "drop: [ALL]", `mountPath: "/work/rclone/run"`)
+	r.has([]string{plain}, "kind: Deployment", "drop: [ALL]", `mountPath: "/scratch/rclone/run"`)
 	for _, word := range []string{"privileged", "hostPath", "[pods]"} {
 		r.equal(word+strings.Repeat("!", strings.Count(plain, word)), word)
 	}

@@ -107,9 +107,9 @@ spec:
           {{- end }}
           volumeMounts:
             - {name: config, mountPath: /etc/mountwarden-csi, readOnly: true}
-            - {name: work, mountPath: /work}
+            - {name: work, mountPath: /scratch}
             {{- range $index, $runtime := $runtimes }}
-            - {name: secrets-{{ $index }}, mountPath: {{ printf "/work/%s/run" $runtime | quote }}}
+            - {name: secrets-{{ $index }}, mountPath: {{ printf "/scratch/%s/run" $runtime | quote }}}
             {{- end }}
       volumes:
         - name: config
