@@ -5,11 +5,11 @@
 package profiletest
 
 import (
-	"cmp"
 	"fmt"
 	"io"
 	"net/http"
 	"os"
+	"runtime"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -32,6 +32,26 @@ func (m *mount) cgroupCounter(file, name string) (value int) {
 	_, rest, _ := strings.Cut("\n"+string(must(os.ReadFile(m.cgroup.Name()+"/"+file))), "\n"+name+" ")
 	must(fmt.Sscan(rest, &value))
 	return value
+}
+
+// memoryStall is how long some thread of the daemon has waited for memory.
+func (m *mount) memoryStall() time.Duration {
+	_, rest, _ := strings.Cut(string(must(os.ReadFile(m.cgroup.Name()+"/memory.pressure"))), "total=")
+	var microseconds time.Duration
+	must(fmt.Sscan(rest, &microseconds))
+	return microseconds * time.Microsecond
+}
+
+// idleShare returns the share of all cores' time that was idle during work.
+func idleShare(work func()) float64 {
+	read := func() (uptime, idle float64) {
+		must(fmt.Sscan(string(must(os.ReadFile("/proc/uptime"))), &uptime, &idle))
+		return uptime, idle
+	}
+	began, idleBefore := read()
+	work()
+	ended, idle := read()
+	return (idle - idleBefore) / (ended - began) / float64(runtime.NumCPU())
 }
 
 // swallowUploads makes the proxy accept uploads in parts by itself. SeaweedFS would take the daemon's CPU for them.
@@ -93,7 +113,7 @@ func (s *distantStore) crowd(m *mount, content string, readers, writers int, len
 func TestBenchCrowd(t *testing.T) {
 	content := noise(256 << 20)
 	length := map[bool]time.Duration{false: 10 * time.Second, true: 20 * time.Second}[isInGuest]
-	fmt.Println("\n| at once | readers | writers | MiB/s | requests | peak MiB with sockets | OOM kills |\n|---|---|---|---|---|---|---|")
+	fmt.Println("\n| at once | readers | writers | MiB/s | requests | peak MiB with sockets | idle | under the limit |\n|---|---|---|---|---|---|---|---|")
 	for _, c := range []contender{ours, doubled} {
 		for _, count := range []struct{ readers, writers int }{{1, 0}, {crowdReaders, 0}, {crowdReaders, crowdWriters}} {
 			t.Run(fmt.Sprint(c.name, "/", count.readers, "-", count.writers), func(t *testing.T) {
@@ -101,7 +121,7 @@ func TestBenchCrowd(t *testing.T) {
 				s.serveCopies("copies", count.readers, content)
 				s.swallowUploads()
 				m := c.volume(s.store)
-				sample, kills := m.memoryWithSockets, ""
+				sample, limited := m.memoryWithSockets, "no limit"
 				if isInGuest {
 					m.confine()
 					sample = func() int { return m.cgroupCounter("memory.stat", "anon") + m.cgroupCounter("memory.stat", "sock") }
@@ -111,12 +131,15 @@ func TestBenchCrowd(t *testing.T) {
 					prepareMachine()
 				}
 				var speed float64
-				peak := peakDuring(sample, func() { speed = s.crowd(m, content, count.readers, count.writers, length) })
+				var peak int
+				idle := idleShare(func() {
+					peak = peakDuring(sample, func() { speed = s.crowd(m, content, count.readers, count.writers, length) })
+				})
 				if isInGuest {
-					kills = fmt.Sprint(m.cgroupCounter("memory.events", "oom_kill"))
+					limited = fmt.Sprintf("%d OOM kills, stalled %.1f s", m.cgroupCounter("memory.events", "oom_kill"), m.memoryStall().Seconds())
 				}
-				fmt.Printf("| %s | %d | %d | %.1f | %d | %d | %s |\n", c.name, count.readers, count.writers,
-					speed, s.requests.Load(), peak>>20, cmp.Or(kills, "no limit"))
+				fmt.Printf("| %s | %d | %d | %.1f | %d | %d | %.0f%% | %s |\n", c.name, count.readers, count.writers,
+					speed, s.requests.Load(), peak>>20, 100*idle, limited)
 			})
 		}
 	}
