@@ -32,7 +32,7 @@ fn on_bottlerocket_a_mount_lives_its_whole_life_and_nothing_denied_leads_to_an_u
     // The read-only mount blocked the unit's clean-up too, so the unit fails only now.
     node.wait_state("denied", v1::State::Failed);
     let denied = denied.fails(Code::FailedPrecondition);
-    ["cannot write", &subtree, "Read-only"].iter().for_each(|part| assert_contains(&denied, part));
+    ["cannot make the folder", &subtree, "Read-only"].iter().for_each(|part| assert_contains(&denied, part));
     assert_eq!((node.run_cgroups(), sh("pgrep -xf 'sleep 987654' || true")), (runs, String::new()));
 
     workload.assert_drained_by(|| _ = node.cli("drain").succeeds());
