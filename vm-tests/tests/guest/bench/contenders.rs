@@ -1,9 +1,8 @@
 //! Compares the ways to start a daemon. They take turns, because the emulator's speed drifts.
 
+use super::bus::{AGENTS_BUS, connect, start_sixty, start_transient_unit};
 use super::*;
-use std::io::{BufRead, BufReader};
 use std::os::unix::net::UnixStream;
-use zbus::{Message, Variant};
 
 const ROUNDS: usize = 40;
 /// Roughly the mounts of a full node: kubelet's default limit of 110 pods, with five mounts each.
@@ -17,30 +16,6 @@ const NAMES: [&str; 7] = [
     "agent, D-Bus",
     "agent, systemd-run",
 ];
-const AGENTS_BUS: &str = "/run/mountwarden/systemd/private";
-
-/// A connection whose replies and signals are read and dropped.
-fn connect(socket: &str) -> UnixStream {
-    let mut bus = UnixStream::connect(socket).unwrap();
-    let mut input = BufReader::new(bus.try_clone().unwrap());
-    bus.write_all(b"\0AUTH EXTERNAL 30\r\n").unwrap();
-    input.read_line(&mut String::new()).unwrap();
-    bus.write_all(b"BEGIN\r\n").unwrap();
-    std::thread::spawn(move || std::io::copy(&mut input, &mut std::io::sink()));
-    bus
-}
-
-fn start_transient_unit(mut bus: &UnixStream, name: &str, target: &str) {
-    let properties = vec![
-        ("ExecStart", Variant::from(vec![(daemon(target)[0], daemon(target).to_vec(), false)])),
-        ("MemoryMax", (64_u64 << 20).into()),
-        ("CPUQuotaPerSecUSec", 2_000_000_u64.into()),
-    ];
-    let call = Message::method_call("/org/freedesktop/systemd1", "StartTransientUnit")
-        .interface("org.freedesktop.systemd1.Manager");
-    let others: Vec<(&str, Vec<(&str, Variant<'_>)>)> = Vec::new();
-    bus.write_all(call.build(&(name, "fail", properties, others)).unwrap().data()).unwrap();
-}
 
 /// Starts the rest of systemd's usual units. getty would take over the console.
 fn finish_boot() {
@@ -55,15 +30,9 @@ fn sixty_mounts_for_a_minute() {
     let agent = agents_cpu(&node);
     let cost = |socket: &str, name: &str, cpu: &dyn Fn() -> f64| {
         let (bus, before, began) = (connect(socket), cpu(), Instant::now());
-        let sleep_until = |time: Duration| std::thread::sleep(time.saturating_sub(began.elapsed()));
-        let targets: Vec<String> = (0..60).map(|index| node.directory(&format!("{name}{index}"))).collect();
-        for (count, target) in (1..).zip(&targets) {
-            start_transient_unit(&bus, &format!("{name}{count}.service"), target);
-            await_mount(target);
-            sleep_until(Duration::from_millis(500) * count);
-        }
+        let targets = start_sixty(&node, &bus, name);
         let starts = cpu() - before;
-        sleep_until(Duration::from_secs(60));
+        sleep_until(began + Duration::from_secs(60));
         let all = cpu() - before;
         println!(
             "CPU of {name} for 60 mounts: {starts:.0} ms until all have started, {all:.0} ms in a minute"

@@ -1,5 +1,6 @@
 //! The benchmarks. They print what `make bench` reports, and assert only that the mounts work, never their speed.
 
+mod bus;
 mod contenders;
 mod pause;
 mod pods;
@@ -79,6 +80,10 @@ fn millis(work: impl FnOnce()) -> f64 {
     let began = Instant::now();
     work();
     began.elapsed().as_secs_f64() * 1000.0
+}
+
+fn sleep_until(time: Instant) {
+    std::thread::sleep(time.saturating_duration_since(Instant::now()));
 }
 
 fn percentile(values: &[f64], percent: usize) -> f64 {

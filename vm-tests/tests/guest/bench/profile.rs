@@ -1,5 +1,6 @@
 //! A CPU profile of the agent, sampled with `perf`.
 
+use super::bus::{AGENTS_BUS, connect, start_sixty};
 use super::*;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -63,4 +64,15 @@ fn of_a_start() {
             std::thread::sleep(Duration::from_millis(200));
         }
     });
+}
+
+/// The agent's side of `contenders::sixty_mounts_for_a_minute`, for each mount.
+#[test]
+fn of_sixty_mounts() {
+    let node = node(&format!("--systemd-socket {AGENTS_BUS}"));
+    let bus = connect(AGENTS_BUS);
+    println!("the starts, in 30 s");
+    profile(&node, 60, || _ = start_sixty(&node, &bus, "a"));
+    println!("the probes, in 30 s");
+    profile(&node, 60, || std::thread::sleep(Duration::from_secs(30)));
 }
