@@ -6,6 +6,10 @@ fn agent(node: &Node) -> [u32; 2] {
     [node.supervisor_pid(), node.keeper_pid()]
 }
 
+fn wakes(pid: u32) -> u64 {
+    number(&format!("/proc/{pid}/status"), "voluntary_ctxt_switches:")
+}
+
 #[test]
 fn sixty_mounts_cost_at_most_seven_mebibytes() {
     let node = Node::new();
@@ -19,13 +23,27 @@ fn sixty_mounts_cost_at_most_seven_mebibytes() {
 }
 
 #[test]
+fn the_checks_of_many_mounts_share_their_wakes() {
+    let node = Node::with("--probe-interval 1s");
+    for index in 0..48 {
+        node.mount(&format!("v{index}"), "", "");
+    }
+    // Each interval has 16 checks.
+    wait_until("five intervals with fewer than ten wakes each", || {
+        let before = wakes(node.supervisor_pid());
+        std::thread::sleep(Duration::from_secs(5));
+        wakes(node.supervisor_pid()) - before < 50
+    });
+}
+
+#[test]
 fn with_no_units_the_agent_never_wakes() {
     let node = Node::with("--probe-interval 100ms");
     node.mount("a", "", "");
     node.crash("a");
     node.stop_cleanly("a");
     node.assert_empty();
-    let wakes = || agent(&node).map(|pid| number(&format!("/proc/{pid}/status"), "voluntary_ctxt_switches:"));
+    let wakes = || agent(&node).map(wakes);
     // A cancelled timer may still fire once. After that, nothing may wake the agent.
     let mut quiet_since = (wakes(), Instant::now());
     wait_until("twelve seconds without a wake", || {

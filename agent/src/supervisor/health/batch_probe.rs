@@ -13,7 +13,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 /// How many healthy units get a full check in each probe interval. A node with no more units needs no batches.
 const CHECKS_PER_ROUND: usize = 16;
@@ -25,12 +25,14 @@ pub struct BatchProber {
     env: Arc<Env>,
     units: Arc<UnitTable>,
     has_work: Notify,
+    /// A round begins at each whole number of probe intervals after this time.
+    epoch: Instant,
 }
 
 impl BatchProber {
     pub fn start(env: &Arc<Env>, units: &Arc<UnitTable>) -> Arc<Self> {
-        let prober =
-            Arc::new(Self { env: Arc::clone(env), units: Arc::clone(units), has_work: Notify::new() });
+        let (env, units) = (Arc::clone(env), Arc::clone(units));
+        let prober = Arc::new(Self { env, units, has_work: Notify::new(), epoch: Instant::now() });
         tokio::spawn(Arc::clone(&prober).run());
         prober
     }
@@ -38,6 +40,13 @@ impl BatchProber {
     /// How many probe intervals lie between two full checks of a healthy unit.
     pub(super) fn rounds_per_check(&self) -> u32 {
         self.units.count().div_ceil(CHECKS_PER_ROUND).try_into().unwrap_or(u32::MAX)
+    }
+
+    /// Shortens a delay so that it ends as a round begins. A wake costs more than a check, so the checks share one.
+    pub(super) fn align(&self, delay: Duration) -> Duration {
+        let end = self.epoch.elapsed().saturating_add(delay);
+        let excess = end.as_nanos() % self.env.settings().probe_interval.as_nanos();
+        delay.saturating_sub(Duration::from_nanos(excess.try_into().unwrap_or(0)))
     }
 
     pub(super) fn wake(&self) {
@@ -52,7 +61,7 @@ impl BatchProber {
             if units.is_empty() {
                 self.has_work.notified().await;
             } else {
-                tokio::join!(sleep(self.env.settings().probe_interval), self.probe(units));
+                tokio::join!(sleep(self.align(self.env.settings().probe_interval)), self.probe(units));
             }
         }
     }

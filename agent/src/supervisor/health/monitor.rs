@@ -31,9 +31,10 @@ pub async fn monitor(unit: &Unit, record: &Record, run: &Run<'_>, batch_prober: 
     loop {
         let rounds = if is_calm && !probes.awaits_daemon() { batch_prober.rounds_per_check() } else { 1 };
         let interval = unit.env().settings().probe_interval.saturating_mul(rounds);
-        let delay = interval.mul_f64(std::mem::replace(&mut share, 1.0));
+        let mut delay = interval.mul_f64(std::mem::replace(&mut share, 1.0));
         probes.set_batched(rounds > 1);
         if rounds > 1 {
+            delay = batch_prober.align(delay);
             batch_prober.wake();
         }
         run.cgroup().set_oom_score(unit.read(|now| now.limits).oom_score_adj(unit.env().budget()));
