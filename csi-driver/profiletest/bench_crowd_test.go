@@ -5,11 +5,14 @@
 package profiletest
 
 import (
+	"cmp"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"os"
 	"runtime"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -110,37 +113,80 @@ func (s *distantStore) crowd(m *mount, content string, readers, writers int, len
 	return float64((read.Load()+s.arrivals.Load()*written)>>20) / time.Since(began).Seconds()
 }
 
+// cpuTime is the time that a process has run, in user mode and in the kernel.
+func cpuTime(pid int) time.Duration {
+	const tick, userField = 10 * time.Millisecond, 13
+	var user, system time.Duration
+	stat := strings.Fields(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid)))))
+	must(fmt.Sscan(stat[userField]+" "+stat[userField+1], &user, &system))
+	return (user + system) * tick
+}
+
+type crowdResult struct {
+	speed, idle float64
+	// The milliseconds of CPU for each MiB. The test itself is the readers, the writers and the store.
+	daemonsCPU, testsCPU float64
+	peak, oomKills       int
+	stall                time.Duration
+}
+
+func runCrowd(t *testing.T, c contender, content string, readers, writers int) (r crowdResult) {
+	s := newDistantStore(t)
+	s.serveCopies("copies", readers, content)
+	s.swallowUploads()
+	m := c.volume(s.store)
+	sample, length := m.memoryWithSockets, 10*time.Second
+	if isInGuest {
+		m.confine()
+		sample = func() int { return m.cgroupCounter("memory.stat", "anon") + m.cgroupCounter("memory.stat", "sock") }
+		length *= 2
+	}
+	m.start()
+	if !isInGuest {
+		prepareMachine()
+	}
+	daemon, test, began := cpuTime(m.daemon.Process.Pid), cpuTime(os.Getpid()), time.Now()
+	r.idle = idleShare(func() {
+		r.peak = peakDuring(sample, func() { r.speed = s.crowd(m, content, readers, writers, length) })
+	})
+	moved := r.speed * time.Since(began).Seconds()
+	r.daemonsCPU = float64((cpuTime(m.daemon.Process.Pid) - daemon).Milliseconds()) / moved
+	r.testsCPU = float64((cpuTime(os.Getpid()) - test).Milliseconds()) / moved
+	if isInGuest {
+		r.oomKills, r.stall = m.cgroupCounter("memory.events", "oom_kill"), m.memoryStall()
+	}
+	return r
+}
+
+// printCrowd prints the run with the median speed, but the highest memory and all OOM kills.
+func printCrowd(name string, runs []crowdResult) {
+	slices.SortFunc(runs, func(a, b crowdResult) int { return cmp.Compare(a.speed, b.speed) })
+	r, peak, oomKills, limited := runs[len(runs)/2], 0, 0, "no limit"
+	for _, run := range runs {
+		peak, oomKills = max(peak, run.peak), oomKills+run.oomKills
+	}
+	if isInGuest {
+		limited = fmt.Sprintf("%d OOM kills, stalled %.1f s", oomKills, r.stall.Seconds())
+	}
+	fmt.Printf("| %s | %.1f | %.1f–%.1f | %d | %.1f | %.1f | %.0f%% | %s |\n", name, r.speed, runs[0].speed, runs[len(runs)-1].speed,
+		peak>>20, r.daemonsCPU, r.testsCPU, 100*r.idle, limited)
+}
+
 func TestBenchCrowd(t *testing.T) {
 	content := noise(256 << 20)
-	length := map[bool]time.Duration{false: 10 * time.Second, true: 20 * time.Second}[isInGuest]
-	fmt.Println("\n| at once | readers | writers | MiB/s | requests | peak MiB with sockets | idle | under the limit |\n|---|---|---|---|---|---|---|---|")
-	for _, c := range []contender{ours, doubled} {
-		for _, count := range []struct{ readers, writers int }{{1, 0}, {crowdReaders, 0}, {crowdReaders, crowdWriters}} {
-			t.Run(fmt.Sprint(c.name, "/", count.readers, "-", count.writers), func(t *testing.T) {
-				s := newDistantStore(t)
-				s.serveCopies("copies", count.readers, content)
-				s.swallowUploads()
-				m := c.volume(s.store)
-				sample, limited := m.memoryWithSockets, "no limit"
-				if isInGuest {
-					m.confine()
-					sample = func() int { return m.cgroupCounter("memory.stat", "anon") + m.cgroupCounter("memory.stat", "sock") }
-				}
-				m.start()
-				if !isInGuest {
-					prepareMachine()
-				}
-				var speed float64
-				var peak int
-				idle := idleShare(func() {
-					peak = peakDuring(sample, func() { speed = s.crowd(m, content, count.readers, count.writers, length) })
+	fmt.Println("\n| readers-writers | MiB/s | range | peak MiB with sockets | the daemon's ms/MiB | the test's ms/MiB | idle | under the limit |\n|---|---|---|---|---|---|---|---|")
+	for _, count := range []struct{ readers, writers int }{{1, 0}, {crowdReaders, 0}, {crowdReaders, crowdWriters}} {
+		results := map[string][]crowdResult{}
+		for round := range rounds {
+			for _, c := range []contender{ours, doubled} {
+				name := fmt.Sprint(c.name, "/", count.readers, "-", count.writers)
+				t.Run(fmt.Sprint(name, "/", round), func(t *testing.T) {
+					results[name] = append(results[name], runCrowd(t, c, content, count.readers, count.writers))
 				})
-				if isInGuest {
-					limited = fmt.Sprintf("%d OOM kills, stalled %.1f s", m.cgroupCounter("memory.events", "oom_kill"), m.memoryStall().Seconds())
-				}
-				fmt.Printf("| %s | %d | %d | %.1f | %d | %d | %.0f%% | %s |\n", c.name, count.readers, count.writers,
-					speed, s.requests.Load(), peak>>20, 100*idle, limited)
-			})
+			}
+		}
+		for _, name := range slices.Sorted(maps.Keys(results)) {
+			printCrowd(name, results[name])
 		}
 	}
 }
