@@ -13,6 +13,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 )
 
 // shell runs a script in the volume, as a pod's user would.
@@ -126,6 +127,26 @@ func TestAReadCacheOfABucketTellsVersionsApartByTheirHash(t *testing.T) {
 			})
 		}
 	})
+}
+
+// An upload in parts has no MD5 in its ETag, and `cp -p` keeps the time.
+func TestAReadCacheSeesAnotherNodesLargeFileOfTheSameSizeAndTime(t *testing.T) {
+	t.Parallel()
+	reader := volumeOf(t, "s3")
+	reader.attributes["readCache"], reader.attributes["dirCacheTime"] = "100Mi", "1s"
+	reader.start()
+	writer, kept := newVolume(reader.store, "s3").start(), time.Unix(1e9, 0)
+	for _, content := range []string{repeat('o', 17<<20), repeat('n', 17<<20)} {
+		file := writer.hold("file", os.O_CREATE|os.O_TRUNC, content)
+		ok(t, os.Chtimes(writer.path("file"), kept, kept))
+		ok(t, file.Close())
+		writer.awaitAllClosed()
+		writer.flush()
+		waitUntil(t, "the version to show", func() bool {
+			reader.awaitAllClosed()
+			return reader.readsAs("file", content) == nil
+		})
+	}
 }
 
 func TestAReadCacheSparesTheStoreAndSeesChanges(t *testing.T) {

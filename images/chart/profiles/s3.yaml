@@ -26,8 +26,6 @@ env:
   RCLONE_CONFIG_STORE_UPLOAD_CUTOFF: *cutoff
   RCLONE_CONFIG_STORE_CHUNK_SIZE: 8M
   RCLONE_CONFIG_STORE_UPLOAD_CONCURRENCY: "2"
-  # The store checks each part. A checksum of the whole file would only delay the first.
-  RCLONE_CONFIG_STORE_DISABLE_CHECKSUM: "true"
   # The provider AWS sends checksums after the data, which its SDK does only over TLS.
   RCLONE_CONFIG_STORE_USE_DATA_INTEGRITY_PROTECTIONS: '{{if eq (printf "%.5s" .endpoint) "http:"}}false{{end}}'
   RCLONE_CONFIG_STORE_USE_UNSIGNED_PAYLOAD: '{{if eq (printf "%.5s" .endpoint) "http:"}}true{{end}}'
