@@ -193,7 +193,9 @@ pub fn restart(victim: Victim) {
             }
             assert_eq!(
                 (mounts().len(), node.run_cgroups().len(), unit.last_repair.unwrap().failed),
-                (size, 1, 0)
+                (size, 1, 0),
+                "{}",
+                read("/proc/self/mountinfo")
             );
             drop(containers);
             node.stop_cleanly("a");
