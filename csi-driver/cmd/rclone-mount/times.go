@@ -7,7 +7,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -40,7 +39,7 @@ func newWrittenTimes() *writtenTimes {
 // record passes on the error of the request that has stored the object.
 func (w *writtenTimes) record(object fs.Object, modified time.Time, err error) error {
 	if stored, isStored := object.(bucketObject); w != nil && isStored && err == nil {
-		w.table.put(stored.versionKey(), modified)
+		w.table.put(stored.versionKey(stored.isHashListed()), modified)
 	}
 	return err
 }
@@ -66,9 +65,17 @@ func (o bucketObject) uploaded() time.Time {
 	return privateField[time.Time](o.Object, "lastModified").Truncate(time.Second)
 }
 
-// versionKey prefers the hash, because after a simple upload rclone only guesses the store's time.
-func (o bucketObject) versionKey() string {
-	version := cmp.Or(*privateField[string](o.Object, "md5"), fmt.Sprint(o.uploaded().Unix()))
+// isHashListed is false for an upload in parts. Its hash is in its metadata, which a listing lacks.
+func (o bucketObject) isHashListed() bool {
+	return *privateField[string](o.Object, "md5") != "" && (*privateField[map[string]string](o.Object, "meta"))["md5chksum"] == ""
+}
+
+// versionKey is best made from the hash, because after a simple upload rclone only guesses the store's time.
+func (o bucketObject) versionKey(byHash bool) string {
+	version := fmt.Sprint(o.uploaded().Unix())
+	if byHash {
+		version = *privateField[string](o.Object, "md5")
+	}
 	return fmt.Sprint(version, " ", o.Size(), " ", o.Remote())
 }
 
@@ -76,8 +83,10 @@ func (o bucketObject) shownTime() time.Time {
 	o.bucket.fields.RLock()
 	defer o.bucket.fields.RUnlock()
 	if times := o.bucket.times; times != nil {
-		if modified, isKnown := times.table.get(o.versionKey()); isKnown {
-			return modified
+		for _, byHash := range []bool{true, false} {
+			if modified, isKnown := times.table.get(o.versionKey(byHash)); isKnown {
+				return modified
+			}
 		}
 	}
 	return o.uploaded()
