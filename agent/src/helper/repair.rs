@@ -49,8 +49,8 @@ pub fn repair(paths: &TargetPaths, new_mount: &NewMount, consumer: &Consumer) ->
         new_mount,
     };
     match repair.swap_all() {
-        Ok(0) => Ok(RepairOutcome::Untouched),
-        Ok(_) => Ok(RepairOutcome::Repaired),
+        Ok(false) => Ok(RepairOutcome::Untouched),
+        Ok(true) => Ok(RepairOutcome::Repaired),
         Err(_) if repair.host.reopen(consumer)?.is_none() => Ok(RepairOutcome::Untouched),
         Err(error) if is_shortage(&error) => Err(error),
         Err(error) => Ok(RepairOutcome::Failed(shortened(format!("{error:#}")))),
@@ -58,21 +58,22 @@ pub fn repair(paths: &TargetPaths, new_mount: &NewMount, consumer: &Consumer) ->
 }
 
 impl Repair<'_> {
-    /// Tries each stale mount once, and returns how many there were or the first failure. The table is
+    /// Tries each stale mount once, and returns whether there was any, or the first failure. The table is
     /// read anew each time, because a swap takes nested mounts with it and may propagate.
-    fn swap_all(&self) -> Result<usize> {
+    fn swap_all(&self) -> Result<bool> {
         let label = &self.consumer.label;
         let mut tried = Vec::new();
         let mut result = Ok(());
-        if let Some(stale) = interrupted_swap(&self.pins, self.consumer)? {
-            result = self.finish_interrupted_swap(&stale).with_context(|| describe(label, &stale.point));
-            tried.push(stale);
+        let interrupted = interrupted_swap(&self.pins, self.consumer)?;
+        // This is no try: a helper that was killed before its unmount has left the stale mount in place.
+        if let Some(stale) = &interrupted {
+            result = self.finish_interrupted_swap(stale).with_context(|| describe(label, &stale.point));
         }
         while let Some((stale, table)) = self.next_stale(&tried).with_context(|| label.clone())? {
             result = result.and(self.swap(&stale, &table).with_context(|| describe(label, &stale.point)));
             tried.push(stale);
         }
-        result.map(|()| tried.len())
+        result.map(|()| interrupted.is_some() || !tried.is_empty())
     }
 
     /// Prefers a mount whose path is cached, because its lookup needs no daemon.
