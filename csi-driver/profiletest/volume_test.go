@@ -172,8 +172,6 @@ func (m *mount) command(argv []string) *exec.Cmd {
 	}
 	if _, err := os.Stat(m.root + "/usr/local/bin/" + argv[0]); err == nil {
 		command.Path = "/usr/local/bin/" + argv[0]
-	} else if filepath.IsAbs(argv[0]) {
-		command.Path = argv[0]
 	}
 	for _, word := range argv {
 		command.Args = append(command.Args, expand(word))

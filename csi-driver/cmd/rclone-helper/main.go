@@ -34,6 +34,11 @@ var safeTypes = []string{"s3", "gcs", "azureblob", "webdav", "sftp"}
 // folderNotFound is an exit code of rclone.
 const folderNotFound = 3
 
+// skipUploadChecks stops rclone from comparing each upload with the stored object, and deleting the object if
+// they differ. They differ if the ETag is not an MD5, or if another node has written meanwhile. An S3 store
+// still checks the Content-MD5 of every upload.
+var skipUploadChecks = []string{"RCLONE_IGNORE_CHECKSUM", "RCLONE_IGNORE_SIZE", "RCLONE_NO_CHECKSUM"}
+
 func main() {
 	log.SetFlags(0)
 	log.SetPrefix("rclone-helper: ")
@@ -54,7 +59,11 @@ func main() {
 }
 
 func mount(name remote.Name, rest []string) error {
-	remote.SkipUploadChecks()
+	for _, variable := range skipUploadChecks {
+		if _, isSet := os.LookupEnv(variable); !isSet {
+			os.Setenv(variable, "true")
+		}
+	}
 	folder, program := string(name.AsFolder()), safeMount
 	if !slices.Contains(safeTypes, name.Type()) {
 		var err error

@@ -32,7 +32,6 @@ import (
 const syncInterval = 5 * time.Second
 
 func main() {
-	remote.SkipUploadChecks()
 	// Importing rclone's mount package has registered rclone's own command.
 	cmd.Root.RemoveCommand(cmd.Root.Commands()...)
 	var loader *loader
@@ -44,7 +43,6 @@ func main() {
 	})
 	command.PreRun = func(command *cobra.Command, args []string) {
 		cmd.CheckArgs(2, 2, command, args)
-		args[0] = string(remote.Name(args[0]).AsFolder())
 		// rclone repeats a clean-up at twice this interval, so with 0 it would spin.
 		vfscommon.Opt.DirCacheTime = max(vfscommon.Opt.DirCacheTime, fs.Duration(time.Second))
 		var err error

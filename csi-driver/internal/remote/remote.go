@@ -1,4 +1,4 @@
-// Package remote reads the names of rclone's remotes, and sets their defaults, without linking rclone.
+// Package remote reads the names of rclone's remotes, without linking rclone.
 package remote
 
 import (
@@ -53,15 +53,4 @@ func (n Name) AsFolder() Name {
 		return n
 	}
 	return n + "/"
-}
-
-// SkipUploadChecks stops rclone from comparing each upload with the stored object, and deleting the object if
-// they differ. They differ if the ETag is not an MD5, or if another node has written meanwhile. An S3 store
-// still checks the Content-MD5 of every upload.
-func SkipUploadChecks() {
-	for _, variable := range []string{"RCLONE_IGNORE_CHECKSUM", "RCLONE_IGNORE_SIZE", "RCLONE_NO_CHECKSUM"} {
-		if _, isSet := os.LookupEnv(variable); !isSet {
-			os.Setenv(variable, "true")
-		}
-	}
 }

@@ -1,8 +1,6 @@
 # A bucket of any S3 provider.
 extends: rclone
 user: {uid: 60917}
-# This is rclone-mount. A pod need not wait for rclone-helper to choose it.
-program: /usr/libexec/mountwarden/rclone
 args: [mount, &remote "store:{{.bucket}}/{{.prefix}}", $(MOUNTWARDEN_TARGET)]
 claims:
   attribute: prefix
