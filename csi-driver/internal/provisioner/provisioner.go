@@ -8,6 +8,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 	storagelisters "k8s.io/client-go/listers/storage/v1"
@@ -132,6 +133,19 @@ func (p *provisioner) provisionDirectory(ctx context.Context, request controller
 func warnOfUnenforcedSize(events record.EventRecorder, pvc *v1.PersistentVolumeClaim, node string) {
 	events.Eventf(pvc, v1.EventTypeWarning, "SizeNotEnforced",
 		"The volume can grow past its size, because its file system on %s has no project quotas; mount that with prjquota", node)
+}
+
+// ShouldDelete skips an outdated copy of a volume, such as one that has just been deleted. The library calls again
+// with any newer copy.
+func (p *provisioner) ShouldDelete(ctx context.Context, pv *v1.PersistentVolume) bool {
+	if pv.Status.Phase != v1.VolumeReleased {
+		return false
+	}
+	current, err := p.api.CoreV1().PersistentVolumes().Get(ctx, pv.Name, metav1.GetOptions{})
+	if err != nil {
+		return !apierrors.IsNotFound(err)
+	}
+	return current.ResourceVersion == pv.ResourceVersion
 }
 
 func (p *provisioner) Delete(ctx context.Context, pv *v1.PersistentVolume) error {
