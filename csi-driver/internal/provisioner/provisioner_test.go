@@ -38,6 +38,7 @@ func newProvisionerWith(t *testing.T, onPod func(v1.Pod), answer func(route stri
 	for route, body := range map[string]string{
 		"/api/v1/namespaces/own/podtemplates/tasks": `{"template": {"spec": {"containers": [{}]}}}`,
 		"/api/v1/namespaces/own/pods":               `{}`,
+		"/api/v1/persistentvolumes/data":            `{"metadata": {"resourceVersion": "2"}}`,
 
 		nodeRoute: `{}`,
 		podRoute:  `{"status": {"phase": "Succeeded", "containerStatuses": [{"state": {"terminated": {"message": "{}"}}}]}}`,
@@ -140,5 +141,26 @@ func TestADeletionFreesItsWorkerWhenItsNodeGoesDownAndEndsOnceThePodHas(t *testi
 	podHasEnded.Store(true)
 	if err := p.Delete(ctx, localVolume("data")); err != nil {
 		t.Error(err)
+	}
+}
+
+func TestOnlyTheCurrentCopyOfAReleasedVolumeIsDeleted(t *testing.T) {
+	t.Parallel()
+	p := newTestProvisioner(t, func(v1.Pod) {})
+	for _, c := range []struct {
+		what, name, version string
+		phase               v1.PersistentVolumePhase
+		isDeleted           bool
+	}{
+		{"the current copy", "data", "2", v1.VolumeReleased, true},
+		{"an outdated copy", "data", "1", v1.VolumeReleased, false},
+		{"a volume that has gone", "gone", "2", v1.VolumeReleased, false},
+		{"a bound volume", "data", "2", v1.VolumeBound, false},
+	} {
+		pv := localVolume(c.name)
+		pv.ResourceVersion, pv.Status.Phase = c.version, c.phase
+		if got := p.ShouldDelete(t.Context(), pv); got != c.isDeleted {
+			t.Errorf("%s: ShouldDelete is %v", c.what, got)
+		}
 	}
 }
