@@ -138,7 +138,7 @@ func warnOfUnenforcedSize(events record.EventRecorder, pvc *v1.PersistentVolumeC
 // ShouldDelete skips an outdated copy of a volume, such as one that has just been deleted. The library calls again
 // with any newer copy.
 func (p *provisioner) ShouldDelete(ctx context.Context, pv *v1.PersistentVolume) bool {
-	if pv.Status.Phase != v1.VolumeReleased {
+	if pv.Status.Phase != v1.VolumeReleased || pv.Spec.PersistentVolumeReclaimPolicy == v1.PersistentVolumeReclaimRetain {
 		return false
 	}
 	current, err := p.api.CoreV1().PersistentVolumes().Get(ctx, pv.Name, metav1.GetOptions{})

@@ -164,3 +164,16 @@ func TestOnlyTheCurrentCopyOfAReleasedVolumeIsDeleted(t *testing.T) {
 		}
 	}
 }
+
+func TestARetainedVolumeCostsNoRequest(t *testing.T) {
+	t.Parallel()
+	p := newProvisionerWith(t, func(v1.Pod) {}, func(route string) string {
+		t.Errorf("asked for %s", route)
+		return ""
+	})
+	pv := localVolume("data")
+	pv.Status.Phase, pv.Spec.PersistentVolumeReclaimPolicy = v1.VolumeReleased, v1.PersistentVolumeReclaimRetain
+	if p.ShouldDelete(t.Context(), pv) {
+		t.Error("the volume would be deleted")
+	}
+}
