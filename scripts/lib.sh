@@ -135,12 +135,24 @@ released_source() {
 # archive TAR_ARGUMENT...: the same files always give the same bytes.
 archive() { tar --create --format=gnu --sort=name --mtime=@0 --owner=0 --group=0 --numeric-owner --mode=u+w,go-w,a+rX "$@"; }
 
-# require_go_test: passes the output of `go test -v` on, and fails if no test ran.
+# require_go_test: passes the output of `go test -v` on, and fails if no test ran. Parallel tests scatter their
+# messages, so it ends with those of each test that failed.
 require_go_test() {
-  local line ran=
+  local line ran='' test=none failed=()
+  local -A messages
   while IFS= read -r line; do
     printf '%s\n' "$line"
-    [[ $line != '--- '* ]] || ran=1
+    if [[ $line =~ ^===\ [A-Z]+\ +([^ ]+) ]]; then
+      test=${BASH_REMATCH[1]}
+    elif [[ $line =~ ^\ *---\ (PASS|FAIL|SKIP):\ ([^ ]+) ]]; then
+      ran=1
+      [ "${BASH_REMATCH[1]}" != FAIL ] || failed+=("${BASH_REMATCH[2]}")
+    elif [[ $line == '    '* ]]; then
+      messages[$test]+=$line$'\n'
+    fi
+  done
+  for test in "${failed[@]}"; do
+    [ -z "${messages[$test]:-}" ] || printf 'FAILED %s\n%s' "$test" "${messages[$test]}"
   done
   [ -n "$ran" ] || die "no test ran"
 }
