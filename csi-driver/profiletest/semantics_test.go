@@ -228,9 +228,6 @@ func probeCrashInOverwrite(m *mount) string {
 	// Another test's child would close the file at its exec, and s3fs uploads at any close.
 	syscall.ForkLock.RLock()
 	m.open("file", os.O_TRUNC, "half")
-	if m.profile == "sshfs" {
-		waitUntil(m.T, "the write", func() bool { return m.stored("file") == "half" })
-	}
 	m.crash()
 	syscall.ForkLock.RUnlock()
 	m.restart()

@@ -162,6 +162,12 @@ func TestShippedDaemonsAreNotRootUnlessTheOperatorChangesTheirCommand(t *testing
 	r.equal([3]uint32{changed.Profiles["s3fs"].User.UID, changed.Profiles["sshfs"].User.UID, changed.Profiles["rclone-s3"].User.UID}, [3]uint32{0, 0, 7})
 }
 
+func TestAnOperatorCanChangeTheDefaultOfAShippedAttribute(t *testing.T) {
+	changed := renderedConfig(t, "--set-string", "csi.profiles.sshfs.attributes.asyncWrites.default=true")
+	attribute := changed.Profiles["sshfs"].Attributes["asyncWrites"]
+	(&rig{T: t}).equal(fmt.Sprintf("%s %s", attribute.Kind, attribute.Default), "switch true")
+}
+
 func TestTheDriversPodIsUnprivilegedAndHasOnlyTheAPIAccessThatItsValuesNeed(t *testing.T) {
 	r := &rig{T: t}
 	// The provisioner has pods and rights of its own.

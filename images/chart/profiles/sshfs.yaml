@@ -8,6 +8,8 @@ args:
   - -f
   - "{{with .endpointPort}}-oport={{.}}{{end}}"
   - "-oallow_other{{with .fsGroup}},gid={{.}}{{end}}"
+  # Otherwise only the first close or fsync waits for earlier writes and gets their error. That may be a child's close.
+  - '{{if ne .asyncWrites "true"}}-osshfs_sync{{end}}'
   - -odcache_timeout=20
   - -oreconnect,ServerAliveInterval=15,ConnectTimeout=30
   - -ossh_command=ssh -F none -oIdentityAgent=none -oUpdateHostKeys=no
@@ -30,6 +32,7 @@ attributes:
   endpoint: {schemes: [ssh]}
   user: {pattern: "[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,127}", hint: "a login name, such as backup"}
   path: {kind: path, optional: true}
+  asyncWrites: {kind: switch, default: "false"}
 secrets:
   privateKey: {}
   knownHosts: {}
