@@ -44,7 +44,7 @@ func TestTheStoreChecksWhatItReceives(t *testing.T) {
 	each(t, overS3, func(t *testing.T, profile string) {
 		m := mounted(t, profile)
 		m.store.corruptsUploads.Store(true)
-		os.WriteFile(m.path("file"), []byte(noise(1000)), 0o666)
+		m.hold("file", os.O_CREATE, noise(1000)).Close()
 		waitUntil(t, "the upload to be refused", func() bool {
 			return m.store.count(http.MethodPut) > 0 && (profile == "s3fs" || strings.Contains(m.log(), "Failed to copy"))
 		})

@@ -22,8 +22,8 @@ import (
 type probe func(m *mount) string
 
 var probes = map[string]probe{
-	"A write is in the store":       durability(func(file *os.File) error { return file.Close() }, "At close", "After close"),
-	"`fsync`":                       durability((*os.File).Sync, "Stores the file", "Does nothing"),
+	"A write is in the store":       probeWrite,
+	"`fsync`":                       probeSync,
 	"Append":                        probeAppend,
 	"Rename of a file":              probeRename,
 	"Rename of a folder":            probeFolderRename,
@@ -86,17 +86,28 @@ func (m *mount) otherNode() *mount {
 	return newVolume(m.store, m.profile).start()
 }
 
-// durability checks whether a call waits for the store. Such a call fails while the store refuses, or has
+// waitsForStore checks a call on a file that holds "new". One that waits fails while the store refuses, or has
 // stored the file when it returns.
-func durability(call func(*os.File) error, waits, doesNot string) probe {
-	return func(m *mount) string {
-		file := m.hold("file", 0, "new")
-		m.store.refusesWrites.Store(true)
-		if call(file) != nil || m.stored("file") == "new" {
-			return waits
-		}
-		return doesNot
+func (m *mount) waitsForStore(call func() error) bool {
+	m.store.refusesWrites.Store(true)
+	return call() != nil || m.stored("file") == "new"
+}
+
+func probeWrite(m *mount) string {
+	// Another test's child would close the file at its exec, and s3fs uploads at any close.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	switch file := m.open("file", 0, "new"); {
+	case m.stored("file") == "new":
+		return "At the write"
+	case m.waitsForStore(file.Close):
+		return "At close"
 	}
+	return "After close"
+}
+
+func probeSync(m *mount) string {
+	return map[bool]string{true: "Stores the file", false: "Does nothing"}[m.waitsForStore(m.hold("file", 0, "new").Sync)]
 }
 
 func probeAppend(m *mount) string {

@@ -349,7 +349,7 @@ func (m *mount) read(name string) string {
 // hold writes to a file, and leaves it open.
 func (m *mount) hold(name string, flags int, content string) *os.File {
 	m.Helper()
-	// Another test's child would inherit the file, and rclone would see that child's close during the write.
+	// Another test's child would inherit the file, and the daemon would see that child's close during the write.
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
 	return m.open(name, flags, content)
