@@ -261,3 +261,26 @@ func TestACrowdOfReadersAndWritersFitsTheDefaultMemory(t *testing.T) {
 	}))
 	equal(t, "objects", len(m.store.names()), crowdWriters+1)
 }
+
+// From Linux 6.16 on, the socket of a fast stream may grow to 32 MiB. It fills up when its reader stops.
+func TestReadersThatStopFitTheDefaultMemory(t *testing.T) {
+	// Here sockets begin with that size. The setting is for the suite's whole network, so this test is not parallel.
+	const setting, readers = "/proc/sys/net/ipv4/tcp_rmem", 4
+	defer os.WriteFile(setting, must(os.ReadFile(setting)), 0)
+	ok(t, os.WriteFile(setting, fmt.Append(nil, 4096, 32<<20, 32<<20), 0))
+	m := volumeOf(t, "s3")
+	content := noise(64 << 20)
+	m.store.serveCopies("copies", readers, content)
+	m.start()
+	for number := range readers {
+		file := must(os.Open(m.path(numbered("copies", number))))
+		defer file.Close()
+		ok(t, readsAs(file, content[:1]))
+	}
+	var before, now int
+	waitUntil(t, "the sockets to be full", func() bool {
+		before, now = now, m.memoryWithSockets()
+		return now == before
+	})
+	m.fitsItsMemory(now)
+}

@@ -21,8 +21,7 @@ const (
 	ownHeap = 16 << 20
 	// The receive buffer that Linux gives to a new socket.
 	leastSocketBuffer = 128 << 10
-	// This many streams may have the buffers that the kernel chooses.
-	freeStreams = 4
+	mostFreeStreams   = 4
 	// A small heap lowers the least buffer, so that this many take half as much as the heap.
 	crowd = 256
 )
@@ -32,6 +31,8 @@ type budget struct {
 	blocks  *readahead.Pool
 	parts   *semaphore.Weighted
 	streams atomic.Int64
+	// This many streams may have the buffers that the kernel chooses.
+	freeStreams int64
 }
 
 func newBudget() *budget {
@@ -44,6 +45,8 @@ func newBudget() *budget {
 	b.blocks = readahead.NewPool(blocks, b.hasRoom)
 	// A part needs no buffer but that of its connection.
 	b.parts = semaphore.NewWeighted(int64(max(4, 2*blocks)))
+	// The rest of the sockets' half is for a crowd.
+	b.freeStreams = min(mostFreeStreams, b.heap*3/8/largestReceiveBuffer())
 	return b
 }
 
@@ -57,7 +60,7 @@ func (b *budget) hasRoom() bool {
 // forStream limits the socket of a reply that waits for its reader. The kernel would let each grow to megabytes,
 // and charge them to the daemon.
 func (b *budget) forStream(ctx context.Context) context.Context {
-	if streams := b.streams.Load(); streams > min(freeStreams, b.heap/ownHeap) {
+	if streams := b.streams.Load(); streams > b.freeStreams {
 		return withReceiveBuffer(ctx, int(max(min(leastSocketBuffer, b.heap/2/crowd), b.heap/16/streams)))
 	}
 	return withGrowingReceiveBuffer(ctx)

@@ -5,13 +5,26 @@ package main
 import (
 	"context"
 	"crypto/tls"
+	"fmt"
+	"math"
 	"net"
 	"net/http/httptrace"
+	"os"
 	"reflect"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 )
+
+// largestReceiveBuffer is how far the kernel lets a socket grow: by default 6 MiB, and 32 MiB from Linux 6.16 on.
+func largestReceiveBuffer() int64 {
+	var least, initial, most int64
+	setting, _ := os.ReadFile("/proc/sys/net/ipv4/tcp_rmem")
+	if fmt.Sscan(string(setting), &least, &initial, &most); most <= 0 {
+		return math.MaxInt64
+	}
+	return most
+}
 
 // withReceiveBuffer halves the size, because the kernel doubles it.
 func withReceiveBuffer(ctx context.Context, size int) context.Context {
