@@ -79,6 +79,14 @@ func (f file) Setattr(ctx context.Context, request *fuse.SetattrRequest, reply *
 		}
 		writers[0].replacesObject.Store(true)
 	}
+	if request.Valid.Size() {
+		for _, writer := range writers {
+			// The writer's release may have just finished.
+			if err := writer.prepareChange(int64(request.Size)); err != nil && err != vfs.ECLOSED {
+				return toErrno(err)
+			}
+		}
+	}
 	err := f.File.Setattr(ctx, request, reply)
 	// After a change of mtime, rclone's metadata looks as if the file were closed.
 	if (request.Valid.Mtime() || request.Valid.MtimeNow()) && len(writers) > 0 {

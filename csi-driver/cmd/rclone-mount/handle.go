@@ -27,7 +27,7 @@ type handle struct {
 	item     *rclonecache.Item
 	mayWrite bool
 
-	hasWritten, replacesObject, ranOutOfSpace, isClosing atomic.Bool
+	hasWritten, hasRewritten, replacesObject, ranOutOfSpace, isClosing atomic.Bool
 }
 
 // openItem opens the cache item now, instead of at the handle's first use. A rename moves only open items.
@@ -42,7 +42,28 @@ func (h *handle) hasLostData() bool {
 	return !h.item.Exists() && !vfscache.IsDetached(h.item.GetName())
 }
 
+// prepareChange comes before a write or a truncation at the offset. It keeps a half-done change of a pending file out
+// of the store.
+func (h *handle) prepareChange(offset int64) error {
+	if !h.hasWritten.Load() && h.item.IsDirty() {
+		if err := h.openItem(); err != nil {
+			return err
+		}
+		// This cancels the pending upload. rclone would do so only after the change, which the upload may have read.
+		h.item.Dirty()
+	}
+	if h.hasRewritten.Load() || !h.item.IsDirty() || offset >= h.file.Size() {
+		return nil
+	}
+	err := cache().MarkRewritten(h.file.system.inCache(h.item.GetName()))
+	h.hasRewritten.Store(err == nil)
+	return err
+}
+
 func (h *handle) Write(ctx context.Context, request *fuse.WriteRequest, reply *fuse.WriteResponse) error {
+	if err := h.prepareChange(request.Offset); err != nil {
+		return toErrno(err)
+	}
 	err := toErrno(h.FileHandle.Write(ctx, request, reply))
 	h.ranOutOfSpace.Store(err == syscall.ENOSPC)
 	if err == nil && !h.hasWritten.Load() {

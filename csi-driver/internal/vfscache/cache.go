@@ -50,6 +50,16 @@ func (c Cache) MarkOpen(path string) {
 	}
 }
 
+// MarkRewritten keeps an open file from looking like an append until rclone closes it. path is REMOTE/ROOT/NAME.
+func (c Cache) MarkRewritten(path string) error {
+	e, err := c.read(path)
+	if err != nil || e.data == nil || !e.beganAsAppend() {
+		return err
+	}
+	e.metadata.Size = e.data.Size()
+	return e.saveMetadata()
+}
+
 // MarkReplaces records the fingerprint of the object that a new file was renamed over. rclone keeps none. If
 // that fails, a crash may set the file aside.
 func (c Cache) MarkReplaces(path, fingerprint string) {
