@@ -277,10 +277,13 @@ func TestReadersThatStopFitTheDefaultMemory(t *testing.T) {
 		defer file.Close()
 		ok(t, readsAs(file, content[:1]))
 	}
-	var before, now int
-	waitUntil(t, "the sockets to be full", func() bool {
-		before, now = now, m.memoryWithSockets()
-		return now == before
+	var peak, samplesSince int
+	waitUntil(t, "the sockets to stop filling", func() bool {
+		if now := m.memoryWithSockets(); now > peak {
+			peak, samplesSince = now, 0
+		}
+		samplesSince++
+		return samplesSince > 25
 	})
-	m.fitsItsMemory(now)
+	m.fitsItsMemory(peak)
 }

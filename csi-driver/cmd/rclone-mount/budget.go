@@ -21,7 +21,8 @@ const (
 	ownHeap = 16 << 20
 	// The receive buffer that Linux gives to a new socket.
 	leastSocketBuffer = 128 << 10
-	mostFreeStreams   = 4
+	// No more streams than this have the buffers that the kernel chooses.
+	mostFreeStreams = 4
 	// A small heap lowers the least buffer, so that this many take half as much as the heap.
 	crowd = 256
 )
@@ -31,7 +32,7 @@ type budget struct {
 	blocks  *readahead.Pool
 	parts   *semaphore.Weighted
 	streams atomic.Int64
-	// This many streams may have the buffers that the kernel chooses.
+	// How many buffers of the kernel's largest size fit.
 	freeStreams int64
 }
 
@@ -45,7 +46,7 @@ func newBudget() *budget {
 	b.blocks = readahead.NewPool(blocks, b.hasRoom)
 	// A part needs no buffer but that of its connection.
 	b.parts = semaphore.NewWeighted(int64(max(4, 2*blocks)))
-	// The rest of the sockets' half is for a crowd.
+	// These streams may take 24 MiB of the default memory. The limited streams need the rest of what sockets may have.
 	b.freeStreams = min(mostFreeStreams, b.heap*3/8/largestReceiveBuffer())
 	return b
 }

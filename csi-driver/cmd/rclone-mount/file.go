@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -66,31 +67,46 @@ func (f file) track(inner fusefs.Handle, mayWrite bool) fusefs.Handle {
 	return opened
 }
 
-func (f file) Setattr(ctx context.Context, request *fuse.SetattrRequest, reply *fuse.SetattrResponse) error {
+func (f file) Setattr(ctx context.Context, request *fuse.SetattrRequest, reply *fuse.SetattrResponse) (err error) {
 	defer f.system.locks.lockShared(f.Path)()
 	writers := f.system.writers(func(other *vfs.File) bool { return other == f.File.File })
 	if f.system.hasRenamedFolder.Load() && len(writers) == 0 && f.system.isStale(f.File.File) {
 		return syscall.ESTALE
 	}
-	// An open with O_TRUNC arrives here. If the cache fills up, the partial file must not replace its object.
-	if request.Valid.Size() && request.Size == 0 && f.DirEntry() != nil && len(writers) == 1 {
-		if err := cache().ReserveSetAside(); err != nil {
-			return toErrno(err)
-		}
-		writers[0].replacesObject.Store(true)
-	}
 	if request.Valid.Size() {
-		for _, writer := range writers {
-			// The writer's release may have just finished.
-			if err := writer.prepareChange(int64(request.Size)); err != nil && err != vfs.ECLOSED {
-				return toErrno(err)
-			}
-		}
+		err = f.truncate(ctx, request, reply, writers)
+	} else {
+		err = f.File.Setattr(ctx, request, reply)
 	}
-	err := f.File.Setattr(ctx, request, reply)
 	// After a change of mtime, rclone's metadata looks as if the file were closed.
 	if (request.Valid.Mtime() || request.Valid.MtimeNow()) && len(writers) > 0 {
 		cache().MarkOpen(f.system.inCache(f.CachePath()))
 	}
 	return toErrno(err)
+}
+
+// truncate serves a Setattr that has a size.
+func (f file) truncate(ctx context.Context, request *fuse.SetattrRequest, reply *fuse.SetattrResponse, writers []*handle) error {
+	// An open with O_TRUNC arrives here. If the cache fills up, the partial file must not replace its object.
+	if request.Size == 0 && f.DirEntry() != nil && len(writers) == 1 {
+		if err := cache().ReserveSetAside(); err != nil {
+			return err
+		}
+		writers[0].replacesObject.Store(true)
+	}
+	for _, writer := range writers {
+		// The writer's release may have just finished.
+		if _, err := writer.prepareChange(int64(request.Size)); err != nil && err != vfs.ECLOSED {
+			return err
+		}
+	}
+	if request.Valid.Handle() || f.system.items == nil || f.system.items.DirtyItem(f.CachePath()) == nil {
+		return f.File.Setattr(ctx, request, reply)
+	}
+	// A pending file needs a writer. Without one, rclone goes by the object's size, and fails if there is no object.
+	writer, err := f.File.File.Open(os.O_WRONLY)
+	if err != nil {
+		return err
+	}
+	return cmp.Or(f.File.Setattr(ctx, request, reply), writer.Close())
 }

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -18,7 +19,11 @@ import (
 	"mountwarden.invalid/csi-driver/internal/vfscache"
 )
 
-const maxRetryDelay = 30 * time.Second
+const (
+	maxRetryDelay = 30 * time.Second
+	// atEnd is the offset of a write with O_APPEND. The kernel's own may be outdated.
+	atEnd = -1
+)
 
 // handle is an open file that goes through the cache.
 type handle struct {
@@ -26,6 +31,8 @@ type handle struct {
 	file     file
 	item     *rclonecache.Item
 	mayWrite bool
+	// A truncation may use the handle during its release, and must not cancel the upload that the release queues.
+	releasing sync.Mutex
 
 	hasWritten, hasRewritten, replacesObject, ranOutOfSpace, isClosing atomic.Bool
 }
@@ -42,17 +49,28 @@ func (h *handle) hasLostData() bool {
 	return !h.item.Exists() && !vfscache.IsDetached(h.item.GetName())
 }
 
-// prepareChange comes before a write or a truncation at the offset. It keeps a half-done change of a pending file out
-// of the store.
-func (h *handle) prepareChange(offset int64) error {
+// prepareChange keeps a half-done change of a pending file out of the store. It comes before a write or a truncation
+// at the offset.
+func (h *handle) prepareChange(offset int64) (isRewrite bool, err error) {
+	h.releasing.Lock()
+	defer h.releasing.Unlock()
+	size, err := h.Seek(0, io.SeekEnd)
+	if err != nil {
+		return false, err
+	}
 	if !h.hasWritten.Load() && h.item.IsDirty() {
-		if err := h.openItem(); err != nil {
-			return err
-		}
 		// This cancels the pending upload. rclone would do so only after the change, which the upload may have read.
 		h.item.Dirty()
 	}
-	if h.hasRewritten.Load() || !h.item.IsDirty() || offset >= h.file.Size() {
+	if offset == atEnd || offset == size {
+		return false, nil
+	}
+	return true, h.markRewritten()
+}
+
+// markRewritten does nothing until the file's first change, when rclone saves the metadata that has to be marked.
+func (h *handle) markRewritten() error {
+	if h.hasRewritten.Load() || !h.item.IsDirty() {
 		return nil
 	}
 	err := cache().MarkRewritten(h.file.system.inCache(h.item.GetName()))
@@ -61,10 +79,18 @@ func (h *handle) prepareChange(offset int64) error {
 }
 
 func (h *handle) Write(ctx context.Context, request *fuse.WriteRequest, reply *fuse.WriteResponse) error {
-	if err := h.prepareChange(request.Offset); err != nil {
-		return toErrno(err)
+	offset := request.Offset
+	if request.FileFlags&fuse.OpenAppend != 0 {
+		offset = atEnd
 	}
-	err := toErrno(h.FileHandle.Write(ctx, request, reply))
+	isRewrite, err := h.prepareChange(offset)
+	if err == nil {
+		err = h.FileHandle.Write(ctx, request, reply)
+	}
+	if err == nil && isRewrite {
+		err = h.markRewritten()
+	}
+	err = toErrno(err)
 	h.ranOutOfSpace.Store(err == syscall.ENOSPC)
 	if err == nil && !h.hasWritten.Load() {
 		if h.hasLostData() {
@@ -99,6 +125,8 @@ func (h *handle) Release(ctx context.Context, request *fuse.ReleaseRequest) erro
 	}
 	defer h.file.system.locks.lockShared(h.file.Path)()
 	defer h.file.system.handles.Delete(h)
+	h.releasing.Lock()
+	defer h.releasing.Unlock()
 	err := h.FileHandle.Release(ctx, request)
 	if h.mayWrite {
 		hastenLargeUpload(h.item.GetName(), h.file.Size())

@@ -56,8 +56,13 @@ func (c Cache) MarkRewritten(path string) error {
 	if err != nil || e.data == nil || !e.beganAsAppend() {
 		return err
 	}
+	// The file may have been renamed meanwhile, so its metadata must not be created anew.
+	file, err := os.OpenFile(e.metadataFile(), os.O_WRONLY|os.O_TRUNC, 0)
+	if err != nil {
+		return ignoreMissing(err)
+	}
 	e.metadata.Size = e.data.Size()
-	return e.saveMetadata()
+	return errors.Join(json.NewEncoder(file).Encode(e.metadata), file.Close())
 }
 
 // MarkReplaces records the fingerprint of the object that a new file was renamed over. rclone keeps none. If
