@@ -110,19 +110,26 @@ func TestTwoHundredOpenFilesFitTheDefaultMemory(t *testing.T) {
 }
 
 // serveTLS serves the store on an extra TLS address, and returns its CA certificate.
-func (s *store) serveTLS() (endpoint, authority string) {
+func (s *store) serveTLS() (server *httptest.Server, authority string) {
 	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
 	template := &x509.Certificate{
 		Subject: pkix.Name{CommonName: rand.Text()}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
 		NotAfter: time.Now().Add(time.Hour), IsCA: true, BasicConstraintsValid: true,
 	}
 	certificate := must(x509.CreateCertificate(rand.Reader, template, template, key.Public(), key))
-	server := httptest.NewUnstartedServer(s)
+	server = httptest.NewUnstartedServer(s)
+	server.EnableHTTP2 = true
 	server.Config.ErrorLog = log.New(io.Discard, "", 0)
-	server.TLS = &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{certificate}, PrivateKey: key}}}
+	server.TLS = &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{certificate}, PrivateKey: key}}, NextProtos: []string{"h2", "http/1.1"}}
 	server.StartTLS()
 	s.t.Cleanup(server.Close)
-	return server.URL, string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate}))
+	return server, string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate}))
+}
+
+func (m *mount) trust(authority string) {
+	withBundle := m.settings.Profiles[m.profile]
+	withBundle.CABundle = authority
+	m.settings.Profiles[m.profile] = withBundle
 }
 
 // The test adds a made-up CA to the runtime's roots, in place of a public one.
@@ -133,14 +140,13 @@ func TestACABundleAddsToThePublicRoots(t *testing.T) {
 		public, publicCA := s.serveTLS()
 		private, privateCA := s.serveTLS()
 		unknown, _ := s.serveTLS()
-		for _, endpoint := range []string{public, private, unknown} {
+		for _, server := range []*httptest.Server{public, private, unknown} {
 			m := newVolume(s, profile)
 			roots := m.root + "/etc/ssl/certs/ca-certificates.crt"
 			check(os.WriteFile(roots, append(must(os.ReadFile(roots)), publicCA...), 0o644))
-			withBundle := m.settings.Profiles[profile]
-			withBundle.CABundle = privateCA
-			m.settings.Profiles[profile], m.attributes["endpoint"] = withBundle, endpoint
-			if endpoint == unknown {
+			m.trust(privateCA)
+			m.attributes["endpoint"] = server.URL
+			if server == unknown {
 				m.failsToStart(map[bool]string{false: "unknown authority", true: "Unable to connect"}[profile == "s3fs"])
 			} else {
 				equal(t, "the file", m.start().read("file"), "old")

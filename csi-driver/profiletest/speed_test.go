@@ -262,28 +262,38 @@ func TestACrowdOfReadersAndWritersFitsTheDefaultMemory(t *testing.T) {
 	equal(t, "objects", len(m.store.names()), crowdWriters+1)
 }
 
-// From Linux 6.16 on, the socket of a fast stream may grow to 32 MiB. It fills up when its reader stops.
+// A download goes on when its reader stops, until its buffer is full. From Linux 6.16 on, the socket of a fast stream
+// may grow to 32 MiB. With HTTP/2, each stream would have 4 MiB of the heap.
 func TestReadersThatStopFitTheDefaultMemory(t *testing.T) {
 	// Here sockets begin with that size. The setting is for the suite's whole network, so this test is not parallel.
-	const setting, readers = "/proc/sys/net/ipv4/tcp_rmem", 4
+	const setting, readers = "/proc/sys/net/ipv4/tcp_rmem", 32
 	defer os.WriteFile(setting, must(os.ReadFile(setting)), 0)
 	ok(t, os.WriteFile(setting, fmt.Append(nil, 4096, 32<<20, 32<<20), 0))
-	m := volumeOf(t, "s3")
-	content := noise(64 << 20)
-	m.store.serveCopies("copies", readers, content)
-	m.start()
-	for number := range readers {
-		file := must(os.Open(m.path(numbered("copies", number))))
-		defer file.Close()
-		ok(t, readsAs(file, content[:1]))
+	content := noise(32 << 20)
+	for profile := range strings.FieldsSeq(quickOr("s3 webdav", "rclone-s3 gcs azure-blob")) {
+		t.Run(profile, func(t *testing.T) {
+			s := storeFor(t, profile)
+			s.put("file", content)
+			s.server.Close()
+			var authority string
+			s.server, authority = s.serveTLS()
+			m := newVolume(s, profile)
+			m.trust(authority)
+			m.start()
+			for range readers {
+				file := must(os.Open(m.path("file")))
+				defer file.Close()
+				ok(t, readsAs(file, content[:1]))
+			}
+			var peak, samplesSince int
+			waitUntil(t, "the buffers to stop filling", func() bool {
+				if now := m.memoryWithSockets(); now > peak {
+					peak, samplesSince = now, 0
+				}
+				samplesSince++
+				return samplesSince > 25
+			})
+			m.fitsItsMemory(peak)
+		})
 	}
-	var peak, samplesSince int
-	waitUntil(t, "the sockets to stop filling", func() bool {
-		if now := m.memoryWithSockets(); now > peak {
-			peak, samplesSince = now, 0
-		}
-		samplesSince++
-		return samplesSince > 25
-	})
-	m.fitsItsMemory(peak)
 }

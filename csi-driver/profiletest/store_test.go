@@ -175,6 +175,10 @@ func (s *store) forward(reply http.ResponseWriter, request *http.Request) {
 		// Keep the Host header, because it is signed.
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.Out.URL.Scheme, r.Out.URL.Host = "http", strings.TrimPrefix(s.upstream, "http://")
+			if r.In.TLS != nil {
+				// fake-gcs-server puts the scheme in its links.
+				r.Out.Header.Set("X-Forwarded-Proto", "https")
+			}
 		},
 		ModifyResponse: func(response *http.Response) error {
 			if !s.hasOpaqueETags.Load() {

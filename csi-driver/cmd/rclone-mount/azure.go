@@ -3,27 +3,10 @@
 
 package main
 
-import (
-	"context"
-	"net/http"
+import "net/http"
 
-	"github.com/rclone/rclone/fs/fshttp"
-)
-
-// keepBlobHashes changes the transport that rclone shares. That has no hook for replies, but it holds an
-// http.Transport, which can hand its requests on.
-func keepBlobHashes(ctx context.Context) {
-	shared := fshttp.NewTransport(ctx)
-	inner := blobHashTransport{shared.Transport}
-	shared.Transport = &http.Transport{TLSClientConfig: shared.TLSClientConfig}
-	shared.RegisterProtocol("http", inner)
-	shared.RegisterProtocol("https", inner)
-}
-
-type blobHashTransport struct{ inner http.RoundTripper }
-
-func (t blobHashTransport) RoundTrip(request *http.Request) (*http.Response, error) {
-	reply, err := t.inner.RoundTrip(request)
+func keepBlobHash(request *http.Request, next http.RoundTripper) (*http.Response, error) {
+	reply, err := next.RoundTrip(request)
 	if err == nil && reply.StatusCode == http.StatusPartialContent {
 		reply.Header.Set("Content-MD5", reply.Header.Get("X-Ms-Blob-Content-MD5"))
 	}

@@ -6,10 +6,11 @@ import (
 	"net/http/httptest"
 	"testing"
 
+	"github.com/rclone/rclone/backend/azureblob"
 	"github.com/rclone/rclone/fs/fshttp"
 )
 
-// The profiles' tests reach Azurite without TLS.
+// The profiles' tests of the read cache reach Azurite without TLS.
 func TestARangeOfABlobHasItsHashOverTLS(t *testing.T) {
 	server := httptest.NewTLSServer(http.HandlerFunc(func(reply http.ResponseWriter, _ *http.Request) {
 		reply.Header().Set("x-ms-blob-content-md5", "whole")
@@ -19,7 +20,7 @@ func TestARangeOfABlobHasItsHashOverTLS(t *testing.T) {
 	shared := fshttp.NewTransport(t.Context())
 	shared.TLSClientConfig.RootCAs = x509.NewCertPool()
 	shared.TLSClientConfig.RootCAs.AddCert(server.Certificate())
-	keepBlobHashes(t.Context())
+	addHook(t.Context(), &azureblob.Fs{}, keepBlobHash)
 
 	reply, err := (&http.Client{Transport: shared}).Get(server.URL)
 	if err != nil {

@@ -27,8 +27,8 @@ type bucketObject struct {
 	bucket *bucket
 }
 
-func newBucket(remote fs.Fs) *bucket {
-	revealETags(remote)
+func newBucket(ctx context.Context, remote fs.Fs) *bucket {
+	addHook(ctx, remote, revealETag)
 	b, features := &bucket{Fs: remote, budget: newBudget(), times: newWrittenTimes(), uploads: newPathLocks()}, remote.Features()
 	if features.Copy != nil {
 		features.Copy = b.copy

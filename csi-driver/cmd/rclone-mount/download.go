@@ -5,7 +5,6 @@ package main
 import (
 	"context"
 	"io"
-	"sync"
 
 	"github.com/rclone/rclone/backend/s3"
 	"github.com/rclone/rclone/fs"
@@ -13,23 +12,19 @@ import (
 
 func (o bucketObject) Open(ctx context.Context, options ...fs.OpenOption) (io.ReadCloser, error) {
 	budget := o.bucket.budget
-	budget.streams.Add(1)
-	ended := sync.OnceFunc(func() { budget.streams.Add(-1) })
+	end := budget.streams.begin()
 	source := &objectVersion{object: *o.Object, budget: budget}
-	stream, version, err := openVersion(budget.forStream(ctx), &source.object, options...)
+	stream, version, err := openVersion(budget.streams.withShare(ctx), &source.object, options...)
 	if err != nil {
-		ended()
+		end()
 		return nil, err
 	}
 	// rclone expects an object to learn from its download.
 	o.become(&source.object)
 	source.version = version
 	source.start, source.end = rangeOf(options, source.object.Size())
-	if source.end-source.start <= leastSocketBuffer {
-		// So small a reply cannot make its socket grow.
-		ended()
-	}
-	return closeHook{budget.blocks.SpeedUp(ctx, stream, source.end-source.start, source), ended}, nil
+	length := source.end - source.start
+	return endAtClose(budget.blocks.SpeedUp(ctx, stream, length, source), length, end), nil
 }
 
 // openVersion also returns a text that tells the object's versions apart.
@@ -68,7 +63,7 @@ func (v *objectVersion) Part(ctx context.Context, offset, end int64) (io.ReadClo
 }
 
 func (v *objectVersion) Rest(ctx context.Context, offset int64) (io.ReadCloser, error) {
-	return v.open(v.budget.forStream(ctx), v.start+offset, v.end)
+	return v.open(v.budget.streams.withShare(ctx), v.start+offset, v.end)
 }
 
 // open works on a copy of the object, which rclone updates from the reply.
@@ -80,14 +75,4 @@ func (v *objectVersion) open(ctx context.Context, start, end int64) (io.ReadClos
 		return nil, errObjectChanged
 	}
 	return body, err
-}
-
-type closeHook struct {
-	io.ReadCloser
-	closed func()
-}
-
-func (c closeHook) Close() error {
-	defer c.closed()
-	return c.ReadCloser.Close()
 }

@@ -46,10 +46,13 @@ func newLoader(ctx context.Context, path string) (*loader, error) {
 		l.Fs = newFileServer(ctx, remote)
 	}
 	if fs.Type(remote) == "s3" {
-		l.Fs = newBucket(remote)
+		l.Fs = newBucket(ctx, remote)
+	} else {
+		// With no read-ahead in the heap, sockets may have more. So a single reader is not limited.
+		addHook(ctx, remote, newStreams(heapLimit()/2).limit)
 	}
 	if fs.Type(remote) == "azureblob" {
-		keepBlobHashes(ctx)
+		addHook(ctx, remote, keepBlobHash)
 	}
 	remotes.Put(path, l)
 	return l, nil

@@ -6,8 +6,6 @@ import (
 	"context"
 	"net/http"
 	"reflect"
-
-	"github.com/rclone/rclone/fs"
 )
 
 // privateField returns a field of the struct that owner points to.
@@ -23,16 +21,9 @@ func withETag(ctx context.Context, etag *string) context.Context {
 	return context.WithValue(ctx, etagKey{}, etag)
 }
 
-// revealETags makes withETag work for an S3 remote.
-func revealETags(remote fs.Fs) {
-	client := *privateField[*http.Client](remote, "srv")
-	client.Transport = etagTransport{client.Transport}
-}
-
-type etagTransport struct{ inner http.RoundTripper }
-
-func (t etagTransport) RoundTrip(request *http.Request) (*http.Response, error) {
-	reply, err := t.inner.RoundTrip(request)
+// revealETag is the hook that makes withETag work.
+func revealETag(request *http.Request, next http.RoundTripper) (*http.Response, error) {
+	reply, err := next.RoundTrip(request)
 	if etag, isWanted := request.Context().Value(etagKey{}).(*string); isWanted && err == nil {
 		*etag = reply.Header.Get("ETag")
 	}

@@ -13,8 +13,6 @@ env:
   RCLONE_CONFIG_STORE_REGION: "{{.region}}"
   RCLONE_CONFIG_STORE_DIRECTORY_MARKERS: "{{.directoryMarkers}}"
   RCLONE_CONFIG_STORE_NO_CHECK_BUCKET: "true"
-  # Speed comes from many connections, and HTTP/2 would use one. The daemon sizes its read-ahead from GOMEMLIMIT.
-  RCLONE_CONFIG_STORE_DISABLE_HTTP2: "true"
   RCLONE_UPLOAD_TIMES: '{{ne .keepTimes "true"}}'
   # Long enough for a temporary file to be renamed first.
   RCLONE_VFS_WRITE_BACK: 1s

@@ -33,6 +33,8 @@ env:
   RCLONE_MULTI_THREAD_STREAMS: "2"
   # Otherwise each open file would have its own buffer.
   RCLONE_BUFFER_SIZE: "0"
+  # HTTP/2 would buffer 4 MiB for each open file too. It would also put parallel requests on one connection.
+  RCLONE_DISABLE_HTTP2: "true"
 flush: [rclone-helper, flush, $(MOUNTWARDEN_CACHE)]
 report: [rclone-helper, report, $(MOUNTWARDEN_CACHE)]
 grace: 10m
