@@ -203,3 +203,23 @@ func TestAPodsTokenIsExchangedForKeysAndRenewedUnderARunningDaemon(t *testing.T)
 	m.flush()
 	equal(t, "the objects", m.stored("first")+m.stored("second"), "onetwo")
 }
+
+func TestAMountWaitsLongerForItsStoreThanItsStartDoes(t *testing.T) {
+	each(t, quickOr("webdav", "s3 gcs azure-blob"), func(t *testing.T, profile string) {
+		m := mounted(t, profile)
+		m.store.intercept.Store(new(func(_ http.ResponseWriter, request *http.Request) bool {
+			if isUpload(request) {
+				m.store.intercept.Store(nil)
+				select {
+				case <-request.Context().Done():
+					t.Error("the daemon gave up on a slow upload")
+				// A start waits for 20 s.
+				case <-time.After(22 * time.Second):
+				}
+			}
+			return false
+		}))
+		m.write("file", "new")
+		waitUntil(t, "the upload", func() bool { return m.stored("file") == "new" })
+	})
+}

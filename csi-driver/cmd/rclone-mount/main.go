@@ -19,6 +19,7 @@ import (
 	"github.com/rclone/rclone/cmd/mountlib"
 	"github.com/rclone/rclone/fs"
 	"github.com/rclone/rclone/fs/config"
+	"github.com/rclone/rclone/fs/fshttp"
 	"github.com/rclone/rclone/lib/encoder"
 	"github.com/rclone/rclone/vfs"
 	"github.com/rclone/rclone/vfs/vfscommon"
@@ -65,6 +66,8 @@ func prepare(path string) (*loader, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot list %s; %w", path, err)
 	}
+	// Azure's remotes share one transport, which would keep the short timeouts.
+	fshttp.ResetTransport()
 	loader, err := newLoader(ctx, path)
 	if err != nil {
 		return nil, err
