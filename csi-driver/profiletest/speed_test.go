@@ -273,15 +273,17 @@ func TestReadersThatStopFitTheDefaultMemory(t *testing.T) {
 	for profile := range strings.FieldsSeq(quickOr("s3 webdav", "rclone-s3 gcs azure-blob")) {
 		t.Run(profile, func(t *testing.T) {
 			s := storeFor(t, profile)
-			s.put("file", content)
+			s.put("large", content)
+			// The proxy's sockets fill up too, so most readers get a smaller file.
+			s.put("smaller", content[:6<<20])
 			s.server.Close()
 			var authority string
 			s.server, authority = s.serveTLS()
 			m := newVolume(s, profile)
 			m.trust(authority)
 			m.start()
-			for range readers {
-				file := must(os.Open(m.path("file")))
+			for number := range readers {
+				file := must(os.Open(m.path(map[bool]string{true: "large", false: "smaller"}[number < 4])))
 				defer file.Close()
 				ok(t, readsAs(file, content[:1]))
 			}

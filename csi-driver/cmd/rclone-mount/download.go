@@ -24,7 +24,7 @@ func (o bucketObject) Open(ctx context.Context, options ...fs.OpenOption) (io.Re
 	source.version = version
 	source.start, source.end = rangeOf(options, source.object.Size())
 	length := source.end - source.start
-	return endAtClose(budget.blocks.SpeedUp(ctx, stream, length, source), length, end), nil
+	return endWithBody(budget.blocks.SpeedUp(ctx, stream, length, source), length, end), nil
 }
 
 // openVersion also returns a text that tells the object's versions apart.

@@ -28,25 +28,33 @@ func largestReceiveBuffer() int64 {
 
 // withReceiveBuffer halves the size, because the kernel doubles it.
 func withReceiveBuffer(ctx context.Context, size int) context.Context {
-	return withSocketOption(ctx, unix.SOL_SOCKET, unix.SO_RCVBUF, size/2)
+	return withConnection(ctx, func(connection net.Conn) { setOption(connection, unix.SOL_SOCKET, unix.SO_RCVBUF, size/2) })
 }
 
-// withGrowingReceiveBuffer undoes withReceiveBuffer on a connection that is reused. It needs Linux 5.14.
+// withGrowingReceiveBuffer is for a connection that may be reused.
 func withGrowingReceiveBuffer(ctx context.Context) context.Context {
-	return withSocketOption(ctx, unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0)
+	return withConnection(ctx, letReceiveBufferGrow)
+}
+
+// letReceiveBufferGrow undoes withReceiveBuffer. It needs Linux 5.14.
+func letReceiveBufferGrow(connection net.Conn) {
+	setOption(connection, unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0)
 }
 
 // withShortSendQueue limits the data that waits to be sent. Data in flight is not limited, and so neither is the speed.
 func withShortSendQueue(ctx context.Context) context.Context {
-	return withSocketOption(ctx, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, 128<<10)
+	return withConnection(ctx, func(connection net.Conn) { setOption(connection, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, 128<<10) })
 }
 
-func withSocketOption(ctx context.Context, level, name, value int) context.Context {
-	return httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) {
-		if socket, err := socketOf(got.Conn); err == nil {
-			socket.Control(func(descriptor uintptr) { unix.SetsockoptInt(int(descriptor), level, name, value) })
-		}
-	}})
+// withConnection has a request call use before it is sent.
+func withConnection(ctx context.Context, use func(net.Conn)) context.Context {
+	return httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) { use(got.Conn) }})
+}
+
+func setOption(connection net.Conn, level, name, value int) {
+	if socket, err := socketOf(connection); err == nil {
+		socket.Control(func(descriptor uintptr) { unix.SetsockoptInt(int(descriptor), level, name, value) })
+	}
 }
 
 // socketOf uses reflection, because rclone wraps each connection in a private type.

@@ -6,6 +6,7 @@ package main
 import (
 	"context"
 	"io"
+	"net"
 	"net/http"
 	"sync"
 	"sync/atomic"
@@ -52,30 +53,57 @@ func (s *streams) limit(request *http.Request, next http.RoundTripper) (*http.Re
 	if request.Method != http.MethodGet {
 		return next.RoundTrip(request)
 	}
-	end := s.begin()
-	reply, err := next.RoundTrip(request.WithContext(s.withShare(request.Context())))
+	end, body := s.begin(), &growingBody{streams: s}
+	ctx := withConnection(s.withShare(request.Context()), func(connection net.Conn) { body.connection = connection })
+	reply, err := next.RoundTrip(request.WithContext(ctx))
 	if err != nil {
 		end()
 		return nil, err
 	}
-	reply.Body = endAtClose(reply.Body, reply.ContentLength, end)
+	body.ReadCloser = reply.Body
+	reply.Body = endWithBody(body, reply.ContentLength, end)
 	return reply, nil
 }
 
-// endAtClose ends a stream at once if its body is too small to make a socket grow. A negative length is unknown.
-func endAtClose(body io.ReadCloser, length int64, end func()) io.ReadCloser {
+// growingBody lifts its socket's limit once few streams are left. At a seek, even a single reader has two, because
+// rclone opens the new one first.
+type growingBody struct {
+	io.ReadCloser
+	streams *streams
+	// nil once the limit is lifted.
+	connection net.Conn
+}
+
+func (b *growingBody) Read(buffer []byte) (int, error) {
+	if b.connection != nil && b.streams.open.Load() <= b.streams.free {
+		letReceiveBufferGrow(b.connection)
+		b.connection = nil
+	}
+	return b.ReadCloser.Read(buffer)
+}
+
+// endWithBody ends a stream at once if its body is too small to make a socket grow. A negative length is unknown.
+func endWithBody(body io.ReadCloser, length int64, end func()) io.ReadCloser {
 	if 0 <= length && length <= leastSocketBuffer {
 		end()
 	}
-	return closeHook{body, end}
+	return endingBody{body, end}
 }
 
-type closeHook struct {
+type endingBody struct {
 	io.ReadCloser
-	closed func()
+	end func()
 }
 
-func (c closeHook) Close() error {
-	defer c.closed()
-	return c.ReadCloser.Close()
+func (b endingBody) Read(buffer []byte) (int, error) {
+	count, err := b.ReadCloser.Read(buffer)
+	if err != nil {
+		b.end()
+	}
+	return count, err
+}
+
+func (b endingBody) Close() error {
+	defer b.end()
+	return b.ReadCloser.Close()
 }
