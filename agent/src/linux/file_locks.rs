@@ -2,6 +2,8 @@
 
 use super::{files, process};
 use anyhow::{Context, Result};
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -17,10 +19,17 @@ impl FileLock {
     }
 }
 
-/// Every lock on a device, held or awaited. The kernel takes milliseconds to answer.
+/// The locks on a device, held or awaited. The kernel takes milliseconds to answer.
+///
+/// Each read gives at most a page, and the next one goes on by position. So in a longer list, the release of any lock
+/// on the node can hide another. `of_descriptor` misses none.
 pub fn on_device(device: u64) -> Result<Vec<FileLock>> {
     // A lock and all its waiters are one record, which is too long for `files::read`.
-    Ok(parse(&std::fs::read_to_string("/proc/locks").context("cannot read /proc/locks")?, device))
+    // Without room in the text, the first read would ask for only a few bytes.
+    let mut text = String::with_capacity(8 << 10);
+    let read = File::open("/proc/locks").and_then(|mut file| file.read_to_string(&mut text));
+    read.context("cannot read /proc/locks")?;
+    Ok(parse(&text, device))
 }
 
 /// The locks on a device that were taken through one descriptor, given by its file in /proc/PID/fdinfo.

@@ -57,10 +57,15 @@ impl Pause {
         let mut old = OldMount::open(pin, &self.nodes, own_requests)?;
         let open_files = open_files::on_device(self.work.device)?;
         old.learn_all(&open_files);
+        let descriptors = Vec::from_iter(open_files.iter().filter_map(OpenFile::fdinfo));
         let files = self.regular_files(open_files);
         // If the stand-in is not resumed, the supervisor counts all of these as broken.
         self.write_report(&files, Duration::ZERO);
-        let locks = file_locks::on_device(self.work.device)?;
+        // The kernel's list may skip a lock, but only it has those that are awaited, or kept by a mapping.
+        let mut locks = file_locks::on_device(self.work.device)?;
+        locks.extend(
+            descriptors.iter().flat_map(|fdinfo| file_locks::of_descriptor(fdinfo, self.work.device)),
+        );
         let honoured = self.nodes.honour(&locks);
         files.iter().filter(|_| !locks.is_empty()).for_each(|id| old.poison(*id));
         honoured?;

@@ -91,6 +91,19 @@ fn the_holder_of_a_lock_does_not_go_on() {
     }
 }
 
+/// /proc/locks may skip a lock when another one is released. Here it skips them all.
+#[test]
+fn a_lock_is_found_though_the_kernels_list_lacks_it() {
+    let node = Node::new();
+    let volume = mount_bindfs(&node, KEEP, "");
+    let mut holder = reader(&volume);
+    assert_eq!(holder.call("flock"), "ok");
+    sh("mount --bind /dev/null /proc/locks");
+    let problem = node.crash("a").last_pause.unwrap().problem;
+    sh("umount /proc/locks");
+    assert_contains(problem, &format!("pid {} (caller) had a lock", holder.pid()));
+}
+
 #[test]
 fn a_lock_that_is_taken_on_an_old_file_after_the_crash_breaks_that_file() {
     let node = Node::new();
